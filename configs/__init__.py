@@ -1,0 +1,1 @@
+"""Built-in Hydra groups and recipes. Installed as `trainer.configs`."""

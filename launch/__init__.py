@@ -1,0 +1,1 @@
+"""What runs outside the ranks: the `pitstop` command."""

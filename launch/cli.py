@@ -1,0 +1,47 @@
+"""The `pitstop` command. A subcommand is imported only when it runs, so `--help` is quick."""
+
+import importlib
+import importlib.metadata
+import signal
+import sys
+
+from trainer.errors import FatalError, InputError, suggest
+
+_COMMANDS = {
+    "train": ("launch.train:main", "train under the supervisor; the same run.dir again resumes"),
+    "eval": ("launch.use:evaluate", "score a run's checkpoint on the validation split"),
+    "sample": ("launch.use:sample", "generate text with a run's checkpoint"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name.startswith(("--local-rank=", "--local_rank=")) and rest:
+        return main(rest)
+    if name in ("-h", "--help"):
+        print(_usage())
+        return 0
+    if name == "--version":
+        print(importlib.metadata.version("pitstop"))
+        return 0
+    try:
+        if name not in _COMMANDS:
+            raise InputError(f"unknown command {name}; {suggest(name, _COMMANDS)}")
+        module, _, function = _COMMANDS[name][0].partition(":")
+        return getattr(importlib.import_module(module), function)(rest)
+    except FatalError as error:
+        return error.report()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _usage() -> str:
+    commands = [f"  {name:8}{summary}" for name, (_, summary) in _COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: pitstop COMMAND [ARGUMENTS]\n",
+            "Distributed training for PyTorch.\n\ncommands:",
+            *commands,
+            "\nEach command has --help. To see it work: pitstop train experiment=demo",
+        ]
+    )

@@ -1,0 +1,18 @@
+"""Pitstop's Python API. Exports are lazy, so that importing this package does not import torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainer.api import train
+    from trainer.errors import InputError
+    from trainer.worker import Result
+
+__all__ = ["InputError", "Result", "train"]
+_HOMES = {"InputError": "trainer.errors", "Result": "trainer.worker", "train": "trainer.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""One state format for every strategy. docs/checkpoints.md describes it."""

@@ -1,0 +1,152 @@
+"""Cuts each global batch into this rank's micro-batches, and brings them to its device."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
+
+from trainer.data import Source
+from trainer.data.order import SampleOrder
+from trainer.errors import InputError
+from trainer.seeds import derive
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """How a strategy wants its batches: as one of `ranks` data-parallel ranks."""
+
+    rank: int
+    ranks: int
+    micro_batch: int
+
+    def ranges(self, samples: int) -> list[range]:
+        """This rank's parts of a batch. Every rank gets equally many, so some may be empty."""
+        passes = -(-samples // (self.ranks * self.micro_batch))
+        return _divide(_divide(range(samples), self.ranks)[self.rank], passes)
+
+
+def _divide(whole: range, parts: int) -> list[range]:
+    size, larger = divmod(len(whole), parts)
+    edges = [part * size + min(part, larger) for part in range(parts + 1)]
+    return [whole[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: Any
+    targets: Any
+    # 0 marks a filler: it keeps this rank in step with the others and counts for nothing.
+    samples: int
+    count: int
+    # For dropout.
+    seed: int
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "MicroBatch":
+        inputs, targets = tree_map_only(Tensor, function, (self.inputs, self.targets))
+        return replace(self, inputs=inputs, targets=targets)
+
+
+@dataclass(frozen=True)
+class Batch:
+    micro_batches: list[MicroBatch]
+    # Targets on all ranks, where that is known without asking them.
+    global_count: int | None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return replace(self, micro_batches=[micro.map(function) for micro in self.micro_batches])
+
+    def pin_memory(self) -> "Batch":
+        """Called by DataLoader's pinning thread."""
+        return self.map(Tensor.pin_memory)
+
+
+@dataclass
+class Loader:
+    """Batches of one split. Without an `order` it reads the samples as they lie."""
+
+    source: Source
+    order: SampleOrder | None
+    slicing: Slicing
+    count: Callable[[Any], int]
+    seed: int
+    device: torch.device
+    workers: int = 0
+    targets_per_sample: int | None = None
+
+    def batches(self, start: int, stop: int, size: int) -> Iterator[Batch]:
+        """The batches of `size` samples from stream position `start` up to `stop`."""
+        cuts = _Cuts(self, range(start, stop, size))
+        batches: Iterable[Any] = map(cuts.__getitem__, range(len(cuts)))
+        on_gpu = self.device.type == "cuda"
+        if self.workers:
+            batches = DataLoader(
+                cuts,
+                batch_size=None,
+                num_workers=self.workers,
+                pin_memory=on_gpu,
+                # Under a fork server the default context starts workers 40 times slower.
+                multiprocessing_context="fork",
+            )
+        batches = map(_raise_input_error, batches)
+        return _prefetch(batches, self.device) if on_gpu else batches
+
+    def batch(self, start: int, stop: int) -> Batch:
+        micro_batches = []
+        for part in self.slicing.ranges(stop - start):
+            # A filler has two samples where it can, because batch norm refuses one.
+            rows = part or range(min(2, stop - start, self.slicing.micro_batch))
+            first, last = start + rows.start, start + rows.stop
+            indices = self.order.indices(first, last) if self.order else np.arange(first, last)
+            inputs, targets = self.source.batch(indices, self.seed, first)
+            if self.targets_per_sample:
+                count = len(part) * self.targets_per_sample
+            else:
+                count = self.count(targets) if part else 0
+            seed = derive(self.seed, "dropout", first)
+            micro_batches.append(MicroBatch(inputs, targets, len(part), count, seed))
+        total = self.targets_per_sample and (stop - start) * self.targets_per_sample
+        return Batch(micro_batches, total)
+
+
+class _Cuts(torch.utils.data.Dataset[Batch | InputError]):
+    def __init__(self, loader: Loader, starts: range) -> None:
+        self.loader, self.starts = loader, starts
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> Batch | InputError:
+        start = self.starts[index]
+        try:
+            return self.loader.batch(start, min(start + self.starts.step, self.starts.stop))
+        except InputError as error:  # DataLoader would put a traceback into its message.
+            return error
+
+
+def _raise_input_error(batch: Batch | InputError) -> Batch:
+    if isinstance(batch, InputError):
+        raise batch
+    return batch
+
+
+def _prefetch(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Copies on a side stream. The host runs ahead, so a copy overlaps the step before it."""
+    side = torch.cuda.Stream(device)
+    for batch in batches:
+        main = torch.cuda.current_stream(device)
+
+        def copy(tensor: Tensor, main: torch.cuda.Stream = main) -> Tensor:
+            with torch.cuda.stream(side):
+                moved = tensor.pin_memory().to(device, non_blocking=True)
+            moved.record_stream(main)
+            return moved
+
+        moved_batch = batch.map(copy)
+        main.wait_stream(side)
+        yield moved_batch

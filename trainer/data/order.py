@@ -1,0 +1,51 @@
+"""The one global order of samples, computed for any position in constant time and memory."""
+
+import functools
+
+import numpy as np
+
+from trainer.seeds import derive
+
+_BLOCK = 4096
+_ROUNDS = 8
+
+
+class SampleOrder:
+    """An endless stream of epochs, each its own permutation of `range(size)`."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.size, self.seed = size, seed
+
+    def indices(self, start: int, stop: int) -> np.ndarray:
+        """The samples at stream positions `start` to `stop`."""
+        parts = []
+        while start < stop:
+            epoch, offset = divmod(start, self.size)
+            block, within = divmod(offset, _BLOCK)
+            parts.append(_block(self.size, self.seed, epoch, block)[within : within + stop - start])
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+
+@functools.lru_cache(maxsize=4)
+def _block(size: int, seed: int, epoch: int, block: int) -> np.ndarray:
+    """A Feistel network permutes a power of two; results past `size` go through it again."""
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(derive(seed, "order", epoch, index)) for index in range(_ROUNDS)]
+    values = np.arange(block * _BLOCK, min(size, (block + 1) * _BLOCK), dtype=np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = values[pending] >> half, values[pending] & mask
+        for key in keys:
+            left, right = right, left ^ (_mix(right + key) & mask)
+        values[pending] = (left << half) | right
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """The finaliser of SplitMix64."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

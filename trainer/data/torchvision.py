@@ -1,0 +1,146 @@
+"""torchvision's classification data sets."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision import datasets
+from torchvision.transforms import v2
+
+from trainer.config import TorchvisionDataConfig
+from trainer.data import Data, DataInfo, Source, idx
+from trainer.data.datasets import MapSource
+from trainer.errors import InputError, suggest
+from trainer.targets import parameters
+
+
+class _Split:
+    """A data set whose images become normalised tensors."""
+
+    def __init__(self, dataset: Any, config: TorchvisionDataConfig, training: bool) -> None:
+        self.dataset = dataset
+        first = v2.functional.to_image(dataset[0][0])
+        self.grey = isinstance(dataset, _Arrays) or _all_grey(dataset)
+        self.mean = _per_channel("mean", config.mean, self.grey)
+        self.std = _per_channel("std", config.std, self.grey)
+        self.steps = _geometry(config, training, first.shape[-2:])
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image, label = self.dataset[index]
+        if hasattr(image, "convert"):
+            image = image.convert("L" if self.grey else "RGB")
+        image = v2.functional.to_image(image)
+        for step in self.steps:
+            image = step(image)
+        return self.normalise(image.as_subclass(Tensor)), int(label)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        return pixels.float().div_(255).sub_(self.mean).div_(self.std)
+
+
+class _Arrays:
+    def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
+        self.data, self.targets = images, labels
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return torch.tensor(self.data[index, None]), self.targets[index]
+
+
+class _WholeBatches:
+    """Arrays that need no transform per image are indexed a batch at a time."""
+
+    def __init__(self, split: _Split) -> None:
+        self.split = split
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def batch(self, indices: np.ndarray, seed: int, position: int) -> tuple[Tensor, Tensor]:
+        arrays = self.split.dataset
+        images = self.split.normalise(torch.from_numpy(arrays.data[indices]).unsqueeze(1))
+        return images, torch.from_numpy(arrays.targets[indices]).long()
+
+
+def load(config: TorchvisionDataConfig, context: None = None) -> Data:
+    train = _Split(_open(config, config.train_split), config, training=True)
+    val = _Split(_open(config, config.val_split), config, False) if config.val_split else None
+    labels = _labels(train.dataset)
+    names = getattr(train.dataset, "classes", None)
+    classes = len(names) if names else int(labels.max()) + 1 if len(labels) else None
+    digest = hashlib.sha256(str(len(train)).encode() + labels.tobytes())
+    if isinstance(pixels := getattr(train.dataset, "data", None), np.ndarray):
+        digest.update(np.ascontiguousarray(pixels).data)
+    info = DataInfo(digest.hexdigest(), classes=classes, shape=list(train[0][0].shape))
+    return Data(_source(train), _source(val) if val else None, info, targets_per_sample=1)
+
+
+def _source(split: _Split) -> Source:
+    plain = isinstance(split.dataset, _Arrays) and not split.steps
+    return _WholeBatches(split) if plain else MapSource(split)
+
+
+def _open(config: TorchvisionDataConfig, split: str) -> Any:
+    name, root = config.dataset, Path(config.path).expanduser()
+    if name not in datasets.__all__:
+        raise InputError(f"data.dataset={name} is not known; {suggest(name, datasets.__all__)}")
+    if not config.download and not root.is_dir():
+        raise InputError(f"data.path={config.path} is not a folder")
+    factory = getattr(datasets, name)
+    accepted = parameters(factory)
+    arguments: dict[str, Any] = {"root": str(root)} if "root" in accepted else {}
+    if "split" in accepted and "split" not in config.options:
+        arguments["split"] = split
+    elif "train" in accepted or "split" in accepted:
+        if split not in ("train", "test"):
+            raise InputError(f"{name} has the splits train and test, not {split}")
+        arguments["train"] = split == "train"
+    elif "root" in accepted:
+        arguments["root"] = str(root / split)
+    if config.download:
+        arguments["download"] = True
+    try:
+        if name not in idx.DATASETS:
+            return factory(**arguments | config.options)
+        if config.download:
+            factory(**arguments)
+    except (OSError, RuntimeError, ValueError, TypeError) as error:
+        reason = str(error).replace("download=True", "data.download=true")
+        raise InputError(f"cannot open {name} ({split}) in {config.path}: {reason}") from None
+    return _Arrays(*idx.read_split(root, name, split))
+
+
+def _labels(dataset: Any) -> np.ndarray:
+    for name in ("targets", "labels", "_labels"):
+        if (labels := getattr(dataset, name, None)) is not None:
+            return np.asarray(labels)
+    return np.zeros(0)
+
+
+def _all_grey(dataset: Any) -> bool:
+    """Sets of image files mix greyscale and colour, so only arrays can be known to be grey."""
+    return getattr(getattr(dataset, "data", None), "ndim", None) == 3
+
+
+def _per_channel(key: str, value: float | list[float], grey: bool) -> Tensor:
+    values = torch.tensor(value).reshape(-1, 1, 1)
+    if len(values) != 1 and (grey or len(values) != 3):
+        raise InputError(f"data.{key}={value} must be one number, or three for colour images")
+    return values
+
+
+def _geometry(config: TorchvisionDataConfig, training: bool, size: Any) -> list[Callable[..., Any]]:
+    side = config.image_size
+    if not (training and config.augment):
+        return [v2.Resize(side), v2.CenterCrop(side)] if side else []
+    crop = v2.RandomResizedCrop(side) if side else v2.RandomCrop(size, padding=min(size) // 8)
+    return [crop, v2.RandomHorizontalFlip()]

@@ -1,0 +1,32 @@
+"""Errors that the user sees as one message, and that no restart can cure."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+
+
+class FatalError(Exception):
+    """Training cannot go on, and would fail the same way again."""
+
+    exit_code = 1
+
+    def report(self) -> int:
+        print(f"pitstop: error: {self}", file=sys.stderr, flush=True)
+        return self.exit_code
+
+
+class InputError(FatalError):
+    """Bad config or input."""
+
+    exit_code = 2
+
+
+def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """The tail of a message about an unknown `word`: the nearest choice, else the choices."""
+    known = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.lower(), known, n=1):
+        return f"did you mean {prefix}{known[nearest[0]]}?"
+    names = sorted(known.values())
+    if not names:
+        return "there is nothing to choose from"
+    return f"choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"

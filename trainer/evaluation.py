@@ -1,0 +1,19 @@
+"""Scores each validation sample exactly once, on any number of ranks."""
+
+import torch
+
+from trainer.parts import Parts
+
+
+def evaluate(parts: Parts) -> dict[str, float]:
+    loader = parts.val_loader
+    assert loader is not None
+    samples = min(len(loader.source), parts.config.eval.samples or len(loader.source))
+    totals = torch.zeros(3, dtype=torch.float64, device=parts.world.device)
+    for batch in loader.batches(0, samples, loader.slicing.ranks * loader.slicing.micro_batch):
+        totals += parts.strategy.evaluate(batch)
+    loss, correct, count = parts.world.sum(totals).tolist()
+    scores = {"val_loss": loss / max(count, 1), "val_count": int(count)}
+    if getattr(parts.task, "correct", None):
+        scores["val_accuracy"] = correct / max(count, 1)
+    return scores

@@ -1,0 +1,124 @@
+"""Tunes the process for its device, and says what that device can do."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from trainer.config import TrainConfig
+from trainer.world import World
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
+    if config.precision != "auto":
+        return _DTYPES[config.precision]
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def tune(config: TrainConfig, world: World) -> None:
+    torch.set_num_threads(_threads(world.local_size))
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if world.device.type == "cuda":
+        # Whoever asks for fp32 by name wants all its digits.
+        tf32 = config.precision != "fp32"
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        torch.backends.cudnn.allow_tf32 = tf32
+        torch.backends.cudnn.benchmark = not config.deterministic
+    else:
+        _keep_freed_memory()
+
+
+def cores() -> int:
+    """The cores that this process may use, within a container's quota."""
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, max(1, int(quota) // int(period)))
+    return count
+
+
+def _threads(local_ranks: int) -> int:
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    # torchrun sets 1 when the user has set nothing, which leaves most cores idle.
+    from_torchrun = wanted == "1" and local_ranks > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+    if wanted.isdigit() and int(wanted) and not from_torchrun:
+        return int(wanted)
+    return max(1, cores() // local_ranks)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large freed blocks back to the kernel, so each step would fault them in anew."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 1 << 30)
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def total_memory(world: World) -> int:
+    """Bytes that one rank can count on."""
+    if world.device.type == "cuda":
+        return torch.cuda.get_device_properties(world.device).total_memory
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total // world.local_size
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
+_PEAK_TFLOPS = {
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "A100": 312,
+}
+
+
+def peak_flops(world: World, dtype: torch.dtype) -> float:
+    """One rank's matmul FLOP/s, the denominator of MFU: the data sheet's, else measured."""
+    device = world.device
+    if device.type == "cuda":
+        known = [tflops for name, tflops in _PEAK_TFLOPS.items() if name in describe(device)]
+        return (
+            known[0] * 1e12 if known and dtype != torch.float32 else _measure(4096, dtype, device)
+        )
+    # One thread, because a pool that has just woken gives a tenth of its speed at random.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    per_core = _measure(384, torch.float32, device)
+    torch.set_num_threads(threads)
+    return per_core * min(threads, cores() / world.local_size)
+
+
+def _measure(size: int, dtype: torch.dtype, device: torch.device) -> float:
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    best = float("inf")
+    for _ in range(10):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best

@@ -1,0 +1,74 @@
+"""A rank that was started by the user's own launcher, or by none."""
+
+import contextlib
+import datetime
+import os
+import signal
+import sys
+
+from trainer.errors import FatalError, InputError
+from trainer.settings.arguments import launched, training_parser
+from trainer.settings.compose import compose
+from trainer.settings.secrets import public_yaml
+
+_PATIENCE = datetime.timedelta(seconds=30)
+
+
+def main(argv: list[str], prog: str = "python -m trainer") -> int:
+    try:
+        _train(argv, prog)
+    except FatalError as error:
+        return _report_once(error) if launched() else error.report()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except RuntimeError:
+        # A collective breaks when a peer leaves. If it left with a message, that says it all.
+        if launched() and (code := _reported_code()):
+            return code
+        raise
+    return 0
+
+
+def _train(argv: list[str], prog: str) -> None:
+    arguments = training_parser(prog).parse_intermixed_args(argv)
+    if arguments.multirun:
+        raise InputError(
+            "--multirun needs fresh workers for each job; use pitstop train --multirun"
+        )
+    config = compose(arguments.overrides, arguments.config_dir, arguments.config_name)
+    if arguments.print_config:
+        if os.environ.get("RANK", "0") == "0":
+            sys.stdout.write(public_yaml(config))
+        return
+    if not launched() and (config.launch.nproc or 1) > 1:
+        raise InputError(f"launch.nproc={config.launch.nproc} needs pitstop train, or torchrun")
+    from trainer import worker
+
+    worker.run(config)
+
+
+def _report_once(error: FatalError) -> int:
+    """The first rank to ask prints. The others wait, or torchrun would kill it before it has."""
+    from trainer.world import store
+
+    try:
+        first = store().add("error/claims", 1) == 1
+    except (
+        RuntimeError,
+        ValueError,
+    ):  # The store has gone with the rank that printed, or never was.
+        return error.exit_code if store.cache_info().currsize else error.report()
+    with contextlib.suppress(RuntimeError):
+        if first:
+            store().set("error/code", str(error.report()))
+        store().wait(["error/code"], _PATIENCE)
+    return error.exit_code
+
+
+def _reported_code() -> int | None:
+    from trainer.world import store
+
+    with contextlib.suppress(RuntimeError):
+        if store.cache_info().currsize and store().check(["error/code"]):
+            return int(store().get("error/code"))
+    return None

@@ -1,0 +1,24 @@
+"""Plain single-device models, one module per name. Each has `build(config, info)`."""
+
+from typing import Any
+
+from torch import nn
+
+from trainer.errors import InputError
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    """Runs a model on a tensor, on positional arguments or on keyword arguments."""
+    if isinstance(inputs, dict):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def output_size(key: str, configured: int | None, of_data: int | None) -> int:
+    """The number of tokens or classes that a model is built for."""
+    size = configured or of_data
+    if size is None:
+        raise InputError(f"the data does not give a value for {key}; set it")
+    if of_data and size < of_data:
+        raise InputError(f"{key}={size} is less than the data's {of_data}")
+    return size

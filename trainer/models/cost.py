@@ -1,0 +1,67 @@
+"""What one sample costs a model: arithmetic for MFU, memory for the default micro-batch."""
+
+import copy
+import itertools
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
+
+from trainer.models import call
+from trainer.models.decoder import Decoder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cost:
+    # Of the forward and the backward pass.
+    flops: float
+    # Numbers kept for the backward pass.
+    activations: float
+
+
+def estimate(model: nn.Module, inputs: Any) -> Cost | None:
+    """The cost of one sample of the batch `inputs`, or None if the model cannot be traced."""
+    if isinstance(model, Decoder):
+        return _of_decoder(model, inputs.shape[1])
+    try:
+        return _traced(model, inputs)
+    except Exception as error:  # Users' models may do anything, and training needs no estimate.
+        log.info("no MFU: the model does not run on the meta device (%r)", error)
+        return None
+
+
+def _of_decoder(model: Decoder, tokens: int) -> Cost:
+    """PaLM's count: 6 FLOPs a weight and token, and attention without the causal saving."""
+    config = model.config
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    weights = sum(layer.weight.numel() for layer in linears)
+    flops = 6 * weights + 12 * config.layers * config.width * tokens
+    kept = sum(layer.in_features + layer.out_features for layer in linears)
+    logits_and_their_gradient_in_fp32 = 5 * model.head.out_features
+    return Cost(flops * tokens, (kept + logits_and_their_gradient_in_fp32) * tokens)
+
+
+def _traced(model: nn.Module, inputs: Any) -> Cost:
+    # The copy holds no memory, and takes whatever a forward pass does to a model.
+    state = itertools.chain(model.parameters(), model.buffers())
+    ghosts = {id(t): t.detach().to("meta").requires_grad_(t.requires_grad) for t in state}
+    weights = {ghost.untyped_storage() for ghost in ghosts.values()}
+    ghost_model = copy.deepcopy(model, ghosts)
+    saved = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if (storage := tensor.untyped_storage()) not in weights:
+            saved[storage] = tensor.numel()
+        return tensor
+
+    counter = FlopCounterMode(display=False)
+    with counter, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        call(ghost_model, tree_map_only(Tensor, lambda t: t.to("meta"), inputs))
+    samples = len(tree_leaves(inputs)[0])
+    return Cost(3 * counter.get_total_flops() / samples, sum(saved.values()) / samples)

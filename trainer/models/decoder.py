@@ -1,0 +1,108 @@
+"""What the GPT-2 and Llama styles share."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.config import DecoderConfig
+
+
+def dropout(probability: float) -> nn.Module:
+    return nn.Dropout(probability) if probability else nn.Identity()
+
+
+class Attention(nn.Module):
+    """Causal attention. `qkv` holds, for each key/value head, its queries, its key and its value.
+
+    That order makes one matmul of three, and any run of its rows is a set of whole heads.
+    """
+
+    def __init__(self, config: DecoderConfig, kv_heads: int, rotary: nn.Module | None) -> None:
+        super().__init__()
+        self.head_size = config.width // config.heads
+        self.group = config.heads // kv_heads
+        self.dropout = config.dropout
+        self.qkv = nn.Linear(
+            config.width, (config.heads + 2 * kv_heads) * self.head_size, config.bias
+        )
+        self.out = nn.Linear(config.width, config.width, config.bias)
+        self.rotary = rotary
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.qkv(x).unflatten(-1, (-1, self.group + 2, self.head_size))
+        q, k, v = (t.flatten(2, 3).transpose(1, 2) for t in heads.split([self.group, 1, 1], 3))
+        if self.rotary is not None:
+            q, k = self.rotary(q), self.rotary(k)
+        mixed = F.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=True,
+            enable_gqa=self.group > 1,
+        )
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(
+        self, attention: Attention, mlp: nn.Module, norm: Callable[[], nn.Module], drop: float
+    ) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = norm(), attention
+        self.mlp_norm, self.mlp = norm(), mlp
+        self.dropout = dropout(drop)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x)))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+
+
+class Embedding(nn.Module):
+    def __init__(self, config: DecoderConfig, vocab_size: int, learned_positions: bool) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocab_size, config.width)
+        self.positions = nn.Embedding(config.context, config.width) if learned_positions else None
+        self.dropout = dropout(config.dropout)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.tokens(tokens)
+        if self.positions is not None:
+            x = x + self.positions.weight[: tokens.shape[1]]
+        return self.dropout(x)
+
+
+class Decoder(nn.Module):
+    """Tokens `[batch, time]` to logits `[batch, time, vocabulary]`."""
+
+    def __init__(
+        self, config: DecoderConfig, embed: Embedding, blocks: list[Block], norm: nn.Module
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.embed = embed
+        self.blocks = nn.ModuleList(blocks)
+        self.norm = norm
+        self.head = nn.Linear(config.width, embed.tokens.num_embeddings, bias=False)
+        if config.tie:
+            self.head.weight = embed.tokens.weight
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))
+
+    def initial_values(self, name: str, block: Tensor, generator: torch.Generator) -> None:
+        """GPT-2's scheme: layers that write to the residual stream shrink with the depth."""
+        if name.endswith("bias"):
+            block.zero_()
+        elif name.endswith("norm.weight"):
+            block.fill_(1)
+        else:
+            residual = name.endswith(("out.weight", "down.weight"))
+            std = 0.02 / math.sqrt(2 * self.config.layers) if residual else 0.02
+            block.normal_(0, std, generator=generator)

@@ -1,0 +1,53 @@
+"""Initial weights that depend on the seed and the parameter's name, and on no layout.
+
+A model opts in with a method `initial_values(name, block, generator)`, which fills a flat block
+of the parameter `name`. Any other model keeps what its constructor gave it.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.seeds import derive
+
+BLOCK = 1 << 16
+
+
+@contextlib.contextmanager
+def empty_parameters() -> Iterator[None]:
+    """Modules built here get parameters without memory, and real buffers."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:  # A tied weight, which has to stay the same object.
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def flat_values(model: Any, seed: int, name: str, numel: int, start: int, stop: int) -> Tensor:
+    """Elements `start` to `stop` of a flattened parameter; only their blocks are generated."""
+    first, last = start // BLOCK, math.ceil(stop / BLOCK)
+    values = torch.empty(min(numel, last * BLOCK) - first * BLOCK)
+    generator = torch.Generator()
+    for index, block in enumerate(values.split(BLOCK), start=first):
+        generator.manual_seed(derive(seed, "weights", name, index))
+        model.initial_values(name, block, generator)
+    return values[start - first * BLOCK : stop - first * BLOCK]
+
+
+def materialise(model: nn.Module, seed: int, device: torch.device) -> None:
+    """Puts the whole model on `device`, generating the parameters that are still empty."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            size = parameter.numel()
+            values = flat_values(model, seed, name, size, 0, size).view(parameter.shape)
+            # Swapping keeps the object, and with it every tie.
+            filled = nn.Parameter(values.to(device), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, filled)
+    model.to(device)

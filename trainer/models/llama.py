@@ -1,0 +1,55 @@
+"""Llama style: rotary positions, grouped-query attention, RMS norm and SwiGLU."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.config import LlamaConfig
+from trainer.data import DataInfo
+from trainer.models import output_size
+from trainer.models.decoder import Attention, Block, Decoder, Embedding
+from trainer.models.initial import empty_parameters
+
+
+class Rotary(nn.Module):
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        size = config.width // config.heads
+        frequencies = config.rope_theta ** (-torch.arange(0, size, 2) / size)
+        angles = torch.outer(torch.arange(config.context), frequencies)
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        cos, sin = self.cos[: x.shape[-2]], self.sin[: x.shape[-2]]
+        a, b = x.float().chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).type_as(x)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        hidden = config.hidden or 32 * -(-8 * config.width // (3 * 32))
+        self.gate = nn.Linear(config.width, hidden, config.bias)
+        self.up = nn.Linear(config.width, hidden, config.bias)
+        self.down = nn.Linear(hidden, config.width, config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+@empty_parameters()
+def build(config: LlamaConfig, info: DataInfo) -> Decoder:
+    vocab_size = output_size("model.vocab_size", config.vocab_size, info.vocab_size)
+    norm = functools.partial(nn.RMSNorm, config.width, eps=1e-5)
+    rotary, kv_heads = Rotary(config), config.kv_heads or config.heads
+    blocks = [
+        Block(Attention(config, kv_heads, rotary), SwiGLU(config), norm, config.dropout)
+        for _ in range(config.layers)
+    ]
+    return Decoder(config, Embedding(config, vocab_size, learned_positions=False), blocks, norm())

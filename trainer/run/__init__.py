@@ -1,0 +1,1 @@
+"""The run directory. No other code knows its files."""

@@ -1,0 +1,1 @@
+"""Turns a command line and YAML files into a `trainer.config.Config`, without torch."""

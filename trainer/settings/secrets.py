@@ -1,0 +1,53 @@
+"""Keeps secrets out of everything that we write."""
+
+import os
+import re
+from typing import Any
+
+import yaml
+
+from trainer.config import Config
+from trainer.settings.tree import Tree, to_tree
+
+REDACTED = "<redacted>"
+_SECRET_NAME = re.compile(
+    r"(^|_)(secret|password|passwd|passphrase|credentials?|authorization|api_?key)(_|$)"
+    r"|(access|private|account)_?key|(^|(auth|access|api|hf|hub|session|bearer)_?)token$",
+    re.IGNORECASE,
+)
+_URL_SECRET = re.compile(
+    r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])[\w-]*(?:token|sig|key|secret|credential)[\w-]*=[^&\s]+",
+    re.IGNORECASE,
+)
+_SHORTEST_SECRET = 8  # Shorter values of variables are flags such as "true".
+
+
+def scrub(text: str) -> str:
+    """`text` without credentials in URLs, and without the values of secret variables."""
+    for name, value in os.environ.items():
+        secret = _SECRET_NAME.search(name) or name.upper().endswith(("_TOKEN", "_KEY"))
+        if secret and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, REDACTED)
+    return _URL_SECRET.sub(REDACTED, text)
+
+
+def redact(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {k: redact(v, key if _is_secret(key) else str(k)) for k, v in value.items()}
+    if isinstance(value, list):
+        return [redact(item, key) for item in value]
+    if _is_secret(key) and value is not None and not isinstance(value, bool):
+        return REDACTED
+    return scrub(value) if isinstance(value, str) else value
+
+
+def public_tree(config: Config) -> Tree:
+    return redact(to_tree(config))
+
+
+def public_yaml(config: Config) -> str:
+    return yaml.safe_dump(public_tree(config), sort_keys=False, allow_unicode=True)
+
+
+def _is_secret(key: str) -> bool:
+    return bool(_SECRET_NAME.search(key.replace("-", "_")))

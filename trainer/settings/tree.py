@@ -1,0 +1,120 @@
+"""Converts between the typed config and the plain nested dictionaries of YAML and JSON."""
+
+import dataclasses
+import difflib
+from typing import Any
+
+from trainer.config import Config, Custom
+from trainer.errors import InputError, suggest
+from trainer.settings.fields import alternatives, checked
+
+Tree = dict[str, Any]
+
+# Each section's possible schemas. Where a schema has a class-level `name`, that key picks it.
+SECTIONS: dict[str, tuple[Any, ...]] = {
+    field.name: alternatives(field.type) for field in dataclasses.fields(Config)
+}
+
+
+def declared(schema: Any) -> dict[str, dataclasses.Field[Any]]:
+    """A schema's keys, as users write them."""
+    fields = [field for field in dataclasses.fields(schema) if field.metadata]
+    return {"_target_" if field.name == "target" else field.name: field for field in fields}
+
+
+def kind_name(schema: Any) -> str | None:
+    return None if "name" in declared(schema) else getattr(schema, "name", None)
+
+
+def schema_of(section: str, values: Any) -> Any:
+    if not isinstance(values, dict):
+        raise InputError(f"{section} must be a mapping of keys to values, not {values!r}")
+    schemas = SECTIONS[section]
+    if Custom in schemas and "_target_" in values:
+        return Custom
+    kinds = {name: schema for schema in schemas if (name := kind_name(schema))}
+    if not kinds or "name" not in values:
+        return schemas[0]
+    name = str(values["name"])
+    if name not in kinds:
+        raise InputError(f"{section}.name={name} is not known; {suggest(name, kinds)}")
+    return kinds[name]
+
+
+def with_defaults(tree: Tree) -> Tree:
+    """`tree` with every declared key present, so that interpolations can refer to any."""
+    full = dict(tree)
+    for section in SECTIONS:
+        values = {} if tree.get(section) is None else tree[section]
+        schema = schema_of(section, values)
+        full[section] = values if schema is Custom else _section_tree(schema()) | values
+    return full
+
+
+def from_tree(tree: Tree) -> Config:
+    for section, values in tree.items():
+        if section not in SECTIONS:
+            key = next(iter(flatten({section: values})))
+            raise InputError(f"unknown key {key}; {_hint(key)}")
+    return Config(**{name: _section(name, tree.get(name) or {}) for name in SECTIONS})
+
+
+def to_tree(config: Config) -> Tree:
+    return {section: _section_tree(getattr(config, section)) for section in SECTIONS}
+
+
+def flatten(tree: Tree, prefix: str = "") -> Tree:
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _section(section: str, values: Tree) -> Any:
+    schema = schema_of(section, values)
+    if schema is Custom:
+        return Custom(str(values["_target_"]), {k: v for k, v in values.items() if k != "_target_"})
+    fields = declared(schema)
+    known = {
+        fields[key].name: checked(f"{section}.{key}", value, fields[key])
+        for key, value in values.items()
+        if key in fields
+    }
+    rest = {key: value for key, value in values.items() if key not in fields}
+    if "_target_" in fields:
+        return schema(**known, arguments=rest)
+    if kind := kind_name(schema):
+        rest.pop("name", None)
+    for key in map(str, rest):
+        if any(key in declared(other) for other in SECTIONS[section]):
+            raise InputError(
+                f"{section}.{key} does not apply to {section}={kind}; "
+                f"if a recipe set it, remove it with '~{section}.{key}'"
+            )
+        raise InputError(f"unknown key {section}.{key}; {_hint(f'{section}.{key}', schema)}")
+    return schema(**known)
+
+
+def _section_tree(part: Any) -> Tree:
+    values = dataclasses.asdict(part)
+    head = {"_target_": values.pop("target")} if "target" in values else {}
+    if name := kind_name(type(part)):
+        head["name"] = name
+    arguments = values.pop("arguments", {})
+    return head | values | arguments
+
+
+def _hint(key: str, schema: Any = None) -> str:
+    """Looks for the key in other sections first (`train.lr`), then for a near spelling."""
+    section, _, leaf = key.rpartition(".")
+    everywhere = [
+        f"{name}.{key}" for name, kinds in SECTIONS.items() for s in kinds for key in declared(s)
+    ]
+    if moved := [other for other in everywhere if other.endswith(f".{leaf}")]:
+        return f"did you mean {difflib.get_close_matches(key, moved, n=1, cutoff=0)[0]}?"
+    if schema:
+        return suggest(leaf, declared(schema), prefix=f"{section}.")
+    return suggest(key, everywhere if section else [*SECTIONS, "experiment"])

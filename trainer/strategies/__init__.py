@@ -1,0 +1,56 @@
+"""Engines behind one protocol, one module per name. Each has `build(config, setup)`."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from trainer.checkpoint.format import Saved
+from trainer.config import OptimizerConfig, TrainConfig
+from trainer.data.loader import Batch, Slicing
+from trainer.strategies.update import LossScale
+from trainer.tasks import Task
+from trainer.world import World
+
+
+@dataclass(frozen=True)
+class Setup:
+    # Plain and on the CPU. Parameters on the meta device are still to be generated.
+    model: nn.Module
+    # Whether the model is ours, so that every step is known to use every parameter.
+    built_in: bool
+    task: Task
+    optimizer: OptimizerConfig
+    train: TrainConfig
+    world: World
+    dtype: torch.dtype
+    micro_batch: int
+    loss_scale: LossScale
+
+
+class StepResult(NamedTuple):
+    """Scalars on the device. Reading one waits for the step."""
+
+    # This rank's share: the sum over all ranks is the mean over the global batch.
+    loss: Tensor
+    # Global, before clipping. If it is not finite, the step changed nothing.
+    grad_norm: Tensor
+
+
+class Strategy(Protocol):
+    """Every method is called by all ranks together."""
+
+    slicing: Slicing
+
+    def step(self, batch: Batch, lr: float) -> StepResult:
+        """One optimizer step."""
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        """This rank's share of the summed loss, the correct targets and the count, in float64."""
+
+    def state(self) -> dict[str, Any]:
+        """This rank's share of the state, under the names of `trainer.checkpoint.format`."""
+
+    def load(self, saved: Saved) -> None:
+        """Replaces weights and optimizer state."""

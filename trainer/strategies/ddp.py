@@ -1,0 +1,115 @@
+"""Data parallelism on torch's DistributedDataParallel: every rank holds the whole model."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer.checkpoint.format import Saved, model_state
+from trainer.config import DDPConfig
+from trainer.data.loader import Batch, MicroBatch, Slicing
+from trainer.errors import InputError
+from trainer.models.initial import materialise
+from trainer.strategies import Setup, StepResult
+from trainer.strategies.blocks import find_blocks, tune_blocks
+from trainer.strategies.buffers import BufferKeeper
+from trainer.strategies.optimizer import build_optimizer, load_optimizer_state, optimizer_state
+from trainer.strategies.passes import Objective, global_count
+from trainer.strategies.update import Updater, squared_norm, weighted
+
+
+class DDP:
+    def __init__(self, config: DDPConfig, setup: Setup) -> None:
+        self.setup, self.model = setup, setup.model
+        world = setup.world
+        self.slicing = Slicing(world.rank, world.size, setup.micro_batch)
+        materialise(self.model, setup.train.seed, world.device)
+        tune_blocks(self.model, find_blocks(self.model), setup.train, world.device)
+        self.named = dict(self.model.named_parameters())
+        optimizer = build_optimizer(setup.optimizer, self.named)
+        self.updater = Updater(optimizer, setup.train.clip, setup.loss_scale)
+        self.buffers = BufferKeeper(self.model, None)
+        self.objective = Objective(setup)
+        choice = config.find_unused_parameters
+        self.find_unused = not setup.built_in if choice == "auto" else choice
+        self.engine = self.replicate() if world.size > 1 else None
+
+    def replicate(self) -> DistributedDataParallel:
+        with warnings.catch_warnings():
+            # torch 2.11 lacks the argument that replaces broadcast_buffers.
+            warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
+            engine = DistributedDataParallel(
+                _Primable(self.objective),
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=self.find_unused,
+            )
+        if not self.find_unused:
+            _fix_buckets(engine)
+        return engine
+
+    def step(self, batch: Batch, lr: float) -> StepResult:
+        buffers = self.buffers.snapshot()
+        count = global_count(batch, self.setup)
+        # DDP averages gradients, and we want their sum.
+        weight = self.setup.loss_scale.value * self.slicing.ranks / count
+        losses = []
+        for micro in batch.micro_batches:
+            hold_back = self.engine is not None and micro is not batch.micro_batches[-1]
+            with self.engine.no_sync() if self.engine and hold_back else contextlib.nullcontext():
+                loss = (self.engine or self.objective)(micro) * bool(micro.samples)
+                weighted(loss, weight).backward()
+            losses.append(loss.detach())
+        gradients = self._gradients()
+        norm = self.updater.apply(gradients, squared_norm(gradients, count.device).sqrt(), lr)
+        self.buffers.settle(buffers, norm)
+        return StepResult(torch.stack(losses).sum() / count, norm)
+
+    def _gradients(self) -> list[Tensor]:
+        if self.engine and not self.find_unused:
+            for name, parameter in self.named.items():
+                if parameter.requires_grad and parameter.grad is None:
+                    raise InputError(
+                        f"the parameter {name} got no gradient, so DDP cannot finish the step; "
+                        "set strategy.find_unused_parameters=true"
+                    )
+        return [p.grad for p in self.named.values() if p.grad is not None]
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self.objective.evaluate(batch)
+
+    def state(self) -> dict[str, Any]:
+        return model_state(self.model) | optimizer_state(self.updater.optimizer, self.named)
+
+    def load(self, saved: Saved) -> None:
+        saved.restore_model(self.model)
+        load_optimizer_state(self.updater.optimizer, self.named, saved, saved.read)
+
+
+class _Primable(nn.Module):
+    """The objective; called with no batch, a sum that touches each parameter in order."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.objective = objective
+
+    def forward(self, micro: MicroBatch | None) -> Tensor:
+        if micro is not None:
+            return self.objective(micro)
+        return torch.stack([p.sum().float() for p in self.parameters() if p.requires_grad]).sum()
+
+
+def _fix_buckets(engine: DistributedDataParallel) -> None:
+    """Spends DDP's first backward pass on nothing.
+
+    DDP reduces that pass in one bucket and later ones in several. From 3 ranks on, the order of
+    a sum depends on the bucket, so the first step after a resume would round differently.
+    """
+    engine(None).backward()
+    engine.zero_grad()
+
+
+build = DDP

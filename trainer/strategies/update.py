@@ -1,0 +1,83 @@
+"""From summed losses to new weights: scaling, clipping, and skipping what is not finite."""
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.strategies.optimizer import set_lr
+
+_GROWTH_INTERVAL = 2000
+
+
+class LossScale:
+    """fp16's dynamic loss scale, kept on the device. In other precisions it stays 1."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, saved: dict | None = None) -> None:
+        self.dynamic = dtype == torch.float16
+        state = (saved if self.dynamic else None) or {}
+        self.value = torch.tensor(
+            state.get("value", 2.0**16 if self.dynamic else 1.0), device=device
+        )
+        self._good_steps = torch.tensor(state.get("good_steps", 0), device=device)
+
+    def update(self, bad: Tensor) -> None:
+        if self.dynamic:
+            good_steps = (self._good_steps + 1) * ~bad
+            grown = torch.where(good_steps == _GROWTH_INTERVAL, self.value * 2, self.value)
+            self.value = torch.where(bad, self.value / 2, grown).clamp(1, 2.0**32)
+            self._good_steps = good_steps % _GROWTH_INTERVAL
+
+    def state(self) -> dict | None:
+        if not self.dynamic:
+            return None
+        return {"value": self.value.item(), "good_steps": self._good_steps.item()}
+
+
+def weighted(loss: Tensor, weight: Tensor) -> Tensor:
+    """The loss to differentiate. If it is not finite, neither is its gradient.
+
+    An infinite loss can have a finite gradient. This way the gradient's reduction tells all ranks.
+    """
+    return loss * (weight + 0 * loss.detach())
+
+
+def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
+    if not tensors:
+        return torch.zeros((), device=device)
+    if device.type == "cuda":
+        return torch.stack(torch._foreach_norm(tensors, dtype=torch.float32)).square().sum()
+    # On CPU a dot product is faster than torch's norm, and loses fewer digits on large tensors.
+    flat = [tensor.reshape(-1).float() for tensor in tensors]
+    return torch.stack([torch.dot(values, values) for values in flat]).sum()
+
+
+class Updater:
+    """Applies a gradient. With a fused optimizer the host never waits to learn if it is finite."""
+
+    def __init__(self, optimizer: Optimizer, clip: float | None, loss_scale: LossScale) -> None:
+        self.optimizer, self.clip, self.loss_scale = optimizer, clip, loss_scale
+        self._fused = all(group.get("fused") for group in optimizer.param_groups) and getattr(
+            optimizer, "_step_supports_amp_scaling", False
+        )
+
+    def apply(self, gradients: list[Tensor], scaled_norm: Tensor, lr: float) -> Tensor:
+        """Steps with `gradients`, which still carry the loss scale. Returns their true norm."""
+        norm = scaled_norm / self.loss_scale.value
+        bad = ~norm.isfinite()
+        divisor = self.loss_scale.value
+        if self.clip:
+            divisor = divisor * ((norm + 1e-6) / self.clip).clamp(min=1)
+        set_lr(self.optimizer, lr)
+        # Fused SGD would keep uninitialised momentum from a first step that its kernel skipped.
+        skips_by_itself = self._fused and bad.is_cuda and bool(self.optimizer.state)
+        if skips_by_itself or not bad.item():
+            if self._fused:
+                # The kernel divides as it reads, which saves a pass over the gradients.
+                self.optimizer.grad_scale = divisor  # type: ignore[attr-defined]
+                self.optimizer.found_inf = bad.float() if skips_by_itself else None  # type: ignore[attr-defined]
+            elif gradients:
+                torch._foreach_div_(gradients, divisor.to(gradients[0].device))
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.loss_scale.update(bad)
+        return norm

@@ -1,0 +1,33 @@
+"""Language modelling and classification, which differ only in how many targets a sample has."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.errors import InputError
+
+IGNORE = -100
+
+
+class CrossEntropy:
+    """Scores logits `[..., classes]` against class numbers `[...]`, apart from `IGNORE`."""
+
+    def count(self, targets: Tensor) -> int:
+        if not isinstance(targets, Tensor) or targets.is_floating_point():
+            raise InputError(
+                "the default task, cross-entropy, needs whole class numbers as targets; "
+                "for other targets name a loss, such as task._target_=torch.nn.MSELoss"
+            )
+        return int((targets != IGNORE).sum())
+
+    def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        logits = _logits(outputs).flatten(0, -2).float()
+        return F.cross_entropy(logits, targets.flatten().long(), reduction="sum")
+
+    def correct(self, outputs: Any, targets: Tensor) -> Tensor:
+        return (_logits(outputs).argmax(-1).flatten() == targets.flatten()).sum()
+
+
+def _logits(outputs: Any) -> Tensor:
+    return getattr(outputs, "logits", outputs)

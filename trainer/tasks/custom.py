@@ -1,0 +1,100 @@
+"""Makes a task of a user's loss: a task object, a `torch.nn` loss or a plain function."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trainer.config import Custom
+from trainer.errors import InputError
+from trainer.targets import check_arguments, instantiate, locate, parameters
+from trainer.tasks import Task
+
+
+def from_config(config: Custom) -> Any:
+    """A class or factory is called; a function of outputs and targets is the loss itself."""
+    target = locate("task", config.target)
+    signature = parameters(target)
+    unset = [k for k, p in signature.items() if p.default is p.empty and k not in config.arguments]
+    if inspect.isclass(target) or len(unset) < 2:
+        return instantiate("task", config)
+    check_arguments("task", target, config.arguments, supplied=unset[:2])
+    return lambda outputs, targets: target(outputs, targets, **config.arguments)
+
+
+def adapt(loss: Any, device: torch.device) -> Task:
+    if isinstance(loss, nn.Module):
+        if any(parameter.requires_grad for parameter in loss.parameters()):
+            raise InputError("the task has trainable parameters; move them into the model")
+        loss.to(device)
+    if hasattr(loss, "loss") and hasattr(loss, "count"):
+        return _UserTask(loss.loss, loss.count, getattr(loss, "correct", None))
+    if not callable(loss):
+        raise InputError(
+            f"the task is a {type(loss).__name__}; it must be a loss function, "
+            "or have the methods count(targets) and loss(outputs, targets)"
+        )
+    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
+        count = _count_of_torch_loss(loss)
+        loss.reduction = "sum"  # type: ignore[assignment]
+        return _UserTask(loss, count)
+    return _UserTask(loss, _samples)
+
+
+def _samples(targets: Any) -> int:
+    return len(tree_leaves(targets)[0])
+
+
+def _count_of_torch_loss(loss: Any) -> Callable[[Any], int]:
+    """The divisor that the loss's own mean would use."""
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+        return lambda targets: (
+            targets[:, 0].numel()  # Class probabilities.
+            if targets.is_floating_point()
+            else int((targets != loss.ignore_index).sum())
+        )
+    return _samples if loss.reduction == "batchmean" else torch.numel
+
+
+class _UserTask:
+    def __init__(
+        self,
+        loss: Callable[[Any, Any], Tensor],
+        count: Callable[[Any], Any],
+        correct: Callable[[Any, Any], Tensor] | None = None,
+    ) -> None:
+        self._loss, self._count, self.correct = loss, count, correct
+        self._checked = False
+
+    def count(self, targets: Any) -> int:
+        return int(self._count(targets))
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        outputs = tree_map_only(Tensor, _widen, outputs)
+        value = self._loss(outputs, targets).sum()
+        if not self._checked:
+            self._refuse_a_mean(value, outputs, targets)
+        return value
+
+    @torch.no_grad()
+    def _refuse_a_mean(self, value: Tensor, outputs: Any, targets: Any) -> None:
+        """A mean would tie the gradient to the batch's split. Doubling the batch exposes it."""
+        once = float(value)
+        self._checked = once != 0
+        try:
+            doubled = tree_map_only(Tensor, lambda x: torch.cat([x, x]), (outputs, targets))
+            twice = float(self._loss(*doubled).sum())
+        except (RuntimeError, ValueError, IndexError):  # Outputs that are not one row a sample.
+            return
+        if abs(twice - once) < 1e-3 * abs(once):
+            raise InputError(
+                "the task's loss is a mean over the batch; return the sum (reduction='sum'), "
+                "and Pitstop divides it by the number of targets on all ranks"
+            )
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor

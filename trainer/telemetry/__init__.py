@@ -1,0 +1,1 @@
+"""What a run tells about itself: rows, the console, logs and trackers."""

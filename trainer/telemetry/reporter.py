@@ -1,0 +1,67 @@
+"""Where rows, events and messages go. Every rank logs; only rank 0 writes anything shared."""
+
+import logging
+from typing import Any
+
+from trainer.run.directory import RunDir
+from trainer.run.files import Row
+from trainer.settings.secrets import scrub
+from trainer.telemetry.console import PlainConsole, describe_evaluation
+from trainer.telemetry.trackers import Trackers
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self.latest: Row = {}
+
+    def row(self, row: Row) -> None:
+        self.latest |= row
+
+    def event(self, event: str, **fields: Any) -> None:
+        log.info("%s %s", event, fields)
+
+    def say(self, line: str) -> None:
+        log.info("%s", line)
+
+    def advance(self, step: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class LeadReporter(Reporter):
+    def __init__(
+        self, run: RunDir, console: PlainConsole, trackers: Trackers, tracker_timeout: float
+    ) -> None:
+        super().__init__()
+        self.run, self.console = run, console
+        self.trackers, self.tracker_timeout = trackers, tracker_timeout
+
+    def row(self, row: Row) -> None:
+        super().row(row)
+        self.run.metrics.append(row)
+        if "val_loss" in row:
+            self.say(describe_evaluation(row))
+        else:
+            self.console.training(row)
+        for complaint in self.trackers.complaints():
+            self.say(complaint)
+
+    def event(self, event: str, **fields: Any) -> None:
+        super().event(event, **fields)
+        self.run.event(event, **fields)
+
+    def say(self, line: str) -> None:
+        super().say(line)
+        self.console.say(scrub(line))
+
+    def advance(self, step: int) -> None:
+        self.console.advance(step)
+
+    def close(self) -> None:
+        self.console.close()
+        for complaint in self.trackers.close(self.tracker_timeout):
+            self.say(complaint)

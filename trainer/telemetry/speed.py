@@ -1,0 +1,31 @@
+"""Throughput and MFU between one training row and the next."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+
+class SpeedMeter:
+    def __init__(
+        self, samples: int, tokens_per_sample: int | None, peak_samples_per_s: float | None
+    ) -> None:
+        self.tokens_per_sample, self.peak = tokens_per_sample, peak_samples_per_s
+        self._samples, self._since = samples, time.perf_counter()
+
+    def read(self, samples: int) -> dict[str, float]:
+        now = time.perf_counter()
+        rate = (samples - self._samples) / (now - self._since)
+        self._samples, self._since = samples, now
+        figures = {"samples_per_s": rate}
+        if self.tokens_per_sample:
+            figures["tokens_per_s"] = rate * self.tokens_per_sample
+        if self.peak:
+            figures["mfu"] = rate / self.peak
+        return figures
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Evaluation and saving are not training time."""
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start

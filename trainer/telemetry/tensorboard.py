@@ -1,0 +1,24 @@
+"""TensorBoard event files."""
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from trainer.config import Config
+from trainer.run.directory import RunDir
+from trainer.run.files import Row
+
+
+class TensorBoard:
+    def __init__(self, run: RunDir, config: Config) -> None:
+        self._writer = EventFileWriter(str(run.tensorboard), flush_secs=5)
+
+    def write(self, step: int, time: float, scalars: Row) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        self._writer.add_event(Event(step=step, wall_time=time, summary=Summary(value=values)))
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+start = TensorBoard

@@ -1,0 +1,32 @@
+"""Reads users' text files, however their editor saved them."""
+
+import codecs
+from pathlib import Path
+
+from trainer.errors import InputError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it has to come first.
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+]
+
+
+def read_text(path: Path, encoding: str = "utf-8", advice: str = "save it as UTF-8") -> str:
+    """The file's text without a byte-order mark, and with LF line ends."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), encoding)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not valid {encoding} text; {advice}") from None
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes, so it is binary or not {encoding}; {advice}")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
