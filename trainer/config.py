@@ -113,9 +113,6 @@ class CrossEntropyConfig:
 @dataclass
 class DDPConfig:
     name: ClassVar[str] = "ddp"
-    find_unused_parameters: bool | Literal["auto"] = option(
-        "auto", "Allow parameters that a step does not use; `auto` does for a user's own model."
-    )
 
 
 @dataclass

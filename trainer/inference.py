@@ -93,7 +93,7 @@ def _open(
 
 
 def _leaves(tree: Tree) -> Tree:
-    leaves = {}
+    leaves: Tree = {}
     for key, value in flatten(tree).items():
         items = (
             {f"{key}.{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {}

@@ -80,9 +80,8 @@ def build(
 
     progress = saved.manifest.progress if saved else Progress()
     loss_scale = LossScale(dtype, world.device, progress.loss_scale)
-    built_in = not isinstance(config.model, Custom) and config.model.name != "torchvision"
     setup = Setup(
-        model, built_in, task, config.optimizer, config.train, world, dtype, micro_batch, loss_scale
+        model, task, config.optimizer, config.train, world, dtype, micro_batch, loss_scale
     )
     engine = importlib.import_module(f"trainer.strategies.{config.strategy.name}")
     strategy: Strategy = engine.build(config.strategy, setup)

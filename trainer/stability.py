@@ -36,6 +36,6 @@ class StabilityMonitor:
         limit = min(LIMIT, max(2, (self._seen + 1) // 2), step) if last else LIMIT
         if self.streak >= limit + self._allowance:
             raise FatalError(
-                f"the loss or its gradient has not been finite since step {step - self.streak + 1}; "
+                f"the loss or gradient has not been finite since step {step - self.streak + 1}; "
                 "those steps changed nothing. Check the data, or lower optimizer.lr"
             )

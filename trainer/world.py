@@ -98,7 +98,7 @@ def join(device_choice: str) -> World:
             device_id=device if device.type == "cuda" else None,
         )
         atexit.register(leave)
-    control = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    control: Any = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
     return World(rank, size, local_rank, local_size, device, control)
 
 

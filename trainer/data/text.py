@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trainer.config import TextConfig
 from trainer.data import Data, DataInfo, tokenizers
@@ -27,7 +28,7 @@ class TokenWindows:
     def __len__(self) -> int:
         return self.size
 
-    def batch(self, indices: np.ndarray, seed: int, position: int) -> tuple[torch.Tensor, ...]:
+    def batch(self, indices: np.ndarray, seed: int, position: int) -> tuple[Tensor, Tensor]:
         places = indices[:, None] * self.context + np.arange(self.context + 1)
         windows = self.tokens.take(places, mode="clip").astype(np.int64)
         targets = np.where(places[:, 1:] < len(self.tokens), windows[:, 1:], IGNORE)

@@ -97,12 +97,13 @@ class Decoder(nn.Module):
         return self.head(self.norm(x))
 
     def initial_values(self, name: str, block: Tensor, generator: torch.Generator) -> None:
-        """GPT-2's scheme: layers that write to the residual stream shrink with the depth."""
+        """GPT-2's scheme, but in the blocks its 0.02, which suits a width of 1,000, scales."""
         if name.endswith("bias"):
             block.zero_()
         elif name.endswith("norm.weight"):
             block.fill_(1)
         else:
-            residual = name.endswith(("out.weight", "down.weight"))
-            std = 0.02 / math.sqrt(2 * self.config.layers) if residual else 0.02
+            std = math.sqrt(0.4 / self.config.width) if name.startswith("blocks.") else 0.02
+            if name.endswith(("out.weight", "down.weight")):  # They add up in the residual stream.
+                std /= math.sqrt(2 * self.config.layers)
             block.normal_(0, std, generator=generator)

@@ -21,7 +21,7 @@ BLOCK = 1 << 16
 def empty_parameters() -> Iterator[None]:
     """Modules built here get parameters without memory, and real buffers."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:  # A tied weight, which has to stay the same object.
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

@@ -57,7 +57,7 @@ class RunDir:
             )
 
     def begin_attempt(self, config: Config, environment: dict[str, Any]) -> int:
-        fresh = {"format": VERSION, "id": secrets.token_hex(8), "attempt": -1}
+        fresh: dict[str, Any] = {"format": VERSION, "id": secrets.token_hex(8), "attempt": -1}
         identity = self.identity() if self.exists() else fresh
         identity["attempt"] += 1
         (self.path / "logs").mkdir(parents=True, exist_ok=True)

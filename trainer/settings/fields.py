@@ -87,7 +87,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _describe(annotation: Any) -> str:
-    nouns = []
+    nouns: list[str] = []
     for kind in alternatives(annotation):
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)
         if origin is Literal:

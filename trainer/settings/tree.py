@@ -64,7 +64,7 @@ def to_tree(config: Config) -> Tree:
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:
-    flat = {}
+    flat: Tree = {}
     for key, value in tree.items():
         if isinstance(value, dict) and value:
             flat |= flatten(value, f"{prefix}{key}.")

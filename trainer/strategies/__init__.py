@@ -18,8 +18,6 @@ from trainer.world import World
 class Setup:
     # Plain and on the CPU. Parameters on the meta device are still to be generated.
     model: nn.Module
-    # Whether the model is ours, so that every step is known to use every parameter.
-    built_in: bool
     task: Task
     optimizer: OptimizerConfig
     train: TrainConfig

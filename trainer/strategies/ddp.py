@@ -11,13 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 from trainer.checkpoint.format import Saved, model_state
 from trainer.config import DDPConfig
 from trainer.data.loader import Batch, MicroBatch, Slicing
-from trainer.errors import InputError
 from trainer.models.initial import materialise
 from trainer.strategies import Setup, StepResult
 from trainer.strategies.blocks import find_blocks, tune_blocks
 from trainer.strategies.buffers import BufferKeeper
 from trainer.strategies.optimizer import build_optimizer, load_optimizer_state, optimizer_state
 from trainer.strategies.passes import Objective, global_count
+from trainer.strategies.unused import UnusedParameters
 from trainer.strategies.update import Updater, squared_norm, weighted
 
 
@@ -33,8 +33,7 @@ class DDP:
         self.updater = Updater(optimizer, setup.train.clip, setup.loss_scale)
         self.buffers = BufferKeeper(self.model, None)
         self.objective = Objective(setup)
-        choice = config.find_unused_parameters
-        self.find_unused = not setup.built_in if choice == "auto" else choice
+        self.unused = UnusedParameters(self.named.values())
         self.engine = self.replicate() if world.size > 1 else None
 
     def replicate(self) -> DistributedDataParallel:
@@ -45,10 +44,8 @@ class DDP:
                 _Primable(self.objective),
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=self.find_unused,
             )
-        if not self.find_unused:
-            _fix_buckets(engine)
+        _fix_buckets(engine)
         return engine
 
     def step(self, batch: Batch, lr: float) -> StepResult:
@@ -61,22 +58,14 @@ class DDP:
             hold_back = self.engine is not None and micro is not batch.micro_batches[-1]
             with self.engine.no_sync() if self.engine and hold_back else contextlib.nullcontext():
                 loss = (self.engine or self.objective)(micro) * bool(micro.samples)
+                self.unused.watch()
                 weighted(loss, weight).backward()
             losses.append(loss.detach())
-        gradients = self._gradients()
+        self.unused.fill()
+        gradients = [p.grad for p in self.named.values() if p.grad is not None]
         norm = self.updater.apply(gradients, squared_norm(gradients, count.device).sqrt(), lr)
         self.buffers.settle(buffers, norm)
         return StepResult(torch.stack(losses).sum() / count, norm)
-
-    def _gradients(self) -> list[Tensor]:
-        if self.engine and not self.find_unused:
-            for name, parameter in self.named.items():
-                if parameter.requires_grad and parameter.grad is None:
-                    raise InputError(
-                        f"the parameter {name} got no gradient, so DDP cannot finish the step; "
-                        "set strategy.find_unused_parameters=true"
-                    )
-        return [p.grad for p in self.named.values() if p.grad is not None]
 
     def evaluate(self, batch: Batch) -> Tensor:
         return self.objective.evaluate(batch)

@@ -84,4 +84,5 @@ def open_console(last_step: int, global_batch: int) -> PlainConsole:
 
 def describe_evaluation(row: Row) -> str:
     accuracy = f"  val_accuracy {row['val_accuracy']:.4f}" if "val_accuracy" in row else ""
-    return f"step {row['step']}  val_loss {row['val_loss']:.4f}{accuracy}  on {row['val_count']:,} targets"
+    scores = f"val_loss {row['val_loss']:.4f}{accuracy}"
+    return f"step {row['step']}  {scores}  on {row['val_count']:,} targets"

@@ -1,0 +1,67 @@
+import gzip
+import itertools
+import random
+import struct
+
+import hypothesis
+import numpy as np
+import pytest
+import torch
+
+pytest.register_assert_rewrite("helpers")
+from helpers import TINY, Run  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "pitstop", derandomize=True, deadline=None, max_examples=60, database=None
+)
+hypothesis.settings.load_profile("pitstop")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def new_run(tmp_path):
+    numbers = itertools.count()
+    return lambda: Run(tmp_path / f"run{next(numbers)}")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    words = ["box", "this", "lap", "tyres", "fuel", "café", "green", "flag"]
+    draw = random.Random(0)
+    path = tmp_path_factory.mktemp("data") / "corpus.txt"
+    lines = [" ".join(draw.choices(words, k=draw.randint(3, 9))) + "\n" for _ in range(120)]
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def text(corpus):
+    """Overrides for a tiny decoder on a tiny corpus."""
+    return (*TINY, f"data.path={corpus}", "data.tokenizer=char", "train.global_batch=7")
+
+
+@pytest.fixture(scope="session")
+def idx_folder(tmp_path_factory):
+    """12x12 images as Debian lays them out. Each class lights its own rows."""
+    folder = tmp_path_factory.mktemp("idx")
+    draw = np.random.default_rng(0)
+    for prefix, count in (("train", 96), ("t10k", 23)):
+        labels = (np.arange(count) % 4).astype(np.uint8)
+        images = draw.integers(0, 100, (count, 12, 12), dtype=np.uint8)
+        for image, label in zip(images, labels, strict=True):
+            image[3 * label : 3 * label + 3] += 150
+        for kind, array in (("images-idx3", images), ("labels-idx1", labels)):
+            header = struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape)
+            file = folder / f"{prefix}-{kind}-ubyte.gz"
+            file.write_bytes(gzip.compress(header + array.tobytes()))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def images(idx_folder):
+    """Overrides for tiny images; the test picks the model."""
+    return ("data=torchvision", f"data.path={idx_folder}", "train.global_batch=8")

@@ -1,0 +1,73 @@
+"""The CUDA path. One GPU is enough, except where a test says otherwise."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import assert_identical, assert_same_curve, on_ranks
+from user_code import REGRESSION
+
+from trainer import parts, world
+from trainer.settings.compose import compose
+
+pytestmark = pytest.mark.gpu
+CUDA = ("train.device=cuda", "train.compile=false")
+
+
+@pytest.mark.parametrize("model", ["gpt", "llama"])
+def test_fp32_on_cuda_gives_the_curve_of_the_cpu(text, new_run, model):
+    overrides = (*text, f"model={model}", "train.steps=10", "train.precision=fp32")
+    assert_same_curve(new_run().train(*overrides, *CUDA), new_run().train(*overrides), 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_the_tuned_path_stays_near_fp32(text, new_run, precision):
+    overrides = (*text, "model.width=64", "train.steps=10")
+    tuned = new_run().train(*overrides, "train.device=cuda", f"train.precision={precision}")
+    assert_same_curve(tuned, new_run().train(*overrides), 5e-2)
+    assert json.loads((tuned.path / "environment.json").read_text())["hardware"]["cuda"]
+    assert all(0 < mfu < 1 for mfu in tuned.column("mfu"))
+
+
+def test_a_deterministic_resume_is_bit_identical(text, new_run):
+    overrides = (*text, *CUDA, "train.deterministic=true", "model.dropout=0.1", "train.steps=8")
+    resumed = new_run().train(*overrides, "train.stop_at=3").train(*overrides)
+    assert_identical(resumed, new_run().train(*overrides))
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_the_fused_kernel_skips_a_step_that_is_not_finite(new_run, optimizer):
+    poisoned = ("data.poisoned=[17]", "model.batch_norm=true", "train.steps=10")
+    run = new_run().train(*REGRESSION, *CUDA, *poisoned, f"optimizer={optimizer}")
+    assert len(run.events("step_skipped")) == 2
+    assert all(tensor.isfinite().all() for tensor in run.state().values())
+
+
+def steps_over_nccl_without_waiting(overrides):
+    here = world.join("cuda")
+    built = parts.build(compose(overrides), here, parts.Given(), None)
+    # One rank needs no reduction, so ask for it.
+    built.strategy.engine = built.strategy.replicate()
+    batches = built.train_loader.batches(0, 70, 7)
+    results = [built.strategy.step(next(batches), 1e-2) for _ in range(4)]
+    torch.cuda.set_sync_debug_mode("error")
+    results += [built.strategy.step(replace(b, global_count=None), 1e-2) for b in batches]
+    torch.cuda.set_sync_debug_mode("default")
+    return dist.get_backend(), [result.loss.item() for result in results]
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_a_step_over_nccl_never_makes_the_host_wait(text, precision):
+    overrides = [*text, *CUDA, f"train.precision={precision}", "train.micro_batch=4"]
+    ((backend, losses),) = on_ranks(1, steps_over_nccl_without_waiting, overrides)
+    assert backend == "nccl"
+    assert losses[-1] < losses[0]
+
+
+def test_two_gpus_give_the_curve_of_one(text, new_run):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    overrides = (*text, *CUDA, "train.steps=10", "train.precision=fp32")
+    assert_same_curve(new_run().train(*overrides, ranks=2), new_run().train(*overrides))

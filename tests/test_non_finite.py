@@ -1,0 +1,60 @@
+"""A loss or gradient that is not finite reaches neither the weights nor a checkpoint."""
+
+import json
+
+import pytest
+import torch
+from helpers import assert_same_curve, the_error
+from user_code import REGRESSION
+
+from trainer.strategies.update import LossScale
+
+# Five steps are one epoch, so exactly one of them meets the bad sample.
+POISONED = (*REGRESSION, "data.poisoned=[17]", "train.steps=5", "checkpoint.every=1")
+
+
+@pytest.mark.parametrize(
+    "extra", [("model.batch_norm=true",), ("optimizer._target_=torch.optim.RMSprop",)]
+)
+def test_a_bad_sample_on_one_rank_skips_its_step_on_all(new_run, extra):
+    run = new_run().train(*POISONED, *extra, "checkpoint.keep=9", ranks=2)
+    (skipped,) = [event["step"] for event in run.events("step_skipped")]
+    assert [row["step"] for row in run.rows() if row["loss"] is None] == [skipped]
+    for index in range(len(run.checkpoints())):
+        assert all(tensor.isfinite().all() for tensor in run.state(index).values())
+    assert run.state()["optimizer.layers.0.weight.step"] == 4
+    progress = json.loads((run.checkpoints()[-1] / "manifest.json").read_text())["progress"]
+    assert progress["skipped"] == [[8 * skipped - 8, 8 * skipped]]
+
+
+def test_skipping_keeps_the_one_curve(new_run):
+    assert_same_curve(new_run().train(*POISONED, ranks=3), new_run().train(*POISONED))
+
+
+@pytest.mark.parametrize(
+    ("loss", "steps"),
+    [("infinite_with_a_finite_gradient", 50), ("finite_with_an_infinite_gradient", 3)],
+)
+def test_a_run_that_only_skips_fails_without_a_restart(new_run, capsys, loss, steps):
+    overrides = (f"task._target_=user_code.{loss}", f"train.steps={steps}", "checkpoint.every=1")
+    run = new_run().train(*REGRESSION, *overrides, ranks=2, code=1)
+    assert "not been finite since step 1" in the_error(capsys)
+    assert len(run.rows()) == min(steps, 10)
+    assert len(run.events("worker_start")) == 2
+    assert not run.checkpoints()
+
+
+def test_weights_that_overflow_in_the_optimizer_are_not_saved(new_run, capsys):
+    overrides = ("optimizer.lr=1e30", "optimizer.weight_decay=1e30", "checkpoint.every=1")
+    run = new_run().train(*REGRESSION, *overrides, code=1)
+    assert "not finite after step 1" in the_error(capsys)
+    assert not run.checkpoints()
+
+
+def test_the_loss_scale_halves_on_overflow_and_grows_back():
+    scale = LossScale(torch.float16, torch.device("cpu"), {"value": 8.0, "good_steps": 1998})
+    seen = []
+    for bad in (False, False, True, False):
+        scale.update(torch.tensor(bad))
+        seen.append(tuple(scale.state().values()))
+    assert seen == [(8, 1999), (16, 0), (8, 0), (8, 1)]

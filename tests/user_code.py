@@ -1,0 +1,151 @@
+"""What a user might plug in through `_target_`."""
+
+import os
+import random
+import signal
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+
+class Ragged:
+    """Sequences with 0 to 12 targets each."""
+
+    vocab_size = 19
+
+    def __init__(self, size):
+        self.tokens = torch.randint(6, (size, 13)).cumsum(1) % self.vocab_size
+        self.lengths = torch.randint(13, (size,))
+
+    def __len__(self):
+        return len(self.tokens)
+
+    def __getitem__(self, index):
+        targets = self.tokens[index, 1:].clone()
+        targets[self.lengths[index] :] = -100
+        return self.tokens[index, :-1], targets
+
+
+def ragged():
+    return Ragged(61), Ragged(17)
+
+
+class Points(TensorDataset):
+    """Regression with noise from three generators, and on request values that are not finite."""
+
+    def __init__(self, size=40, poisoned=(), poison="nan"):
+        x = torch.randn(size, 4)
+        x[list(poisoned)] = float(poison)
+        super().__init__(x, x[:, :1].nan_to_num(0, 0) * 2)
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.01 * (torch.rand(()) + random.random() + np.random.rand()), y
+
+
+def points(**options):
+    return {"train": Points(**options), "val": Points(11)}
+
+
+class Regressor(nn.Module):
+    def __init__(self, hidden=8, batch_norm=False, dropout=0.0, spare=False, constant=None):
+        super().__init__()
+        norm = nn.BatchNorm1d(hidden) if batch_norm else nn.Identity()
+        self.layers = nn.Sequential(
+            nn.Linear(4, hidden), norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(hidden, 1)
+        )
+        self.spare = nn.Linear(2, 2) if spare else None
+        if constant is not None:
+            nn.init.constant_(self.layers[0].weight, constant)
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+class Routed(Regressor):
+    """Few samples reach `expert`, and none `spare`."""
+
+    def __init__(self):
+        super().__init__(spare=True)
+        self.expert = nn.Linear(4, 1)
+
+    def forward(self, x):
+        routed, y = x[:, :1] > 1, super().forward(x)
+        return y + routed * self.expert(x) if routed.any() else y
+
+
+class Counting(Regressor):
+    """Has state that is neither a parameter nor a buffer."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) + 0.01 * self.calls
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+class Faulty(Regressor):
+    """Fails on the last rank at its `at`-th forward pass; only once if it can leave a `marker`."""
+
+    def __init__(self, at, how, marker=None):
+        super().__init__()
+        self.at, self.how, self.marker, self.calls = at, how, marker, 0
+
+    def forward(self, x):
+        self.calls += 1
+        last_rank = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+        done = self.marker and Path(self.marker).exists()
+        if self.calls == self.at and last_rank and not x.is_meta and not done:
+            if self.marker:
+                Path(self.marker).touch()
+            if self.how == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise ValueError("flat tyre")
+        return super().forward(x)
+
+
+class Bigram(nn.Module):
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.table = nn.Embedding(vocab_size, vocab_size)
+
+    def forward(self, tokens):
+        return self.table(tokens)
+
+
+def squared_error(outputs, targets, factor=1.0):
+    return factor * (outputs - targets) ** 2
+
+
+def mean_squared_error(outputs, targets):
+    return F.mse_loss(outputs, targets)
+
+
+def infinite_with_a_finite_gradient(outputs, targets):
+    return F.mse_loss(outputs, targets, reduction="sum") + torch.inf
+
+
+def finite_with_an_infinite_gradient(outputs, targets):
+    return (outputs - outputs.detach()).sqrt().sum()
+
+
+def with_token(token, url):
+    return points()
+
+
+REGRESSION = (
+    "model._target_=user_code.Regressor",
+    "data._target_=user_code.points",
+    "task._target_=torch.nn.MSELoss",
+    "train.global_batch=8",
+)
