@@ -1,8 +1,9 @@
 """Times training scripts against each other on a machine whose speed drifts.
 
-All contenders start once and stay alive, but only one runs at a time: the others are held with
-SIGSTOP. Each appends `{"step": ..., "time": ...}` rows to a file, as Pitstop's `metrics.jsonl`
-has them, so Pitstop is timed as users run it. A ratio compares turns of the same round.
+All contenders start once and then take turns of a fraction of a second, the others being held with
+SIGSTOP, so they meet the same machine. Each appends `{"step": ..., "time": ...}` rows to a file, as
+Pitstop's `metrics.jsonl` has them, so Pitstop is timed as users run it. A contender's clock runs
+only during its own turns, and a ratio compares steps of the same round.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 
@@ -29,6 +31,8 @@ class Contender:
     folder: Path
     step_seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
+    # When each of its turns began and ended.
+    _turns: list[tuple[float, float]] = field(default_factory=list)
 
     def start(self) -> None:
         launcher = [sys.executable]
@@ -44,21 +48,42 @@ class Contender:
                 stderr=output,
                 env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "WANDB_MODE": "disabled"},
             )
+        self._family = [self._process]
 
-    def turn(self, rows: int) -> float:
-        """Seconds a step over `rows` rows. The row that spans the pause does not count."""
-        self._each("resume")
-        first = len(self._rows())
-        while len(seen := self._rows()) <= first + rows:
-            if self._process.poll() is not None:
-                sys.exit(f"{self.name} ended early:\n{(self.folder / 'output.log').read_text()}")
-            time.sleep(0.1)
+    def warm_up(self) -> None:
+        while len(self._rows()) < 3:
+            self._require_alive()
+            time.sleep(0.05)
+        self._family = [self._process, *self._process.children(recursive=True)]
         self._each("suspend")
-        start, end = seen[first], seen[first + rows]
-        return (end["time"] - start["time"]) / (end["step"] - start["step"])
+
+    def turn(self, seconds: float) -> None:
+        self._require_alive()
+        self._each("resume")
+        start = time.time()
+        time.sleep(seconds)
+        self._turns.append((start, time.time()))
+        self._each("suspend")
+
+    def score(self, turns_per_round: int) -> None:
+        """Fills `step_seconds`. The first and last round only give the others rows on each side."""
+        own_clock = np.cumsum([0] + [end - start for start, end in self._turns])
+        wall_clock = np.ravel(self._turns)
+        rows = [row for row in self._rows() if row["time"] > wall_clock[0]]
+        times = np.interp([row["time"] for row in rows], wall_clock, own_clock.repeat(2)[1:-1])
+        edges = own_clock[::turns_per_round][1:-1]
+        if not times[0] <= edges[0] < edges[-1] <= times[-1]:
+            sys.exit(f"a round is too short for {self.name} to write a row")
+        steps = np.interp(edges, times, [row["step"] for row in rows])
+        self.step_seconds = list(np.diff(edges) / np.diff(steps))
+
+    def _require_alive(self) -> None:
+        if self._process.poll() is not None:
+            sys.exit(f"{self.name} ended early:\n{(self.folder / 'output.log').read_text()}")
 
     def stop(self) -> None:
         with contextlib.suppress(psutil.Error, OSError):
+            self._family = [self._process, *self._process.children(recursive=True)]
             ranks = self._process.children() if self.ranks > 1 else [self._process]
             self.peak_bytes = max(peak_resident_bytes(rank.pid) for rank in ranks)
         self._each("kill")
@@ -68,10 +93,9 @@ class Contender:
         return [json.loads(x) for x in file.read_text().split("\n")[:-1]] if file.exists() else []
 
     def _each(self, action: str) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in [self._process, *self._process.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    getattr(process, action)()
+        for process in self._family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                getattr(process, action)()
 
 
 def peak_resident_bytes(pid: int) -> int:
@@ -79,16 +103,19 @@ def peak_resident_bytes(pid: int) -> int:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def race(contenders: list[Contender], rounds: int, rows: int) -> None:
+def race(contenders: list[Contender], rounds: int, turns: int = 10, seconds: float = 0.15) -> None:
+    """In a round, each contender has `turns` turns of `seconds`."""
     with contextlib.ExitStack() as running:
         for contender in contenders:
             contender.start()
             running.callback(contender.stop)
-            contender.turn(rows)  # Warm-up.
+            contender.warm_up()
         order = random.Random(0)
-        for _ in range(rounds):
+        for _ in range((rounds + 2) * turns):
             for contender in order.sample(contenders, len(contenders)):
-                contender.step_seconds.append(contender.turn(rows))
+                contender.turn(seconds)
+    for contender in contenders:
+        contender.score(turns)
 
 
 def speedup(ours: Contender, other: Contender) -> tuple[float, float, float]:

@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="Tiny Shakespeare")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--rounds", type=int, default=30, choices=range(2, 45), metavar="2..44")
+    parser.add_argument("--rounds", type=int, default=20)
     options = parser.parse_args()
     script = str(Path(__file__).with_name("shakespeare_peers.py"))
     for ranks in options.ranks:
@@ -33,7 +33,7 @@ def main() -> None:
                 folder = Path(scratch, peer)
                 arguments = [script, peer, str(options.text), str(folder / "metrics.jsonl")]
                 peers.append(Contender(PEERS[peer], arguments, ranks, folder))
-            race([ours, *peers], options.rounds, rows=2)
+            race([ours, *peers], options.rounds)
         print(f"\n{ranks} rank(s), {options.rounds} rounds\n\n{table(ours, peers)}", flush=True)
 
 

@@ -1,7 +1,6 @@
 """Tunes the process for its device, and says what that device can do."""
 
 import contextlib
-import ctypes
 import os
 import resource
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from trainer import host
 from trainer.config import TrainConfig
 from trainer.world import World
 
@@ -26,7 +26,7 @@ def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
 
 
 def tune(config: TrainConfig, world: World) -> None:
-    torch.set_num_threads(_threads(world.local_size))
+    host.set_threads(_threads(world.local_size))
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -37,7 +37,7 @@ def tune(config: TrainConfig, world: World) -> None:
         torch.backends.cudnn.allow_tf32 = tf32
         torch.backends.cudnn.benchmark = not config.deterministic
     else:
-        _keep_freed_memory()
+        host.keep_freed_memory()
 
 
 def cores() -> int:
@@ -56,14 +56,6 @@ def _threads(local_ranks: int) -> int:
     if wanted.isdigit() and int(wanted) and not from_torchrun:
         return int(wanted)
     return max(1, cores() // local_ranks)
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large freed blocks back to the kernel, so each step would fault them in anew."""
-    trim_threshold, mmap_threshold = -1, -3
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 1 << 30)
 
 
 def describe(device: torch.device) -> str:
@@ -108,9 +100,9 @@ def peak_flops(world: World, dtype: torch.dtype) -> float:
         )
     # One thread, because a pool that has just woken gives a tenth of its speed at random.
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    host.set_threads(1)
     per_core = _measure(384, torch.float32, device)
-    torch.set_num_threads(threads)
+    host.set_threads(threads)
     return per_core * min(threads, cores() / world.local_size)
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainer import host
 from trainer.errors import InputError
 from trainer.settings.arguments import launched
 
@@ -90,6 +91,8 @@ def join(device_choice: str) -> World:
     if not dist.is_initialized():
         if local_size == size and os.path.exists("/sys/class/net/lo"):  # noqa: PTH110
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if device.type == "cpu" and size > 1:
+            host.stop_preempting()
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=store(),

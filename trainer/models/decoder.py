@@ -32,8 +32,12 @@ class Attention(nn.Module):
         self.rotary = rotary
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = self.qkv(x).unflatten(-1, (-1, self.group + 2, self.head_size))
-        q, k, v = (t.flatten(2, 3).transpose(1, 2) for t in heads.split([self.group, 1, 1], 3))
+        size = self.head_size
+        groups = self.qkv(x).unflatten(-1, (-1, (self.group + 2) * size))
+        q, k, v = groups.split([self.group * size, size, size], dim=-1)
+        if self.group > 1:
+            q = q.reshape(*q.shape[:2], -1, size)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if self.rotary is not None:
             q, k = self.rotary(q), self.rotary(k)
         mixed = F.scaled_dot_product_attention(

@@ -1,0 +1,42 @@
+"""Threads, allocator and scheduler of a rank that computes on the CPU."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+from pathlib import Path
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def set_threads(count: int) -> None:
+    """`torch.set_num_threads`, less its side effect, which halves the speed of attention.
+
+    It forbids MKL to use fewer threads, even for the tiny matmuls inside a parallel kernel.
+    """
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
+        with contextlib.suppress(OSError, AttributeError):  # A build without MKL.
+            library = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
+            ctypes.CDLL(str(library)).MKL_Set_Dynamic(1)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large freed blocks back to the kernel, so each step would fault them in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def stop_preempting() -> None:
+    """For this thread and those it starts, such as gloo's.
+
+    When cores are full, gloo's waking threads preempt each other while they hold locks.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
