@@ -13,15 +13,17 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def set_threads(count: int) -> None:
-    """`torch.set_num_threads`, less its side effect, which halves the speed of attention.
+    """Tells OpenMP directly where it can, and MKL follows.
 
-    It forbids MKL to use fewer threads, even for the tiny matmuls inside a parallel kernel.
+    After `torch.set_num_threads` MKL is never again free to use fewer threads, even for the tiny
+    matmuls inside a parallel kernel. That halves the speed of attention.
     """
-    if count != torch.get_num_threads():
-        torch.set_num_threads(count)
-        with contextlib.suppress(OSError, AttributeError):  # A build without MKL.
+    if torch.get_num_threads() != count:
+        with contextlib.suppress(OSError, AttributeError):
             library = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
-            ctypes.CDLL(str(library)).MKL_Set_Dynamic(1)
+            ctypes.CDLL(str(library)).omp_set_num_threads(count)
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
 
 
 def keep_freed_memory() -> None:
