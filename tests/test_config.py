@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import yaml
-from helpers import PITSTOP, command, the_error
+from helpers import PITSTOP, ROOT, command, the_error
 
 from launch import cli
 from trainer.config import Custom, LlamaConfig, ScheduleConfig
@@ -176,3 +176,8 @@ def test_help_and_config_errors_do_not_import_torch(tmp_path):
         )
         assert "launch.cli" in done.stderr
         assert " torch" not in done.stderr
+
+
+def test_the_reference_matches_the_schema():
+    generated = command(sys.executable, "docs/make_reference.py", cwd=ROOT).stdout
+    assert (ROOT / "docs" / "reference.md").read_text() == generated

@@ -1,5 +1,6 @@
 """The three ways to start, and what each does about failures."""
 
+import ctypes
 import subprocess
 import sys
 import time
@@ -20,7 +21,7 @@ from helpers import (
 from user_code import REGRESSION
 
 from launch import cli
-from trainer import hardware, parts, world
+from trainer import hardware, host, parts, world
 from trainer.settings.compose import compose
 
 
@@ -125,3 +126,15 @@ def test_gradients_are_reduced_once_a_step_during_the_last_backward_pass(text):
         # Two buckets, the first on its way before the backward pass has reached the embedding.
         assert names == [*[backward] * 3, reduce, backward, reduce, update, update]
         assert threads == max(1, hardware.cores() // 2)
+
+
+def threads_and_mkls_freedom():
+    for count in (1, 3):
+        host.set_threads(count)
+    library = ctypes.CDLL(f"{torch.__path__[0]}/lib/libtorch_cpu.so")
+    return torch.get_num_threads(), library.mkl_serv_get_dynamic()
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs a torch with MKL")
+def test_setting_threads_leaves_mkl_free_to_use_fewer():
+    assert on_ranks(1, threads_and_mkls_freedom) == [(3, 1)]

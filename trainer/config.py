@@ -79,7 +79,9 @@ class TextConfig:
     path: str = option("", "A text file, or a folder of them. Required.")
     pattern: str = option("**/*.txt", "Which files of a folder to read, in either letter case.")
     encoding: str = option("utf-8", "For files without a byte-order mark.")
-    tokenizer: Literal["byte", "char"] = option("byte", "UTF-8 bytes, or the corpus's characters.")
+    tokenizer: Literal["byte", "char"] = option(
+        "byte", "`byte` (UTF-8), or `char`: the corpus's characters."
+    )
     context: int | None = option(None, "Tokens in a sample; null is `model.context`.", at_least=1)
     val_fraction: float = option(0.1, "Share held out, from the end.", at_least=0, below=1)
 
@@ -128,7 +130,9 @@ class OptimizerConfig:
 @dataclass
 class ScheduleConfig:
     warmup: int = option(0, "Steps of linear warm-up.", at_least=0)
-    decay: Literal["cosine", "linear", "constant"] = option("cosine", "Shape after warm-up.")
+    decay: Literal["cosine", "linear", "constant"] = option(
+        "cosine", "`cosine`, `linear` or `constant`."
+    )
     final_ratio: float = option(0.1, "Last rate over the peak rate.", at_least=0, at_most=1)
 
 
@@ -143,12 +147,14 @@ class TrainConfig:
     seed: int = option(0, "Decides weights, sample order, augmentation and dropout.", at_least=0)
     clip: float | None = option(1.0, "Largest gradient norm; 0 or null for none.", at_least=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "`auto` is bf16 on CUDA (fp16 before Ampere) and fp32 on CPU."
+        "auto", "`fp32`, `bf16`, `fp16`; `auto` is fp32 on CPU, bf16 on CUDA (fp16 before Ampere)."
     )
     compile: bool | Literal["auto"] = option("auto", "`torch.compile`; `auto` is on for CUDA.")
     activation_checkpointing: bool = option(False, "Recompute each block in the backward pass.")
     deterministic: bool = option(False, "Only deterministic kernels: bit-identity on CUDA.")
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "`auto` is CUDA if there is one.")
+    device: Literal["auto", "cpu", "cuda"] = option(
+        "auto", "`cpu`, `cuda`; `auto` is CUDA if there is one."
+    )
 
     def __post_init__(self) -> None:
         if self.stop_at and self.stop_at > self.steps:
@@ -203,7 +209,7 @@ class CheckpointConfig:
 @dataclass
 class WandbConfig:
     mode: Literal["auto", "online", "offline", "disabled"] = option(
-        "auto", "`auto` follows `WANDB_MODE`, else is online with credentials, else off."
+        "auto", "`online`, `offline`, `disabled`; `auto` is online if there are credentials."
     )
     project: str | None = option(None, "Null is `WANDB_PROJECT`, else `pitstop`.")
     entity: str | None = option(None, "Null is the account's default.")

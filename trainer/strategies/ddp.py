@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainer.checkpoint.format import Saved, model_state
 from trainer.config import DDPConfig
 from trainer.data.loader import Batch, MicroBatch, Slicing
+from trainer.models.gpt import GPT
 from trainer.models.initial import materialise
 from trainer.strategies import Setup, StepResult
 from trainer.strategies.blocks import find_blocks, tune_blocks
@@ -28,6 +29,10 @@ class DDP:
         self.slicing = Slicing(world.rank, world.size, setup.micro_batch)
         materialise(self.model, setup.train.seed, world.device)
         tune_blocks(self.model, find_blocks(self.model), setup.train, world.device)
+        eager = not (setup.train.compile is True or setup.train.activation_checkpointing)
+        on_cpu = world.device.type == "cpu" and setup.dtype == torch.float32
+        if isinstance(self.model, GPT) and eager and on_cpu:
+            self.model.fuse_for_cpu()
         self.named = dict(self.model.named_parameters())
         optimizer = build_optimizer(setup.optimizer, self.named)
         self.updater = Updater(optimizer, setup.train.clip, setup.loss_scale)

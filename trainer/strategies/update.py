@@ -47,8 +47,9 @@ def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
     if device.type == "cuda":
         return torch.stack(torch._foreach_norm(tensors, dtype=torch.float32)).square().sum()
     # On CPU a dot product is faster than torch's norm, and loses fewer digits on large tensors.
-    flat = [tensor.reshape(-1).float() for tensor in tensors]
-    return torch.stack([torch.dot(values, values) for values in flat]).sum()
+    return (
+        torch.stack([values.dot(values) for values in map(Tensor.flatten, tensors)]).sum().float()
+    )
 
 
 class Updater:
