@@ -9,6 +9,7 @@ from trainer.errors import FatalError, InputError, suggest
 
 _COMMANDS = {
     "train": ("launch.train:main", "train under the supervisor; the same run.dir again resumes"),
+    "parity": ("launch.parity:main", "compare a layout with one process, step by step"),
     "eval": ("launch.use:evaluate", "score a run's checkpoint on the validation split"),
     "sample": ("launch.use:sample", "generate text with a run's checkpoint"),
 }

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from launch.supervisor import warm
+
 pytest.register_assert_rewrite("helpers")
 from helpers import TINY, Run  # noqa: E402
 
@@ -15,6 +17,12 @@ hypothesis.settings.register_profile(
     "pitstop", derandomize=True, deadline=None, max_examples=60, database=None
 )
 hypothesis.settings.load_profile("pitstop")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    """One server starts every rank of the session, so it imports every engine."""
+    warm.start("fsdp", "deepspeed")
 
 
 def pytest_runtest_setup(item):

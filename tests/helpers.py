@@ -12,7 +12,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from launch import cli
-from launch.supervisor import warm
 
 ROOT = Path(__file__).parents[1]
 PITSTOP = str(Path(sys.executable).with_name("pitstop"))
@@ -76,7 +75,6 @@ def assert_identical(run, reference):
 
 def on_ranks(ranks, function, *arguments):
     """The results of `function` on real ranks."""
-    warm.start()
     from launch.supervisor.agent import Failure, run_ranks
 
     results = run_ranks(ranks, function, *arguments)

@@ -71,3 +71,24 @@ def test_two_gpus_give_the_curve_of_one(text, new_run):
         pytest.skip("needs two GPUs")
     overrides = (*text, *CUDA, "train.steps=10", "train.precision=fp32")
     assert_same_curve(new_run().train(*overrides, ranks=2), new_run().train(*overrides))
+
+
+@pytest.mark.parametrize("offload", ["false", "true"])
+@pytest.mark.parametrize(
+    "engine", ["fsdp", "deepspeed strategy.zero=2", "deepspeed strategy.zero=3"]
+)
+def test_each_engine_trains_and_resumes_on_one_gpu(text, new_run, engine, offload):
+    overrides = (*text, "train.steps=6", "eval.every=3")
+    layout = (*f"strategy={engine} strategy.offload={offload}".split(), *CUDA)
+    run = new_run().train(*overrides, *layout, "train.stop_at=3").train(*overrides, *layout)
+    assert_same_curve(run, new_run().train(*overrides), 5e-2)
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
+@pytest.mark.parametrize("degree", ["tp", "pp"])
+def test_a_model_split_over_two_gpus_gives_the_curve_of_one(text, new_run, engine, degree):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    overrides = (*text, *CUDA, "train.steps=10", "train.precision=fp32")
+    split = new_run().train(*overrides, f"strategy={engine}", f"strategy.{degree}=2", ranks=2)
+    assert_same_curve(split, new_run().train(*overrides))

@@ -11,6 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from trainer import SplitPlan
+from trainer.tasks.cross_entropy import CrossEntropy
+
 
 class Ragged:
     """Sequences with 0 to 12 targets each."""
@@ -52,13 +55,16 @@ def points(**options):
 
 
 class Regressor(nn.Module):
-    def __init__(self, hidden=8, batch_norm=False, dropout=0.0, spare=False, constant=None):
+    def __init__(
+        self, hidden=8, batch_norm=False, dropout=0.0, spare=False, constant=None, frozen=False
+    ):
         super().__init__()
         norm = nn.BatchNorm1d(hidden) if batch_norm else nn.Identity()
         self.layers = nn.Sequential(
             nn.Linear(4, hidden), norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(hidden, 1)
         )
         self.spare = nn.Linear(2, 2) if spare else None
+        self.layers[0].bias.requires_grad_(not frozen)
         if constant is not None:
             nn.init.constant_(self.layers[0].weight, constant)
 
@@ -149,3 +155,31 @@ REGRESSION = (
     "task._target_=torch.nn.MSELoss",
     "train.global_batch=8",
 )
+
+
+class Scaled(nn.Module):
+    """Its forward pass does something between the modules of its plan."""
+
+    split_plan = SplitPlan(before=["stem"], blocks="blocks", columns=["up"], rows=["down"])
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Linear(4, 1)
+        self.blocks = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+
+    def forward(self, x):
+        return self.blocks(2 * self.stem(x))
+
+
+def cross_entropy_clipped_per_stage():
+    """Breaks the ranks that build it: they report the true norm, and clip by their own."""
+    from trainer.strategies.update import Updater, squared_norm
+
+    apply = Updater.apply
+
+    def by_own_norm(self, gradients, norm, lr):
+        apply(self, gradients, squared_norm(gradients, norm.device).sqrt(), lr)
+        return norm
+
+    Updater.apply = by_own_norm
+    return CrossEntropy()

@@ -6,10 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainer.api import train
     from trainer.errors import InputError
+    from trainer.models.plan import SplitPlan
     from trainer.worker import Result
 
-__all__ = ["InputError", "Result", "train"]
-_HOMES = {"InputError": "trainer.errors", "Result": "trainer.worker", "train": "trainer.api"}
+__all__ = ["InputError", "Result", "SplitPlan", "train"]
+_HOMES = {
+    "InputError": "trainer.errors",
+    "Result": "trainer.worker",
+    "SplitPlan": "trainer.models.plan",
+    "train": "trainer.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -34,6 +34,10 @@ class DecoderConfig:
     def __post_init__(self) -> None:
         require_divisor("model.heads", self.heads, "model.width", self.width)
 
+    @property
+    def mlp_width(self) -> int:
+        return self.hidden or 4 * self.width
+
 
 @dataclass
 class GPTConfig(DecoderConfig):
@@ -54,6 +58,10 @@ class LlamaConfig(DecoderConfig):
                 f"model.width={self.width} over model.heads={self.heads} is odd; "
                 "rotary embeddings need an even head size"
             )
+
+    @property
+    def mlp_width(self) -> int:
+        return self.hidden or 32 * -(-8 * self.width // (3 * 32))
 
 
 @dataclass
@@ -115,6 +123,54 @@ class CrossEntropyConfig:
 @dataclass
 class DDPConfig:
     name: ClassVar[str] = "ddp"
+
+
+@dataclass
+class SplitConfig:
+    tp: int = option(1, "Tensor-parallel degree, within a node.", at_least=1)
+    pp: int = option(1, "Pipeline degree. The remaining ranks are data-parallel.", at_least=1)
+
+    @property
+    def stages(self) -> int:
+        return self.pp
+
+
+@dataclass
+class FSDPConfig(SplitConfig):
+    name: ClassVar[str] = "fsdp"
+    replicas: int = option(1, "Full copies, each sharded over its own ranks (HSDP).", at_least=1)
+    schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = option(
+        "1f1b", "`gpipe`, `1f1b`, or with two stages a rank `interleaved` or `zero_bubble`."
+    )
+    offload: bool = option(False, "Keep shards of weights and optimizer in host memory.")
+
+    @property
+    def stages(self) -> int:
+        looped = self.pp > 1 and self.schedule in ("interleaved", "zero_bubble")
+        return self.pp * (2 if looped else 1)
+
+
+@dataclass
+class DeepSpeedConfig(SplitConfig):
+    name: ClassVar[str] = "deepspeed"
+    zero: int = option(1, "ZeRO stage: 1 shards the optimizer, 2 also gradients, 3 also weights.")
+    offload: bool = option(False, "Keep and step the optimizer's state in host memory.")
+    config: str | None = option(None, "A DeepSpeed JSON file with further settings.")
+
+    def __post_init__(self) -> None:
+        if self.pp > 1 and self.zero != 1:
+            reason = "clips by one stage's norm" if self.zero == 0 else "cannot run"
+            raise InputError(
+                f"DeepSpeed's pipeline {reason} at strategy.zero={self.zero}; "
+                "use strategy.zero=1, or strategy=fsdp"
+            )
+        if self.zero not in (1, 2, 3):
+            raise InputError(f"strategy.zero={self.zero} must be 1, 2 or 3; or use strategy=ddp")
+        if self.tp > 1 and self.zero == 3:
+            raise InputError(
+                f"strategy.tp={self.tp} does not go with strategy.zero=3; "
+                "use strategy.zero=1 or 2, or strategy=fsdp"
+            )
 
 
 @dataclass
@@ -229,7 +285,7 @@ class LaunchConfig:
 
 ModelConfig = GPTConfig | LlamaConfig | CNNConfig | TorchvisionModelConfig | Custom
 DataConfig = TextConfig | TorchvisionDataConfig | Custom
-StrategyConfig = DDPConfig
+StrategyConfig = DDPConfig | FSDPConfig | DeepSpeedConfig
 
 
 @dataclass
@@ -284,10 +340,13 @@ class Config:
 def require_divisor(key: str, value: int, of_key: str, of_value: int) -> None:
     if of_value % value:
         divisors = [n for n in range(1, min(of_value, 4096) + 1) if of_value % n == 0]
-        nearest = sorted(sorted(divisors, key=lambda n: abs(n - value))[:3])
         raise InputError(
-            f"{key}={value} does not divide {of_key}={of_value}; use {either(nearest)}"
+            f"{key}={value} does not divide {of_key}={of_value}; use {nearest(value, divisors)}"
         )
+
+
+def nearest(value: int, choices: list[int]) -> str:
+    return either(sorted(sorted(choices, key=lambda n: abs(n - value))[:3]))
 
 
 def either(choices: list[Any]) -> str:

@@ -10,7 +10,7 @@ def evaluate(parts: Parts) -> dict[str, float]:
     assert loader is not None
     samples = min(len(loader.source), parts.config.eval.samples or len(loader.source))
     totals = torch.zeros(3, dtype=torch.float64, device=parts.world.device)
-    for batch in loader.batches(0, samples, loader.slicing.ranks * loader.slicing.micro_batch):
+    for batch in loader.batches(0, samples, loader.slicing.capacity):
         totals += parts.strategy.evaluate(batch)
     loss, correct, count = parts.world.sum(totals).tolist()
     scores = {"val_loss": loss / max(count, 1), "val_count": int(count)}

@@ -21,6 +21,7 @@ from trainer.run.directory import RunDir
 from trainer.settings.overrides import parse
 from trainer.settings.secrets import REDACTED
 from trainer.settings.tree import Tree, flatten, from_tree
+from trainer.strategies.state import State
 from trainer.targets import locate
 from trainer.world import choose_device, join
 
@@ -62,7 +63,7 @@ def sample(
     model = parts.build_model(config.model, info, config.train.seed)
     saved.check_fits(model)
     materialise(model, config.train.seed, device)
-    saved.restore_model(model)
+    State.of_whole(model, None).restore(saved.weights_only())
     model.eval()
     generator = torch.Generator().manual_seed(seed % 2**63)
     for _ in range(tokens):

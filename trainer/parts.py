@@ -1,5 +1,6 @@
 """Builds one rank's data, model, task and strategy from the config. It writes nothing."""
 
+import contextlib
 import importlib
 import json
 from dataclasses import dataclass
@@ -12,16 +13,19 @@ from torch import Tensor, nn
 from trainer import hardware
 from trainer.checkpoint.format import Progress, Saved, model_state
 from trainer.checkpoint.resume import check_data
-from trainer.config import Config, Custom, ModelConfig
+from trainer.config import Config, Custom, FSDPConfig, ModelConfig
 from trainer.data import Data, DataInfo, Source, datasets
-from trainer.data.loader import Loader
+from trainer.data.loader import Loader, sample_shapes
 from trainer.data.order import SampleOrder
 from trainer.errors import InputError
+from trainer.layout import check_ranks, data_ranks
 from trainer.models import cost
+from trainer.models.initial import empty_parameters
 from trainer.seeds import derive, seed_all
+from trainer.settings import deepspeed_json
 from trainer.strategies import Setup, Strategy
 from trainer.strategies.update import LossScale
-from trainer.targets import instantiate
+from trainer.targets import instantiate, locate
 from trainer.tasks import Task, custom
 from trainer.tasks.cross_entropy import CrossEntropy
 from trainer.world import World
@@ -44,6 +48,7 @@ class Parts:
     config: Config
     world: World
     info: DataInfo
+    model: nn.Module
     task: Task
     strategy: Strategy
     train_loader: Loader
@@ -59,6 +64,9 @@ def build(
     config: Config, world: World, given: Given, saved: Saved | None, resuming: bool = True
 ) -> Parts:
     """Loads `saved`, if any: all of it when `resuming`, else its weights, for any data."""
+    check_ranks(config, world.size, world.local_size)
+    replicas = data_ranks(config, world.size)
+    engine_settings = deepspeed_json.tuning(config, replicas)
     hardware.tune(config.train, world)
     dtype = hardware.compute_dtype(config.train, world.device)
     data = _shared_data(config, world, given.data)
@@ -71,23 +79,32 @@ def build(
             saved.check_fits(model)
         inputs, targets = data.train.batch(np.zeros(2, dtype=np.int64), config.train.seed, 0)
         task.count(targets)
+    if isinstance(given.model, nn.Module):
+        _copy_from_rank_0(model, world)
     parameters = sum(p.numel() for p in model.parameters())
     sample = cost.estimate(model, inputs) if world.rank == 0 else None
-    budget = hardware.total_memory(world) - _STATE_BYTES * parameters
-    micro_batch, sample = world.broadcast(
-        (_micro_batch(config, sample, dtype, budget, world), sample)
-    )
+    micro_batch = config.train.micro_batch or _micro_batch(config, sample, parameters, dtype, world)
+    micro_batch, sample = world.broadcast((micro_batch, sample))
 
     progress = saved.manifest.progress if saved else Progress()
     loss_scale = LossScale(dtype, world.device, progress.loss_scale)
     setup = Setup(
-        model, task, config.optimizer, config.train, world, dtype, micro_batch, loss_scale
+        model=model,
+        task=task,
+        optimizer=config.optimizer,
+        train=config.train,
+        world=world,
+        dtype=dtype,
+        micro_batch=micro_batch,
+        loss_scale=loss_scale,
+        example=inputs,
+        resuming=saved is not None,
+        engine_settings=engine_settings,
     )
     engine = importlib.import_module(f"trainer.strategies.{config.strategy.name}")
     strategy: Strategy = engine.build(config.strategy, setup)
     if saved:
-        with world.together():
-            strategy.load(saved if resuming else saved.weights_only())
+        strategy.load(saved if resuming else saved.weights_only())
 
     def loader(source: Source, training: bool) -> Loader:
         seed = derive(config.train.seed, "train" if training else "val")
@@ -95,13 +112,22 @@ def build(
         fixed = data.targets_per_sample if training and isinstance(task, CrossEntropy) else None
         workers = _workers(config, world)
         return Loader(
-            source, order, strategy.slicing, task.count, seed, world.device, workers, fixed
+            source,
+            order,
+            strategy.slicing,
+            task.count,
+            seed,
+            world.device,
+            workers,
+            fixed,
+            sample_shapes(inputs),
         )
 
     return Parts(
         config=config,
         world=world,
         info=data.info,
+        model=model,
         task=task,
         strategy=strategy,
         train_loader=loader(data.train, training=True),
@@ -116,11 +142,15 @@ def build(
 
 def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = None) -> nn.Module:
     seed_all(derive(seed, "model"))
-    if given is not None:
-        model = given if isinstance(given, nn.Module) else given()
+    if isinstance(given, nn.Module):
+        model = given
+    elif given is not None:
+        with _without_weights_if_it_can(given):
+            model = given()
     elif isinstance(config, Custom):
         facts = {"vocab_size": info.vocab_size, "num_classes": info.classes}
-        model = instantiate("model", config, facts)
+        with _without_weights_if_it_can(locate("model", config.target)):
+            model = instantiate("model", config, facts)
     else:
         model = importlib.import_module(f"trainer.models.{config.name}").build(config, info)
     if not isinstance(model, nn.Module):
@@ -140,6 +170,10 @@ def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = Non
     except TypeError as error:
         raise InputError(f"the model's extra state must be a tensor or JSON: {error}") from None
     return model
+
+
+def _without_weights_if_it_can(factory: Any) -> contextlib.AbstractContextManager[None]:
+    return empty_parameters() if hasattr(factory, "initial_values") else contextlib.nullcontext()
 
 
 def _shared_data(config: Config, world: World, given: Any) -> Data:
@@ -171,19 +205,31 @@ def _task(config: Config, given: Any, device: torch.device) -> Task:
     return CrossEntropy() if given is None else custom.adapt(given, device)
 
 
+def _copy_from_rank_0(model: nn.Module, world: World) -> None:
+    """A script may have built its model without a seed."""
+    with torch.no_grad():
+        for tensor in (*model.parameters(), *model.buffers()):
+            if world.size > 1 and not tensor.is_meta:
+                tensor.copy_(world.broadcast(tensor.detach().cpu()))
+
+
 def _micro_batch(
-    config: Config, sample: cost.Cost | None, dtype: torch.dtype, memory: int, world: World
+    config: Config, sample: cost.Cost | None, parameters: int, dtype: torch.dtype, world: World
 ) -> int:
     """Activations may take half of the memory that the state leaves.
 
     Total memory decides, not free memory, so that a restart splits its batches the same way.
     """
-    if config.train.micro_batch:
-        return config.train.micro_batch
-    share = -(-config.train.global_batch // world.size)
+    strategy, replicas = config.strategy, data_ranks(config, world.size)
+    pp, tp = getattr(strategy, "pp", 1), getattr(strategy, "tp", 1)
+    # With four micro-batches a stage, a pipeline idles for less than a fifth of the time.
+    most = -(-config.train.global_batch // (replicas * (4 * pp if pp > 1 else 1)))
     if not sample or not sample.activations:
-        return share
-    return max(1, min(share, int(memory / 2 / (sample.activations * dtype.itemsize))))
+        return most
+    sharded = isinstance(strategy, FSDPConfig) or getattr(strategy, "zero", 0) == 3
+    holders = world.size // getattr(strategy, "replicas", 1) if sharded else pp * tp
+    memory = hardware.total_memory(world) - _STATE_BYTES * parameters / holders
+    return max(1, min(most, int(memory / 2 / (sample.activations * dtype.itemsize / tp))))
 
 
 def _workers(config: Config, world: World) -> int:

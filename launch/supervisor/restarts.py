@@ -6,12 +6,14 @@ import sys
 from launch.supervisor import warm
 from trainer.config import Config
 from trainer.errors import FatalError, InputError
+from trainer.layout import check_ranks, data_ranks
 from trainer.run.directory import RunDir
+from trainer.settings import deepspeed_json
 from trainer.settings.secrets import scrub
 
 
 def supervise(config: Config) -> None:
-    warm.start()
+    warm.start(config.strategy.name)
     from launch.supervisor.agent import Failure, run_ranks
     from trainer.checkpoint.store import CheckpointStore
 
@@ -40,6 +42,7 @@ def supervise(config: Config) -> None:
 
 
 def count_ranks(config: Config) -> int:
+    """How many to start. It refuses a layout that does not fit them."""
     import torch
 
     gpus = 0 if config.train.device == "cpu" else torch.cuda.device_count()
@@ -51,6 +54,8 @@ def count_ranks(config: Config) -> int:
             f"launch.nproc={ranks} needs {ranks} GPUs and this node shows {gpus}; "
             "lower it, or set train.device=cpu"
         )
+    check_ranks(config, ranks, ranks)
+    deepspeed_json.tuning(config, data_ranks(config, ranks))
     return ranks
 
 

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
 from trainer.checkpoint import metadata
+from trainer.checkpoint.shards import LoadPlanner, as_pieces
 from trainer.data import DataInfo
 from trainer.errors import InputError
 
@@ -116,20 +117,13 @@ class Saved:
                     f"{live.get(key, 'absent')} here and {stored.get(key, 'absent')} there"
                 )
 
-    def restore_model(self, model: nn.Module) -> None:
-        state = model_state(model)
-        self.read(state)
-        state |= {key: self.values[key] for key in state if key in self.values}
-        # For what `state_dict` returns as a copy, such as a module's extra state.
-        model.load_state_dict({k.removeprefix(MODEL): v for k, v in state.items()}, strict=False)
-
     def read(self, into: dict[str, Any]) -> None:
         """Fills the tensors among the values of `into`, in place."""
-        tensors = {key: value for key, value in into.items() if key not in self.values}
+        reader, planner = _Reader(self.path, self._metadata), LoadPlanner()
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message="torch.distributed is .*single process")
-                dcp.load(tensors, storage_reader=_Reader(self.path, self._metadata), no_dist=True)
+                dcp.load(as_pieces(into), storage_reader=reader, planner=planner, no_dist=True)
         except dcp.CheckpointException as error:
             raise self._damaged(first_cause(error)) from None
 

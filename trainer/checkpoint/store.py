@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from trainer.checkpoint.format import MANIFEST, Manifest, Saved, first_cause
+from trainer.checkpoint.shards import Pieces, SavePlanner, as_pieces
 from trainer.errors import FatalError, InputError
 from trainer.run.files import sync_folder, write_atomically
 from trainer.world import World
@@ -39,7 +40,7 @@ class CheckpointStore:
 
     def save(self, state: dict[str, Any], manifest: Manifest, world: World) -> None:
         """Writes under another name and renames, so a `step_` folder is always whole."""
-        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        tensors = as_pieces(state)
         step = manifest.progress.step
         _require_finite(tensors, step, world)
         final = self.folder(step)
@@ -49,7 +50,12 @@ class CheckpointStore:
                 shutil.rmtree(leftover)
         values = world.gather({key: value for key, value in state.items() if key not in tensors})
         try:
-            dcp.save(tensors, checkpoint_id=unfinished, process_group=world.control)
+            dcp.save(
+                tensors,
+                checkpoint_id=unfinished,
+                planner=SavePlanner(),
+                process_group=world.control,
+            )
         except dcp.CheckpointException as error:
             raise OSError(f"cannot write {final}: {first_cause(error)}") from None
         if world.rank == 0:
@@ -64,9 +70,9 @@ class CheckpointStore:
             shutil.rmtree(folder.rename(folder.with_name(_UNFINISHED + folder.name)))
 
 
-def _require_finite(tensors: dict[str, Tensor], step: int, world: World) -> None:
+def _require_finite(tensors: dict[str, Pieces], step: int, world: World) -> None:
     """A finite gradient can still overflow in the optimizer. Masks may hold minus infinity."""
-    broken = next((key for key, tensor in tensors.items() if _is_broken(tensor)), None)
+    broken = next((k for k, p in tensors.items() if any(map(_is_broken, p.views.values()))), None)
     for key in filter(None, world.gather(broken)):
         raise FatalError(
             f"{key} is not finite after step {step}, so that step was not saved; "

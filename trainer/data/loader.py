@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 
 from trainer.data import Source
@@ -24,10 +24,17 @@ class Slicing:
     rank: int
     ranks: int
     micro_batch: int
+    # For a pipeline: always so many micro-batches, each padded to `micro_batch` samples.
+    passes: int | None = None
+
+    @property
+    def capacity(self) -> int:
+        """The most samples in a batch for which no rank needs an extra pass."""
+        return self.ranks * self.micro_batch * (self.passes or 1)
 
     def ranges(self, samples: int) -> list[range]:
         """This rank's parts of a batch. Every rank gets equally many, so some may be empty."""
-        passes = -(-samples // (self.ranks * self.micro_batch))
+        passes = self.passes or -(-samples // self.capacity)
         return _divide(_divide(range(samples), self.ranks)[self.rank], passes)
 
 
@@ -46,6 +53,12 @@ class MicroBatch:
     count: int
     # For dropout.
     seed: int
+    padded: bool = False
+
+    def without_padding(self, tensors: Any) -> Any:
+        if not (self.padded and self.samples):
+            return tensors
+        return tree_map_only(Tensor, lambda tensor: tensor[: self.samples], tensors)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "MicroBatch":
         inputs, targets = tree_map_only(Tensor, function, (self.inputs, self.targets))
@@ -78,6 +91,7 @@ class Loader:
     device: torch.device
     workers: int = 0
     targets_per_sample: int | None = None
+    input_shapes: list[list[int]] | None = None
 
     def batches(self, start: int, stop: int, size: int) -> Iterator[Batch]:
         """The batches of `size` samples from stream position `start` up to `stop`."""
@@ -109,9 +123,27 @@ class Loader:
             else:
                 count = self.count(targets) if part else 0
             seed = derive(self.seed, "dropout", first)
-            micro_batches.append(MicroBatch(inputs, targets, len(part), count, seed))
+            micro = MicroBatch(inputs, targets, len(part), count, seed)
+            micro_batches.append(self._padded(micro, len(rows)) if self.slicing.passes else micro)
         total = self.targets_per_sample and (stop - start) * self.targets_per_sample
         return Batch(micro_batches, total)
+
+    def _padded(self, micro: MicroBatch, rows: int) -> MicroBatch:
+        """Repeats its own samples. Stages learn the shape of what they receive only once."""
+        if rows < self.slicing.micro_batch:
+            again = torch.arange(self.slicing.micro_batch) % rows
+            micro = replace(micro.map(lambda tensor: tensor[again]), padded=True)
+        shapes = sample_shapes(micro.inputs)
+        if self.input_shapes not in (None, shapes):
+            raise InputError(
+                f"a pipeline needs inputs of one shape, not {self.input_shapes} and {shapes}; "
+                "pad every sample to the same length"
+            )
+        return micro
+
+
+def sample_shapes(inputs: Any) -> list[list[int]]:
+    return [list(leaf.shape[1:]) for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
 
 
 class _Cuts(torch.utils.data.Dataset[Batch | InputError]):

@@ -1,18 +1,17 @@
 """What one sample costs a model: arithmetic for MFU, memory for the default micro-batch."""
 
-import copy
-import itertools
 import logging
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.models import call
 from trainer.models.decoder import Decoder
+from trainer.models.ghost import ghost_of
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +47,8 @@ def _of_decoder(model: Decoder, tokens: int) -> Cost:
 
 
 def _traced(model: nn.Module, inputs: Any) -> Cost:
-    # The copy holds no memory, and takes whatever a forward pass does to a model.
-    state = itertools.chain(model.parameters(), model.buffers())
-    ghosts = {id(t): t.detach().to("meta").requires_grad_(t.requires_grad) for t in state}
-    weights = {ghost.untyped_storage() for ghost in ghosts.values()}
-    ghost_model = copy.deepcopy(model, ghosts)
+    ghost, ghost_inputs = ghost_of(model, inputs)
+    weights = {tensor.untyped_storage() for tensor in (*ghost.parameters(), *ghost.buffers())}
     saved = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -62,6 +58,6 @@ def _traced(model: nn.Module, inputs: Any) -> Cost:
 
     counter = FlopCounterMode(display=False)
     with counter, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        call(ghost_model, tree_map_only(Tensor, lambda t: t.to("meta"), inputs))
+        call(ghost, ghost_inputs)
     samples = len(tree_leaves(inputs)[0])
     return Cost(3 * counter.get_total_flops() / samples, sum(saved.values()) / samples)

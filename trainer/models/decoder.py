@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.config import DecoderConfig
+from trainer.models.plan import SplitPlan
 
 
 def dropout(probability: float) -> nn.Module:
@@ -75,7 +76,7 @@ class Embedding(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens)
         if self.positions is not None:
-            x = x + self.positions.weight[: tokens.shape[1]]
+            x = x + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
         return self.dropout(x)
 
 
@@ -93,6 +94,20 @@ class Decoder(nn.Module):
         self.head = nn.Linear(config.width, embed.tokens.num_embeddings, bias=False)
         if config.tie:
             self.head.weight = embed.tokens.weight
+        self.split_plan = SplitPlan(
+            before=["embed"],
+            blocks="blocks",
+            after=["norm", "head"],
+            columns=[
+                "attention.qkv",
+                *(f"mlp.{n}" for n in ("gate", "up") if hasattr(blocks[0].mlp, n)),
+            ],
+            rows=["attention.out", "mlp.down"],
+            heads=config.heads // blocks[0].attention.group,
+            embedding="embed.tokens",
+            head="head",
+            sequence_parallel=True,
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embed(tokens)
@@ -107,7 +122,9 @@ class Decoder(nn.Module):
         elif name.endswith("norm.weight"):
             block.fill_(1)
         else:
-            std = math.sqrt(0.4 / self.config.width) if name.startswith("blocks.") else 0.02
+            # Capped, or narrow blocks drown the embedding, and rounding errors grow fast.
+            scaled = min(0.04, math.sqrt(0.4 / self.config.width))
+            std = scaled if name.startswith("blocks.") else 0.02
             if name.endswith(("out.weight", "down.weight")):  # They add up in the residual stream.
                 std /= math.sqrt(2 * self.config.layers)
             block.normal_(0, std, generator=generator)

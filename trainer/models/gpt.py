@@ -15,7 +15,7 @@ from trainer.models.initial import empty_parameters
 class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        hidden = config.hidden or 4 * config.width
+        hidden = config.mlp_width
         self.up = nn.Linear(config.width, hidden, config.bias)
         self.down = nn.Linear(hidden, config.width, config.bias)
 

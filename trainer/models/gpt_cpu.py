@@ -37,19 +37,19 @@ class _Block(torch.autograd.Function):
         ctx.heads = (batch, time, width // head_size, head_size)
         x = x.reshape(-1, width)
         normed1, *stats1 = torch.native_layer_norm(x, (width,), gain1, None, eps)
-        mixed, *attention = _attend(normed1 @ qkv.t(), ctx.heads)
+        mixed, packed, odds = _attend(normed1 @ qkv.t(), ctx.heads)
         y = torch.addmm(x, mixed, out.t())
         normed2, *stats2 = torch.native_layer_norm(y, (width,), gain2, None, eps)
         hidden = normed2 @ up.t()
         active = F.gelu(hidden)
         ctx.save_for_backward(x, *weights)
-        ctx.kept = (normed1, stats1, attention, mixed, y, normed2, stats2, hidden, active)
+        ctx.kept = (normed1, stats1, packed, odds, mixed, y, normed2, stats2, hidden, active)
         return torch.addmm(y, active, down.t()).view(batch, time, width)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         x, gain1, qkv, out, gain2, up, down = ctx.saved_tensors
-        normed1, stats1, attention, mixed, y, normed2, stats2, hidden, active = ctx.kept
+        normed1, stats1, packed, odds, mixed, y, normed2, stats2, hidden, active = ctx.kept
         del ctx.kept  # They are overwritten, so a second backward pass has to fail.
         d_z = gradients[0].reshape(x.shape)
         d_down = d_z.t() @ active
@@ -58,7 +58,7 @@ class _Block(torch.autograd.Function):
         d_up = d_hidden.t() @ normed2
         d_y, d_gain2 = _norm_backward(torch.mm(d_hidden, up, out=normed2), y, stats2, gain2)
         d_out = d_y.add_(d_z).t() @ mixed
-        d_packed = _attend_backward(torch.mm(d_y, out, out=mixed), *attention, ctx.heads)
+        d_packed = _attend_backward(torch.mm(d_y, out, out=mixed), packed, odds, ctx.heads)
         d_qkv = d_packed.t() @ normed1
         d_x, d_gain1 = _norm_backward(torch.mm(d_packed, qkv, out=normed1), x, stats1, gain1)
         d_x = d_x.add_(d_y).view_as(gradients[0])

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.checkpoint.shards import Pieces
 from trainer.seeds import derive
 
 BLOCK = 1 << 16
@@ -39,6 +40,23 @@ def flat_values(model: Any, seed: int, name: str, numel: int, start: int, stop: 
         generator.manual_seed(derive(seed, "weights", name, index))
         model.initial_values(name, block, generator)
     return values[start - first * BLOCK : stop - first * BLOCK]
+
+
+def fill(model: Any, seed: int, name: str, pieces: Pieces, whole: Tensor | None = None) -> None:
+    """Gives a rank's pieces their initial values: those of `whole`, or generated ones."""
+    row = math.prod(pieces.shape[1:])
+    for corner, view in pieces.views.items():
+        place = [slice(start, start + size) for start, size in zip(corner, view.shape, strict=True)]
+        if whole is not None:
+            view.copy_(whole[tuple(place)])
+            continue
+        first = corner[0] if corner else 0
+        # A few rows at a time, because a piece may be a narrow column of a large weight.
+        for rows in torch.atleast_1d(view).split(max(1, 64 * BLOCK // row)):
+            last = first + len(rows)
+            values = flat_values(model, seed, name, pieces.shape.numel(), first * row, last * row)
+            rows.copy_(values.view(-1, *pieces.shape[1:])[(slice(None), *place[1:])])
+            first = last
 
 
 def materialise(model: nn.Module, seed: int, device: torch.device) -> None:

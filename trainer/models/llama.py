@@ -34,7 +34,7 @@ class Rotary(nn.Module):
 class SwiGLU(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        hidden = config.hidden or 32 * -(-8 * config.width // (3 * 32))
+        hidden = config.mlp_width
         self.gate = nn.Linear(config.width, hidden, config.bias)
         self.up = nn.Linear(config.width, hidden, config.bias)
         self.down = nn.Linear(hidden, config.width, config.bias)

@@ -9,6 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config import Config, Custom
 from trainer.errors import InputError
+from trainer.layout import check_model
 from trainer.settings.overrides import Override, parse
 from trainer.settings.sources import Sources
 from trainer.settings.tree import SECTIONS, Tree, from_tree, kind_name, schema_of, with_defaults
@@ -36,7 +37,9 @@ def compose(
     except OmegaConfBaseException as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"cannot resolve {error.full_key}: {reason}") from None
-    return from_tree(resolved)
+    config = from_tree(resolved)
+    check_model(config)
+    return config
 
 
 def _make_room_for_target(section: str, tree: Tree, overrides: list[Override]) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from typing import Any
 
-from trainer.config import Config, Custom
+from trainer.config import Config, Custom, either
 from trainer.errors import InputError, suggest
 from trainer.settings.fields import alternatives, checked
 
@@ -89,10 +89,10 @@ def _section(section: str, values: Tree) -> Any:
     if kind := kind_name(schema):
         rest.pop("name", None)
     for key in map(str, rest):
-        if any(key in declared(other) for other in SECTIONS[section]):
+        if others := [f"{section}={s.name}" for s in SECTIONS[section] if key in declared(s)]:
             raise InputError(
                 f"{section}.{key} does not apply to {section}={kind}; "
-                f"if a recipe set it, remove it with '~{section}.{key}'"
+                f"choose {either(others)}, or remove it with '~{section}.{key}'"
             )
         raise InputError(f"unknown key {section}.{key}; {_hint(f'{section}.{key}', schema)}")
     return schema(**known)

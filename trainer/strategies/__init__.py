@@ -25,6 +25,12 @@ class Setup:
     dtype: torch.dtype
     micro_batch: int
     loss_scale: LossScale
+    # A batch of inputs.
+    example: Any
+    # Whether `load` will follow, so that initial weights need not be generated.
+    resuming: bool
+    # From the user's file for this engine.
+    engine_settings: dict[str, Any]
 
 
 class StepResult(NamedTuple):

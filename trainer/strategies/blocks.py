@@ -1,6 +1,7 @@
 """Finds a model's repeated blocks, and recomputes or compiles them. No parameter is renamed."""
 
 import functools
+from collections import Counter
 
 import torch
 from torch import nn
@@ -8,10 +9,13 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer.config import TrainConfig
 from trainer.errors import InputError
+from trainer.models.plan import plan_of
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members with parameters of the outermost `ModuleList`s and `Sequential`s."""
+    """The plan's, else the members with parameters of the outermost lists and `Sequential`s."""
+    if plan := plan_of(model):
+        return list(dict.fromkeys(plan.block_list(model)))
     if not isinstance(model, nn.ModuleList | nn.Sequential):
         found = [block for child in model.children() for block in find_blocks(child)]
         return list(dict.fromkeys(found))
@@ -32,19 +36,20 @@ def wants_compile(config: TrainConfig, device: torch.device) -> bool:
     return device.type == "cuda" and has_triton()
 
 
-def tune_blocks(
-    model: nn.Module, blocks: list[nn.Module], config: TrainConfig, device: torch.device
-) -> None:
-    if config.activation_checkpointing:
-        if not blocks:
-            raise InputError(
-                "train.activation_checkpointing=true needs a model that keeps its layers "
-                "in an nn.ModuleList or nn.Sequential"
-            )
-        for block in blocks:
+def tune_blocks(blocks: list[nn.Module], recomputed: bool, compiled: bool) -> None:
+    """Equal blocks share one compilation, and collectives overlap with them."""
+    if recomputed and not blocks:
+        raise InputError(
+            "train.activation_checkpointing=true needs a model that keeps its layers "
+            "in an nn.ModuleList or nn.Sequential"
+        )
+    for block in blocks:
+        if recomputed:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    if wants_compile(config, device):
-        # Equal blocks share one compilation, and gradients are reduced between them.
-        repeated = len({type(block) for block in blocks}) == 1 and len(blocks) > 1
-        for module in blocks if repeated else [model]:
-            module.compile()
+        if compiled:
+            block.compile()
+
+
+def parameter_uses(model: nn.Module) -> Counter[nn.Parameter]:
+    """Under how many names the model has each parameter."""
+    return Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))

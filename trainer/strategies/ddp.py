@@ -8,18 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.checkpoint.format import Saved, model_state
+from trainer.checkpoint.format import Saved
 from trainer.config import DDPConfig
-from trainer.data.loader import Batch, MicroBatch, Slicing
+from trainer.data.loader import Batch, Slicing
 from trainer.models.gpt import GPT
 from trainer.models.initial import materialise
 from trainer.strategies import Setup, StepResult
-from trainer.strategies.blocks import find_blocks, tune_blocks
+from trainer.strategies.blocks import find_blocks, tune_blocks, wants_compile
 from trainer.strategies.buffers import BufferKeeper
-from trainer.strategies.optimizer import build_optimizer, load_optimizer_state, optimizer_state
+from trainer.strategies.optimizer import build_optimizer
 from trainer.strategies.passes import Objective, global_count
+from trainer.strategies.state import State
 from trainer.strategies.unused import UnusedParameters
-from trainer.strategies.update import Updater, squared_norm, weighted
+from trainer.strategies.update import Updater, squared_norm
 
 
 class DDP:
@@ -28,18 +29,30 @@ class DDP:
         world = setup.world
         self.slicing = Slicing(world.rank, world.size, setup.micro_batch)
         materialise(self.model, setup.train.seed, world.device)
-        tune_blocks(self.model, find_blocks(self.model), setup.train, world.device)
-        eager = not (setup.train.compile is True or setup.train.activation_checkpointing)
-        on_cpu = world.device.type == "cpu" and setup.dtype == torch.float32
-        if isinstance(self.model, GPT) and eager and on_cpu:
-            self.model.fuse_for_cpu()
+        self.objective = Objective(setup, [self.model])
+        self._tune()
         self.named = dict(self.model.named_parameters())
         optimizer = build_optimizer(setup.optimizer, self.named)
         self.updater = Updater(optimizer, setup.train.clip, setup.loss_scale)
+        self._state = State.of_whole(self.model, optimizer)
         self.buffers = BufferKeeper(self.model, None)
-        self.objective = Objective(setup)
         self.unused = UnusedParameters(self.named.values())
         self.engine = self.replicate() if world.size > 1 else None
+
+    def _tune(self) -> None:
+        train, device = self.setup.train, self.setup.world.device
+        compiled, blocks = wants_compile(train, device), find_blocks(self.model)
+        repeated = len(blocks) > 1 and len({type(block) for block in blocks}) == 1
+        tune_blocks(blocks, train.activation_checkpointing, compiled and repeated)
+        if compiled:
+            self.objective.compile_loss()
+            if not repeated:
+                self.model.compile()
+        plain = (
+            not (compiled or train.activation_checkpointing) and self.setup.dtype == torch.float32
+        )
+        if plain and device.type == "cpu" and isinstance(self.model, GPT):
+            self.model.fuse_for_cpu()
 
     def replicate(self) -> DistributedDataParallel:
         with warnings.catch_warnings():
@@ -55,44 +68,45 @@ class DDP:
 
     def step(self, batch: Batch, lr: float) -> StepResult:
         buffers = self.buffers.snapshot()
-        count = global_count(batch, self.setup)
+        count = global_count(batch, self.setup, self.slicing.ranks)
         # DDP averages gradients, and we want their sum.
-        weight = self.setup.loss_scale.value * self.slicing.ranks / count
-        losses = []
+        self.objective.weight = self.setup.loss_scale.value * self.slicing.ranks / count
         for micro in batch.micro_batches:
-            hold_back = self.engine is not None and micro is not batch.micro_batches[-1]
-            with self.engine.no_sync() if self.engine and hold_back else contextlib.nullcontext():
-                loss = (self.engine or self.objective)(micro) * bool(micro.samples)
+            self.objective.micro = micro
+            last = micro is batch.micro_batches[-1]
+            with self.engine.no_sync() if self.engine and not last else contextlib.nullcontext():
                 self.unused.watch()
-                weighted(loss, weight).backward()
-            losses.append(loss.detach())
+                (self.engine or self.objective)().backward()
         self.unused.fill()
         gradients = [p.grad for p in self.named.values() if p.grad is not None]
         norm = self.updater.apply(gradients, squared_norm(gradients, count.device).sqrt(), lr)
         self.buffers.settle(buffers, norm)
-        return StepResult(torch.stack(losses).sum() / count, norm)
+        return StepResult(self.objective.take_total() / count, norm)
 
     def evaluate(self, batch: Batch) -> Tensor:
-        return self.objective.evaluate(batch)
+        with self.objective.evaluating():
+            for micro in batch.micro_batches:
+                self.objective.micro = micro
+                self.objective()
+        return self.objective.take_total()
 
     def state(self) -> dict[str, Any]:
-        return model_state(self.model) | optimizer_state(self.updater.optimizer, self.named)
+        return self._state.collect()
 
     def load(self, saved: Saved) -> None:
-        saved.restore_model(self.model)
-        load_optimizer_state(self.updater.optimizer, self.named, saved, saved.read)
+        self._state.restore(saved)
 
 
 class _Primable(nn.Module):
-    """The objective; called with no batch, a sum that touches each parameter in order."""
+    """The objective; when priming, a sum that touches each parameter in order."""
 
     def __init__(self, objective: Objective) -> None:
         super().__init__()
         self.objective = objective
 
-    def forward(self, micro: MicroBatch | None) -> Tensor:
-        if micro is not None:
-            return self.objective(micro)
+    def forward(self, priming: bool = False) -> Tensor:
+        if not priming:
+            return self.objective()
         return torch.stack([p.sum().float() for p in self.parameters() if p.requires_grad]).sum()
 
 
@@ -102,7 +116,7 @@ def _fix_buckets(engine: DistributedDataParallel) -> None:
     DDP reduces that pass in one bucket and later ones in several. From 3 ranks on, the order of
     a sum depends on the bucket, so the first step after a resume would round differently.
     """
-    engine(None).backward()
+    engine(priming=True).backward()
     engine.zero_grad()
 
 

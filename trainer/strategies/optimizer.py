@@ -1,19 +1,20 @@
 """Builds the optimizer, and maps its state to and from parameter names."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from trainer.checkpoint.format import Saved, optimizer_key
 from trainer.config import OptimizerConfig
 from trainer.errors import InputError
 from trainer.targets import check_arguments, locate, parameters
 
 
-def build_optimizer(config: OptimizerConfig, named: dict[str, nn.Parameter]) -> Optimizer:
+def build_optimizer(
+    config: OptimizerConfig, named: dict[str, nn.Parameter], matrices: set[str] | None = None
+) -> Optimizer:
+    """Only `matrices` decay. Name them if the parameters have lost their shapes."""
     factory = locate("optimizer", config.target)
     accepted = parameters(factory)
     arguments = {"lr": config.lr} | {
@@ -25,12 +26,17 @@ def build_optimizer(config: OptimizerConfig, named: dict[str, nn.Parameter]) -> 
     check_arguments("optimizer", factory, arguments, supplied=list(accepted)[:1])
     if _has_fused_kernel(factory) and not {"fused", "foreach"} & set(arguments):
         arguments["fused"] = True
-    trainable = [p for p in named.values() if p.requires_grad]
+    trainable = {name: p for name, p in named.items() if p.requires_grad}
     if not trainable:
-        raise InputError("the model has no trainable parameters")
+        raise InputError("the model, or a stage of its pipeline, has no trainable parameters")
+    if matrices is None:
+        matrices = {name for name, p in trainable.items() if p.ndim >= 2}
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in trainable if p.ndim >= 2]},
-        {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},
+        {"params": [p for name, p in trainable.items() if name in matrices]},
+        {
+            "params": [p for name, p in trainable.items() if name not in matrices],
+            "weight_decay": 0.0,
+        },
     ]
     try:
         optimizer = factory([group for group in groups if group["params"]], **arguments)
@@ -58,42 +64,22 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
         group["lr"] = lr
 
 
-def optimizer_state(optimizer: Optimizer, named: dict[str, nn.Parameter]) -> dict[str, Any]:
-    return {
-        optimizer_key(name, key): value
-        for name, parameter in named.items()
-        for key, value in optimizer.state.get(parameter, {}).items()
-    }
-
-
-def load_optimizer_state(
-    optimizer: Optimizer,
-    named: dict[str, nn.Parameter],
-    saved: Saved,
-    read: Callable[[dict[str, Any]], None],
-) -> None:
-    """The checkpoint says which state exists, so no optimizer needs a step to create it."""
-    wanted: dict[str, Any] = {}
-    for name, parameter in named.items():
-        for key in saved.optimizer_keys(name):
-            full = optimizer_key(name, key)
-            wanted[full] = (
-                saved.values[full] if full in saved.values else _empty(parameter, saved, full)
-            )
-    read(wanted)
-    # Through load_state_dict, which knows the device on which each optimizer wants `step`.
-    packed = optimizer.state_dict()
-    names = {parameter: name for name, parameter in named.items()}
-    for group, packed_group in zip(optimizer.param_groups, packed["param_groups"], strict=True):
-        for parameter, index in zip(group["params"], packed_group["params"], strict=True):
-            name = names[parameter]
-            if keys := saved.optimizer_keys(name):
-                packed["state"][index] = {key: wanted[optimizer_key(name, key)] for key in keys}
-    optimizer.load_state_dict(packed)
-
-
-def _empty(parameter: Tensor, saved: Saved, key: str) -> Tensor:
-    shape, dtype = saved.tensors[key]
-    if shape == parameter.shape and not key.endswith(".step"):
-        return torch.empty_like(parameter, dtype=dtype)
-    return torch.empty(shape, dtype=dtype)
+def require_elementwise(config: OptimizerConfig, key: str) -> None:
+    """A sharded optimizer sees parts of weights, which is right only if that changes nothing."""
+    generator = torch.Generator().manual_seed(0)
+    start, *gradients = torch.randn(3, 8, 8, generator=generator) * torch.arange(1.0, 9)[:, None]
+    results = []
+    for parts in (1, 4):
+        named = {str(i): nn.Parameter(part.clone()) for i, part in enumerate(start.chunk(parts))}
+        optimizer = build_optimizer(config, named)
+        set_lr(optimizer, 0.1)
+        for gradient in gradients:
+            for parameter, part in zip(named.values(), gradient.chunk(parts), strict=True):
+                parameter.grad = part.clone()
+            optimizer.step()
+        results.append(torch.cat([parameter.detach() for parameter in named.values()]))
+    if not torch.allclose(results[0], results[1], atol=1e-5):
+        raise InputError(
+            f"optimizer._target_={config.target} looks at whole matrices, and {key} gives it "
+            "parts; use strategy=ddp, or an element-wise optimizer such as AdamW"
+        )

@@ -1,60 +1,112 @@
-"""The forward and backward passes over one batch, for any engine that runs a whole model."""
+"""The module that every engine runs: a model, or a stage of one, with its task."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from trainer.data.loader import Batch, MicroBatch
 from trainer.models import call
 from trainer.seeds import seed_all
 from trainer.strategies import Setup
-from trainer.strategies.blocks import wants_compile
+from trainer.strategies.update import weighted
 from trainer.tasks.cross_entropy import CrossEntropy
 
 
 class Objective(nn.Module):
-    """A model and its task: a micro-batch in, the summed loss out."""
+    """Runs `layers` on the micro-batch in `self.micro`. The last stage returns the loss.
 
-    def __init__(self, setup: Setup) -> None:
+    The batch is no argument, because engines cast and copy arguments as they see fit.
+    """
+
+    micro: MicroBatch
+
+    def __init__(
+        self, setup: Setup, layers: list[nn.Module], stage: int = 0, stages: int = 1
+    ) -> None:
         super().__init__()
-        self.model, self.task = setup.model, setup.task
-        self.device, self.dtype = setup.world.device, setup.dtype
-        self.loss = setup.task.loss
-        if isinstance(setup.task, CrossEntropy) and wants_compile(setup.train, self.device):
-            # Fuses the cast to fp32 into the softmax, which saves a copy of the logits.
-            self.loss = torch.compile(self.loss)
+        self.layers = nn.ModuleList(layers)
+        self.stage, self.last = stage, stage == stages - 1
+        self.task, self.device, self.dtype = setup.task, setup.world.device, setup.dtype
+        # Set by an engine that keeps 16-bit weights.
+        self.cast_inputs = False
+        # What the summed loss is multiplied by before the backward pass.
+        self.weight = torch.ones((), device=self.device)
+        self._loss = setup.task.loss
+        # By micro-batch, because a pipeline runs one more than once to learn its shapes.
+        self._results: dict[int, Tensor] = {}
 
-    def forward(self, micro: MicroBatch) -> Tensor:
-        return self.loss(self.outputs(micro), micro.targets)
+    def compile_loss(self) -> None:
+        """Fuses the cast to fp32 into the softmax, which saves a copy of the logits."""
+        if isinstance(self.task, CrossEntropy):
+            self._loss = torch.compile(self._loss)
 
-    def outputs(self, micro: MicroBatch) -> Any:
-        seed_all(micro.seed, self.device)
+    def forward(self, x: Any = None) -> Any:
+        micro = self.micro
+        seed_all(micro.seed + self.stage, self.device)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return call(self.model, micro.inputs)
+            for index, layer in enumerate(self.layers):
+                x = layer(x) if index or self.stage else call(layer, self._inputs())
+        if not self.last:
+            return x
+        outputs, targets = micro.without_padding((x, micro.targets))
+        if not self.training:
+            return self._score(outputs, targets)
+        loss = self._loss(outputs, targets)
+        loss = (loss.full_tensor() if isinstance(loss, DTensor) else loss) * bool(micro.samples)
+        self._results[id(micro)] = loss.detach()
+        return weighted(loss, self.weight)
 
-    @torch.no_grad()
-    def evaluate(self, batch: Batch) -> Tensor:
-        totals = torch.zeros(3, dtype=torch.float64, device=self.device)
-        # A part that its author left in evaluation mode, such as a frozen backbone, stays there.
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        for micro in batch.micro_batches:
-            outputs = self.outputs(micro)
-            if micro.samples:
-                totals[0] += self.task.loss(outputs, micro.targets)
-                if correct := getattr(self.task, "correct", None):
-                    totals[1] += correct(outputs, micro.targets)
-                totals[2] += micro.count
+    def _inputs(self) -> Any:
+        if not self.cast_inputs:
+            return self.micro.inputs
+        return tree_map_only(
+            Tensor, lambda t: t.to(self.dtype) if t.is_floating_point() else t, self.micro.inputs
+        )
+
+    def _score(self, outputs: Any, targets: Any) -> Tensor:
+        outputs = outputs.full_tensor() if isinstance(outputs, DTensor) else outputs
+        scores = torch.zeros(3, dtype=torch.float64, device=self.device)
+        if self.micro.samples:
+            scores[0] += self.task.loss(outputs, targets)
+            if correct := getattr(self.task, "correct", None):
+                scores[1] += correct(outputs, targets)
+            scores[2] += self.micro.count
+        self._results[id(self.micro)] = scores
+        return scores[0].float()
+
+    def take_total(self) -> Tensor:
+        """Since the last call: the summed loss, or in evaluation the summed scores."""
+        results, self._results = list(self._results.values()), {}
+        if not results:
+            return torch.zeros((), device=self.device)
+        return torch.stack(results).sum(0)
+
+    def train(self, mode: bool = True) -> "Objective":
+        """Engines call this. A part that its author left in evaluation mode has to stay there."""
+        return self
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.modules()]
+        self.training = False
+        self.layers.eval()
+        with torch.no_grad():
+            yield
         for module, training in modes:
             module.training = training
-        return totals
 
 
-def global_count(batch: Batch, setup: Setup) -> Tensor:
+def global_count(batch: Batch, setup: Setup, data_ranks: int) -> Tensor:
     """The targets of the whole batch, at least 1, as a scalar on the device."""
     known = batch.global_count
     count = known or sum(micro.count for micro in batch.micro_batches)
     # Unlike torch.tensor, torch.full does not make the host wait for the device.
     total = torch.full((), count, dtype=torch.int64, device=setup.world.device)
-    return (total if known else setup.world.sum(total)).clamp(min=1)
+    if known:
+        return total
+    return (setup.world.sum(total) // (setup.world.size // data_ranks)).clamp(min=1)

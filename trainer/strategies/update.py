@@ -68,16 +68,17 @@ class Updater:
         divisor = self.loss_scale.value
         if self.clip:
             divisor = divisor * ((norm + 1e-6) / self.clip).clamp(min=1)
+        divisor = divisor.to(gradients[0].device)  # The host, under offload.
         set_lr(self.optimizer, lr)
         # Fused SGD would keep uninitialised momentum from a first step that its kernel skipped.
-        skips_by_itself = self._fused and bad.is_cuda and bool(self.optimizer.state)
+        skips_by_itself = self._fused and divisor.is_cuda and bool(self.optimizer.state)
         if skips_by_itself or not bad.item():
             if self._fused:
                 # The kernel divides as it reads, which saves a pass over the gradients.
                 self.optimizer.grad_scale = divisor  # type: ignore[attr-defined]
                 self.optimizer.found_inf = bad.float() if skips_by_itself else None  # type: ignore[attr-defined]
-            elif gradients:
-                torch._foreach_div_(gradients, divisor.to(gradients[0].device))
+            else:
+                torch._foreach_div_(gradients, divisor)
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.loss_scale.update(bad)

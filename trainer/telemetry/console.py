@@ -78,7 +78,7 @@ class LiveConsole(PlainConsole):
 
 
 def open_console(last_step: int, global_batch: int) -> PlainConsole:
-    live = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    live = sys.stdout and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     return (LiveConsole if live else PlainConsole)(last_step, global_batch)
 
 

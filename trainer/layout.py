@@ -1,0 +1,96 @@
+"""Which degrees fit the model and the ranks. No torch, so a launcher can ask first."""
+
+import itertools
+from dataclasses import replace
+
+from trainer.config import (
+    Config,
+    Custom,
+    DecoderConfig,
+    FSDPConfig,
+    SplitConfig,
+    either,
+    nearest,
+)
+from trainer.errors import InputError
+
+_KEYS = ("tp", "pp", "replicas")
+
+
+def data_ranks(config: Config, ranks: int) -> int:
+    return ranks // (getattr(config.strategy, "tp", 1) * getattr(config.strategy, "pp", 1))
+
+
+def check_model(config: Config) -> None:
+    """A user's own model is checked against its plan once it is built."""
+    strategy, model = config.strategy, config.model
+    if not isinstance(strategy, SplitConfig):
+        return
+    halves = isinstance(strategy, FSDPConfig) and strategy.schedule == "zero_bubble"
+    if halves and strategy.pp > 1 and config.train.compile is True:
+        raise InputError(
+            "strategy.schedule=zero_bubble cannot split a compiled backward pass; "
+            "use strategy.schedule=interleaved, or train.compile=false"
+        )
+    if isinstance(model, Custom):
+        return
+    if not isinstance(model, DecoderConfig):
+        if strategy.tp * strategy.pp > 1:
+            raise InputError(f"model={model.name} can only be sharded; use strategy.tp=1 and pp=1")
+        return
+    for key, size in _cut_sizes(config).items():
+        if size % strategy.tp:
+            valid = [n for n in range(1, model.heads + 1) if _splits(config, n, 1)]
+            raise InputError(
+                f"strategy.tp={strategy.tp} does not divide {key}={size}; "
+                f"use {nearest(strategy.tp, valid)}"
+            )
+    if strategy.stages > model.layers:
+        valid = [n for n in range(1, model.layers + 1) if _splits(config, 1, n)]
+        raise InputError(
+            f"strategy.pp={strategy.pp} makes {strategy.stages} stages of "
+            f"model.layers={model.layers}; use {nearest(strategy.pp, valid)}"
+        )
+
+
+def check_ranks(config: Config, ranks: int, ranks_per_node: int) -> None:
+    tp, pp, replicas = wanted = tuple(getattr(config.strategy, key, 1) for key in _KEYS)
+    if ranks % (needed := tp * pp * replicas):
+        more = (ranks // needed + 1) * needed
+        problem = f"needs a multiple of {needed} ranks, not {ranks}; start {more}, or"
+    elif ranks_per_node % tp:
+        problem = f"would stretch a tensor-parallel group over nodes of {ranks_per_node} ranks;"
+    else:
+        return
+    divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
+    fitting = [
+        (t, p, r)
+        for t, p, r in itertools.product(*(divisors if degree > 1 else [1] for degree in wanted))
+        if not (ranks % (t * p * r) or ranks_per_node % t) and _splits(config, t, p)
+    ]
+    fitting.sort(key=lambda d: sum(abs(a - b) for a, b in zip(d, wanted, strict=True)))
+    used = [index for index, degree in enumerate(wanted) if degree > 1]
+    shown = [" ".join(f"strategy.{_KEYS[i]}={d[i]}" for i in used) for d in [wanted, *fitting[:3]]]
+    raise InputError(f"{shown[0]} {problem} use {either(shown[1:])}")
+
+
+def _cut_sizes(config: Config) -> dict[str, int]:
+    """What the tensor degree has to divide."""
+    model = config.model
+    assert isinstance(model, DecoderConfig)
+    sizes = {
+        "model.heads": model.heads,
+        "model.kv_heads": getattr(model, "kv_heads", None) or model.heads,
+        "model.hidden": model.mlp_width,
+    }
+    if isinstance(config.strategy, FSDPConfig):  # For sequence parallelism.
+        key = "model.context" if config.context == model.context else "data.context"
+        sizes[key] = config.context or model.context
+    return sizes
+
+
+def _splits(config: Config, tp: int, pp: int) -> bool:
+    if not isinstance(config.model, DecoderConfig) or not isinstance(config.strategy, SplitConfig):
+        return True
+    stages = replace(config.strategy, pp=pp).stages
+    return stages <= config.model.layers and not any(n % tp for n in _cut_sizes(config).values())

@@ -1,0 +1,14 @@
+"""A copy of a model that holds no memory, for trying a forward pass without consequences."""
+
+import copy
+import itertools
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+
+def ghost_of(model: nn.Module, inputs: Any) -> tuple[nn.Module, Any]:
+    state = itertools.chain(model.parameters(), model.buffers())
+    ghosts = {id(t): t.detach().to("meta").requires_grad_(t.requires_grad) for t in state}
+    return copy.deepcopy(model, ghosts), tree_map_only(Tensor, lambda t: t.to("meta"), inputs)

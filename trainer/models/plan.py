@@ -1,0 +1,86 @@
+"""How a model may be split. One plan serves every engine, and the model's code knows of none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from trainer.errors import InputError, suggest
+from trainer.models import call
+from trainer.models.ghost import ghost_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitPlan:
+    """A model's attribute `split_plan`. Tied weights are found by themselves."""
+
+    # The ModuleList or Sequential of repeated blocks.
+    blocks: str
+    # For pipelines: the forward pass is these modules, the blocks, then these, one into the next.
+    before: Sequence[str] = ()
+    after: Sequence[str] = ()
+    # For tensor parallelism: linear layers of a block, split by outputs and by inputs.
+    columns: Sequence[str] = ()
+    rows: Sequence[str] = ()
+    # What the tensor degree has to divide, so that no attention head is cut.
+    heads: int | None = None
+    # The nn.Embedding and the nn.Linear to split by vocabulary.
+    embedding: str | None = None
+    head: str | None = None
+    # True if, outside its column layers' modules, a block treats each position of
+    # [batch, position, ...] alone. That part is then split by position.
+    sequence_parallel: bool = False
+
+    def block_list(self, model: nn.Module) -> list[nn.Module]:
+        blocks = submodule(model, self.blocks, nn.ModuleList | nn.Sequential)
+        return list(blocks)
+
+    def chain(self, model: nn.Module) -> list[nn.Module]:
+        before, after = (
+            [submodule(model, n) for n in names] for names in (self.before, self.after)
+        )
+        return [*before, *self.block_list(model), *after]
+
+
+def plan_of(model: nn.Module) -> SplitPlan | None:
+    plan = getattr(model, "split_plan", None)
+    return plan if isinstance(plan, SplitPlan) else None
+
+
+def submodule(parent: nn.Module, name: str, kind: Any = nn.Module) -> Any:
+    modules = dict(parent.named_modules(remove_duplicate=False))
+    if not name or name not in modules:
+        hint = suggest(name, filter(None, modules))
+        raise InputError(f"split_plan: {type(parent).__name__} has no module {name!r}; {hint}")
+    if not isinstance(modules[name], kind):
+        raise InputError(f"split_plan: {name} is a {type(modules[name]).__name__}, not {kind}")
+    return modules[name]
+
+
+def check_chain(model: nn.Module, plan: SplitPlan, inputs: Any) -> None:
+    """Stages run the plan's modules in place of `forward`, so anything else in it would be lost."""
+    covered = {p for module in plan.chain(model) for p in module.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter not in covered:
+            raise InputError(f"split_plan: {name} is in none of before, blocks and after")
+    calls: list[tuple[nn.Module, list[Any], Any]] = []
+    try:
+        ghost, ghost_inputs = ghost_of(model, inputs)
+        chain = plan.chain(ghost)
+        for module in dict.fromkeys(chain):
+            module.register_forward_hook(
+                lambda m, args, kwargs, out: calls.append((m, [*args, *kwargs.values()], out)),
+                with_kwargs=True,
+            )
+        result = call(ghost, ghost_inputs)
+    except Exception:  # Not every model runs on the meta device. `pitstop parity` can still tell.
+        return
+    handed = [[out] for _, _, out in calls]
+    taken = [arguments for _, arguments, _ in calls[1:]] + [[result]]
+    in_order = [module for module, _, _ in calls] == chain
+    if not in_order or [list(map(id, x)) for x in handed] != [list(map(id, x)) for x in taken]:
+        raise InputError(
+            "split_plan: the model's forward pass does more than hand each module of before, "
+            "blocks and after the output of the last; move the rest into those modules"
+        )

@@ -1,0 +1,116 @@
+"""A user's DeepSpeed JSON. It may tune the engine; a change to the run is a conflict."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trainer.config import Config, DeepSpeedConfig
+from trainer.errors import InputError
+from trainer.settings.overrides import Override
+from trainer.settings.tree import Tree, flatten
+from trainer.textfile import read_text
+
+_MAX_BYTES = 1 << 20
+# These change the arithmetic, or put the state where checkpoints cannot find it.
+_UNSUPPORTED = (
+    "amp",
+    "compression_training",
+    "data_types",
+    "elasticity",
+    "expert_parallel",
+    "pipeline",
+    "sequence_parallel_size",
+    "torch_autocast",
+    "zero_optimization.compute_grad_norm",
+    "zero_optimization.mics_shard_size",
+    "zero_optimization.offload_optimizer.ratio",
+    "zero_optimization.offload_param",
+    "zero_optimization.zenflow",
+    "zero_optimization.zero_quantized_gradients",
+    "zero_optimization.zero_quantized_weights",
+)
+
+
+def tuning(config: Config, data_ranks: int) -> Tree:
+    """The file's settings, less those that are "auto" and those that our config makes."""
+    strategy = config.strategy
+    if not isinstance(strategy, DeepSpeedConfig) or not strategy.config:
+        return {}
+    ours = _ours(config, strategy, data_ranks)
+    kept: Tree = {}
+    conflicts: list[str] = []
+    for key, value in flatten(_read(Path(strategy.config).expanduser())).items():
+        owner = next((name for name in ours if f"{key}.".startswith(f"{name}.")), None)
+        if value in ("auto", {}):
+            continue
+        if owner:
+            our_key, agrees = ours[owner]
+            if agrees is not Any and _folded(value) != _folded(agrees):
+                conflicts.append(f"{key}={json.dumps(value)} conflicts with {our_key}")
+        elif f"{key}.".startswith(tuple(f"{name}." for name in _UNSUPPORTED)):
+            if value not in (False, "none") and not key.endswith("pin_memory"):
+                conflicts.append(f"{key} is not supported")
+        else:
+            Override(key, value).apply(kept)
+    if conflicts:
+        raise InputError(
+            f'{strategy.config}: {"; ".join(conflicts)}. Remove that, or make it "auto"'
+        )
+    return kept
+
+
+def _ours(config: Config, strategy: DeepSpeedConfig, ranks: int) -> dict[str, tuple[str, Any]]:
+    """For each key of DeepSpeed's, the most specific first: ours, and the value that agrees."""
+    train, optimizer = config.train, config.optimizer
+    micro = train.micro_batch
+    precision = f"train.precision={train.precision}"
+    arguments = {"lr": optimizer.lr, "weight_decay": optimizer.weight_decay} | optimizer.arguments
+    offload = f"strategy.offload={json.dumps(strategy.offload)}"
+    ours = {
+        "train_batch_size": (f"train.global_batch={train.global_batch}", train.global_batch),
+        "train_micro_batch_size_per_gpu": (f"train.micro_batch={json.dumps(micro)}", micro),
+        "gradient_accumulation_steps": (
+            "train.global_batch and train.micro_batch",
+            micro and train.global_batch / (micro * ranks),
+        ),
+        "gradient_clipping": (f"train.clip={train.clip}", train.clip or 0),
+        "zero_optimization.stage": (f"strategy.zero={strategy.zero}", strategy.zero),
+        "zero_optimization.cpu_offload": (offload, strategy.offload),
+        "zero_optimization.offload_optimizer.device": (
+            offload,
+            "cpu" if strategy.offload else "none",
+        ),
+        "tensor_parallel": (f"strategy.tp={strategy.tp}", strategy.tp),
+        "bf16.enabled": (precision, train.precision == "bf16"),
+        "bfloat16.enabled": (precision, train.precision == "bf16"),
+        "fp16.enabled": (precision, train.precision == "fp16"),
+        # Their other keys steer a loss scale, and ours is the one in use.
+        **dict.fromkeys(("bf16", "bfloat16", "fp16"), (precision, Any)),
+        "optimizer.type": (
+            f"optimizer._target_={optimizer.target}",
+            optimizer.target.split(".")[-1],
+        ),
+        **{f"optimizer.params.{k}": (f"optimizer.{k}={v}", v) for k, v in arguments.items()},
+        "optimizer": ("the optimizer section, which does not set it", None),
+        "scheduler": ("the schedule section", None),
+    }
+    if strategy.pp > 1:
+        # Reducing during the backward pass would come before the sum of tied gradients.
+        ours["zero_optimization.overlap_comm"] = (f"strategy.pp={strategy.pp}", False)
+    return ours
+
+
+def _folded(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _read(path: Path) -> Tree:
+    if path.is_file() and path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, the limit for a config file")
+    try:
+        tree = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: {error.msg}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} must hold one JSON object")
+    return tree

@@ -1,0 +1,24 @@
+"""The DeepSpeed engine: ZeRO, its pipeline and its tensor parallelism."""
+
+import contextlib
+import importlib.util
+import io
+import os
+
+from trainer.config import DeepSpeedConfig
+from trainer.errors import InputError
+from trainer.strategies import Setup, Strategy
+
+
+def build(config: DeepSpeedConfig, setup: Setup) -> Strategy:
+    if not importlib.util.find_spec("deepspeed"):
+        raise InputError(
+            "strategy=deepspeed needs DeepSpeed, which runs on Linux; use strategy=fsdp"
+        )
+    # DeepSpeed reads both as it is imported or started.
+    os.environ["DS_ACCELERATOR"] = setup.world.device.type
+    os.environ.setdefault("LOCAL_RANK", str(setup.world.local_rank))
+    from trainer.strategies.deepspeed.strategy import DeepSpeed
+
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints its topology and every layer.
+        return DeepSpeed(config, setup)

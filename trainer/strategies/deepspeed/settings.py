@@ -1,0 +1,62 @@
+"""Starts DeepSpeed, and writes its config from ours."""
+
+import logging
+import warnings
+from typing import Any
+
+import deepspeed
+import torch.distributed as dist
+from omegaconf import OmegaConf
+
+from trainer.config import DeepSpeedConfig
+from trainer.data.loader import Slicing
+from trainer.errors import InputError
+from trainer.strategies import Setup
+
+
+def start() -> None:
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
+    # Otherwise the CPU backend compiles a C++ extension: a minute's wait, or no compiler at all.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist_backend=dist.get_backend(), verbose=False)
+
+
+def engine_config(
+    config: DeepSpeedConfig, setup: Setup, slicing: Slicing, bf16: bool, parameters: int, grid: Any
+) -> dict[str, Any]:
+    # DeepSpeed's default buckets are 2 GB each, whatever the model's size.
+    bucket = min(max(parameters // 32, 1 << 18), 1 << 27)
+    tuned = {
+        "reduce_bucket_size": bucket,
+        "overlap_comm": setup.world.device.type == "cuda" and config.pp == 1,
+    }
+    if config.zero == 3:
+        tuned |= {"sub_group_size": bucket, "stage3_prefetch_bucket_size": bucket}
+    defaults = {"steps_per_print": None, "zero_optimization": tuned}
+    zero: dict[str, Any] = {"stage": config.zero}
+    if config.offload:
+        zero["offload_optimizer"] = {
+            "device": "cpu",
+            "pin_memory": setup.world.device.type == "cuda",
+        }
+    fixed = {
+        "train_micro_batch_size_per_gpu": slicing.micro_batch,
+        "gradient_accumulation_steps": len(slicing.ranges(setup.train.global_batch)),
+        # Its default is not 0.
+        "gradient_clipping": setup.train.clip or 0.0,
+        # Without the check, ZeRO-1 and 2 apply a bf16 gradient that is not finite.
+        "bf16": {"enabled": bf16, "check_grad_overflow": True},
+        "zero_optimization": zero,
+        # torch's own optimizers need no compiler, and keep the one loss curve.
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
+    }
+    merged: Any = OmegaConf.to_container(OmegaConf.merge(defaults, setup.engine_settings, fixed))
+    try:
+        deepspeed.DeepSpeedConfig(merged, grid)
+    except (ValueError, AssertionError, TypeError, AttributeError) as error:
+        reason = " ".join(str(error).partition("[type=")[0].split())
+        raise InputError(f"DeepSpeed refuses {config.config}: {reason}") from None
+    return merged

@@ -1,0 +1,147 @@
+"""Builds the DeepSpeed engine for a layout, and steps it."""
+
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
+from torch import Tensor, nn
+
+from trainer.checkpoint.format import Saved
+from trainer.checkpoint.shards import Box
+from trainer.config import DeepSpeedConfig
+from trainer.data.loader import Batch
+from trainer.models import initial
+from trainer.strategies import Setup, StepResult, split
+from trainer.strategies.blocks import find_blocks, tune_blocks, wants_compile
+from trainer.strategies.buffers import BufferKeeper
+from trainer.strategies.deepspeed import settings, tensor, zero
+from trainer.strategies.deepspeed.pipeline import Pipeline
+from trainer.strategies.optimizer import build_optimizer, require_elementwise, set_lr
+from trainer.strategies.passes import Objective, global_count
+from trainer.strategies.state import State
+
+
+class DeepSpeed:
+    def __init__(self, config: DeepSpeedConfig, setup: Setup) -> None:
+        self.config, self.setup = config, setup
+        model, world = setup.model, setup.world
+        require_elementwise(setup.optimizer, "strategy=deepspeed")
+        settings.start()
+        data_ranks = world.size // (config.pp * config.tp)
+        topology = PipeModelDataParallelTopology(config.pp, config.tp, data_ranks)
+        grid = PipelineParallelGrid(topology)
+        self.slicing = split.slicing(setup, grid.data_parallel_id, data_ranks, config.pp)
+
+        stages = [[model]]
+        if config.pp > 1:
+            stages = split.stage_layers(setup, config.pp, f"strategy.pp={config.pp}")
+        tied = split.tied_across(stages)
+        self.objective = Objective(setup, stages[grid.stage_id], grid.stage_id, config.pp)
+        held = set(self.objective.parameters())
+        named = {name: p for name, p in model.named_parameters() if p in held}
+        # The engine would make its masters from weights that it has rounded to bf16.
+        given = {name: p.detach() for name, p in named.items() if not p.is_meta}
+        boxes = {parameter: Box.whole(parameter.shape) for parameter in held}
+        total = sum(parameter.numel() for parameter in model.parameters())
+        if config.tp > 1:
+            boxes |= tensor.parallelise(model, grid.get_slice_parallel_group())
+        split.release_others(model, [self.objective])
+        self._tune()
+
+        # fp16 is left to autocast under our own loss scale, and a frozen weight has no master.
+        bf16 = split.holds_16_bit_weights(setup) and setup.dtype == torch.bfloat16
+        bf16 = self.objective.cast_inputs = bf16 and all(
+            p.requires_grad for p in model.parameters()
+        )
+        engine_config = settings.engine_config(config, setup, self.slicing, bf16, total, grid)
+        matrices = {name for name, parameter in named.items() if parameter.ndim >= 2}
+        self._allocate(named, torch.bfloat16 if bf16 else torch.float32, engine_config)
+        self.pipeline = Pipeline(self.objective, tied, topology) if config.pp > 1 else None
+        ballast = self.pipeline.ballast if self.pipeline else {}
+        optimizer = build_optimizer(setup.optimizer, named | ballast, matrices | {"ballast2"})
+        self.engine, self.zero, _, _ = deepspeed.initialize(
+            model=self.pipeline.module if self.pipeline else self.objective,
+            optimizer=optimizer,
+            config=engine_config,
+            mpu=grid if config.tp > 1 and not self.pipeline else None,
+        )
+        if config.zero == 3:
+            zero.drop_spare_copy(self.zero)
+        shares = [zero.share_of(self.zero, name, p, boxes[p]) for name, p in named.items()]
+        self._state = State(model, self.objective, self.zero.optimizer, [s for s in shares if s])
+        if not setup.resuming:
+            for name, pieces in self._state.weights().items():
+                initial.fill(model, setup.train.seed, name, pieces, given.get(name))
+            zero.push_masters(self.zero)
+        self.buffers = BufferKeeper(self.objective, grid.get_data_parallel_group())
+
+    def _tune(self) -> None:
+        train, held = self.setup.train, set(self.objective.modules())
+        # ZeRO-3's hooks on every layer would break a compiled block into pieces.
+        compiled = wants_compile(train, self.objective.device)
+        compiled = compiled and (self.config.zero < 3 or train.compile is True)
+        blocks = [block for block in find_blocks(self.setup.model) if block in held]
+        tune_blocks(blocks, train.activation_checkpointing, compiled)
+        if compiled:
+            self.objective.compile_loss()
+
+    def _allocate(self, named: dict[str, Any], dtype: torch.dtype, config: dict[str, Any]) -> None:
+        """The values come later, through the masters, so that a rank generates only its share."""
+
+        def allocate(name: str) -> None:
+            parameter, device = named[name], self.objective.device
+            room = torch.zeros(parameter.shape, dtype=dtype, device=device)
+            if parameter.is_meta:
+                marks = vars(parameter).copy()
+                torch.utils.swap_tensors(parameter, nn.Parameter(room, parameter.requires_grad))
+                vars(parameter).update(marks)
+            else:
+                parameter.data = room
+
+        if self.config.zero == 3:
+            zero.partition_one_by_one(named, allocate, config)
+        else:
+            for name in named:
+                allocate(name)
+        for module in self.objective.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.objective.device))
+
+    def step(self, batch: Batch, lr: float) -> StepResult:
+        buffers, scale = self.buffers.snapshot(), self.setup.loss_scale
+        count = global_count(batch, self.setup, self.slicing.ranks)
+        # The engine averages over ranks and micro-batches, and we want the sum.
+        self.objective.weight = self.slicing.ranks * len(batch.micro_batches) / count
+        if scale.dynamic:
+            self.zero.loss_scaler.cur_scale = scale.value.item()
+        set_lr(self.zero.optimizer, lr)
+        if self.pipeline:
+            self.pipeline.run(self.engine, batch, training=True)
+        else:
+            for micro in batch.micro_batches:
+                self.objective.micro = micro
+                self.engine.backward(self.engine())
+                self.engine.step()
+        norm = torch.nan if self.zero.overflow else self.engine.get_global_grad_norm()
+        norm = torch.as_tensor(norm, dtype=torch.float32, device=count.device)
+        scale.update(~norm.isfinite())
+        self.buffers.settle(buffers, norm)
+        return StepResult(self.objective.take_total() / (count * self.config.tp), norm)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        with self.objective.evaluating():
+            if self.pipeline:
+                self.pipeline.run(self.engine, batch, training=False)
+            else:
+                for micro in batch.micro_batches:
+                    self.objective.micro = micro
+                    self.engine()
+        return self.objective.take_total() / self.config.tp
+
+    def state(self) -> dict[str, Any]:
+        return self._state.collect()
+
+    def load(self, saved: Saved) -> None:
+        self._state.restore(saved)
+        zero.push_masters(self.zero)

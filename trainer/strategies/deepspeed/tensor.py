@@ -1,0 +1,29 @@
+"""Tensor parallelism on the layers of DeepSpeed's AutoTP, which itself aborts in a pipeline."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.module_inject.layers import LinearAllreduce, LinearLayer, set_autotp_mode
+from torch import nn
+
+from trainer.checkpoint.shards import Box
+from trainer.strategies.split import cut_layers
+
+
+def parallelise(model: nn.Module, group: Any) -> dict[nn.Parameter, Box]:
+    """Cuts the plan's layers. Returns, for each cut parameter, which part of it is left."""
+    set_autotp_mode(training=True)
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    boxes = {}
+    for block, name, dim in list(cut_layers(model, ranks)):
+        linear = block.get_submodule(name)
+        for parameter in linear.parameters():
+            if dim < parameter.ndim:  # A row layer's bias stays whole.
+                boxes[parameter] = Box.whole(parameter.shape).chunk(dim, rank, ranks)
+                parameter.data = torch.chunk(parameter.data, ranks, dim)[rank].clone()
+        # Given the group at once it would cut again, by rules of its own that may split a head.
+        layer = (LinearLayer, LinearAllreduce)[dim](linear, None)
+        layer.mp_group, layer.is_tp_parallel = group, True
+        block.set_submodule(name, layer)
+    return boxes

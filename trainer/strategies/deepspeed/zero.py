@@ -1,0 +1,73 @@
+"""Where ZeRO keeps each parameter's fp32 master. All use of its private names is here."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import deepspeed
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trainer.checkpoint.shards import Box, Pieces
+from trainer.strategies.state import Share
+
+
+def partition_one_by_one(
+    named: dict[str, Any], allocate: Callable[[str], None], config: dict[str, Any]
+) -> None:
+    """ZeRO-3. Left to itself, the engine would take the whole model and only then cut it."""
+    first = None
+    for name, parameter in named.items():
+        allocate(name)
+        if first is None:
+            first, holder = parameter, nn.ParameterList([parameter])
+            deepspeed.zero.Init(holder, config_dict_or_path=config, dtype=parameter.dtype)
+        else:
+            first.convert_to_zero_parameters([parameter])
+
+
+def drop_spare_copy(optimizer: Any) -> None:
+    """In fp32, ZeRO-3 would hold each shard twice: as the weight and as its master."""
+    pairs = zip(
+        optimizer.fp32_partitioned_groups_flat, optimizer.fp16_partitioned_groups_flat, strict=True
+    )
+    for master, weight in pairs:
+        if (master.dtype, master.device) == (weight.dtype, weight.device):
+            master.data = weight.data
+
+
+def share_of(optimizer: Any, name: str, parameter: Any, box: Box) -> Share | None:
+    if hasattr(parameter, "ds_tensor"):
+        size = parameter.ds_tensor.ds_numel
+        start = dist.get_rank() * size
+        # The last ranks' partitions end in padding.
+        count = max(0, min(size, parameter.ds_numel - start))
+        master, at = parameter.ds_tensor, 0
+        if parameter.requires_grad:
+            group, at, _ = optimizer.grad_position[optimizer.get_param_id(parameter)]
+            master = optimizer.fp32_partitioned_groups_flat[group]
+    elif not parameter.requires_grad:
+        return Share(name, parameter, box.pieces)
+    elif mapping := parameter._hp_mapping:
+        master = optimizer.single_partition_of_fp32_groups[mapping.param_group_index]
+        at, count = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
+        start = mapping.lp_fragment_address.start
+    else:
+        return None
+    return Share(name, master, functools.partial(_select, box, at, count, start))
+
+
+def _select(box: Box, at: int, count: int, start: int, flat: Tensor) -> Pieces:
+    return box.pieces(flat.detach()[at : at + count], start)
+
+
+def push_masters(optimizer: Any) -> None:
+    """Makes the weights that the model computes with follow masters that were changed."""
+    if not hasattr(optimizer, "fp32_partitioned_groups_flat"):
+        optimizer.update_lp_params()
+        return
+    optimizer._partition_all_parameters()
+    for group in range(len(optimizer.fp32_partitioned_groups_flat)):
+        optimizer._reassign_or_swap_out_partitioned_parameters(group)
+    if kept_whole := optimizer.persistent_parameters:
+        kept_whole[0].all_gather(kept_whole)

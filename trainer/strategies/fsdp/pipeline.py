@@ -1,0 +1,50 @@
+"""Runs this rank's stages under one of torch's pipeline schedules."""
+
+from typing import Any
+
+import torch
+from torch.distributed import pipelining
+from torch.distributed.device_mesh import DeviceMesh
+
+from trainer.data.loader import Batch
+from trainer.strategies.passes import Objective
+
+_SCHEDULES = {
+    "gpipe": pipelining.ScheduleGPipe,
+    "1f1b": pipelining.Schedule1F1B,
+    "interleaved": pipelining.ScheduleInterleaved1F1B,
+    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
+}
+
+
+class Pipeline:
+    """The schedule deals out micro-batch numbers, and each stage looks its micro-batch up."""
+
+    def __init__(
+        self, name: str, objectives: list[Objective], mesh: DeviceMesh, passes: int
+    ) -> None:
+        count = mesh.size() * len(objectives)
+        stages: Any = [
+            pipelining.PipelineStage(o, o.stage, count, o.device, group=mesh.get_group())
+            for o in objectives
+        ]
+        self._schedule = _SCHEDULES[name](
+            stages if len(stages) > 1 else stages[0],
+            passes,
+            loss_fn=lambda loss, number: loss,
+            scale_grads=False,
+        )
+        self._numbers = torch.arange(passes)
+        self._arguments = (self._numbers,) if objectives[0].stage == 0 else ()
+        for objective in objectives:
+            # Ahead of FSDP's hook, which would move the number to the GPU.
+            objective.register_forward_pre_hook(self._look_up, with_kwargs=True, prepend=True)
+
+    def run(self, batch: Batch, training: bool) -> None:
+        self._batch = batch
+        run = self._schedule.step if training else self._schedule.eval
+        run(*self._arguments, target=self._numbers, number=self._numbers, return_outputs=False)
+
+    def _look_up(self, objective: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+        objective.micro = self._batch.micro_batches[int(kwargs["number"])]
+        return (args if len(args) == 1 else (args,)) if objective.stage else (), {}

@@ -1,0 +1,157 @@
+"""Splits the model as the config says, and steps it."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import loss_parallel
+
+from trainer.checkpoint.format import Saved
+from trainer.config import FSDPConfig
+from trainer.data.loader import Batch
+from trainer.errors import InputError
+from trainer.models import initial
+from trainer.strategies import Setup, StepResult, split
+from trainer.strategies.blocks import find_blocks, parameter_uses, tune_blocks, wants_compile
+from trainer.strategies.buffers import BufferKeeper
+from trainer.strategies.fsdp import tensor
+from trainer.strategies.fsdp.mesh import Mesh
+from trainer.strategies.fsdp.pipeline import Pipeline
+from trainer.strategies.fsdp.shards import Shards
+from trainer.strategies.optimizer import build_optimizer, require_elementwise
+from trainer.strategies.passes import Objective, global_count
+from trainer.strategies.state import State
+from trainer.strategies.update import Updater
+from trainer.tasks.cross_entropy import CrossEntropy
+
+
+class FSDP:
+    def __init__(self, config: FSDPConfig, setup: Setup) -> None:
+        self.config, self.setup = config, setup
+        model, world = setup.model, setup.world
+        require_elementwise(setup.optimizer, "strategy=fsdp")
+        self.mesh = mesh = Mesh(config, world)
+        self.slicing = split.slicing(setup, mesh.data_rank, mesh.data.size(), config.pp)
+        # Wrapping replaces parameters, so they are told apart by where they lie.
+        first_names = {parameter: name for name, parameter in model.named_parameters()}
+        names = {n: first_names[p] for n, p in model.named_parameters(remove_duplicate=False)}
+        empty = {name for name, parameter in model.named_parameters() if parameter.is_meta}
+        blocks = find_blocks(model)
+
+        plan = split.required_plan(model, f"strategy.tp={config.tp}") if config.tp > 1 else None
+        by_position = bool(plan and plan.sequence_parallel)
+        per_position = {first_names[p] for b in blocks for p in b.parameters() if by_position}
+        stages = [[model]]
+        if config.pp > 1 or by_position:
+            stages = split.stage_layers(setup, config.stages, f"strategy.pp={config.pp}")
+        tied = {first_names[parameter] for parameter in split.tied_across(stages)}
+        self.loss_parallel = bool(plan and plan.head) and isinstance(setup.task, CrossEntropy)
+        if plan:
+            tensor.parallelise(model, plan, mesh.tp, self.loss_parallel)
+        self.objectives: list[Any] = []
+        for stage in range(mesh.pp.get_local_rank(), len(stages), config.pp):
+            if by_position:
+                tensor.split_sequences(stages[stage], blocks, mesh.tp)
+            self.objectives.append(Objective(setup, stages[stage], stage, len(stages)))
+        held = nn.ModuleList(self.objectives)
+        split.release_others(model, self.objectives)
+        modules = set(held.modules())
+        self._shard([block for block in blocks if block in modules], bool(empty))
+
+        parameters = set(held.parameters())
+        everywhere = model.named_parameters(remove_duplicate=False)
+        named = {names[name]: p for name, p in everywhere if p in parameters}
+        self.shards = Shards(named, mesh, world, per_position, tied)
+        optimizer = build_optimizer(setup.optimizer, self.shards.named)
+        self.updater = Updater(optimizer, setup.train.clip, setup.loss_scale)
+        self._state = State(model, held, optimizer, self.shards.shares)
+        if not setup.resuming:
+            for name, pieces in self._state.weights().items():
+                if name in empty:
+                    initial.fill(model, setup.train.seed, name, pieces)
+        self.buffers = BufferKeeper(held, mesh.data_group())
+        passes = self.slicing.passes
+        self.pipeline = (
+            Pipeline(config.schedule, self.objectives, mesh.pp, passes) if passes else None
+        )
+
+    def _shard(self, blocks: list[nn.Module], allocate: bool) -> None:
+        setup, device = self.setup, self.setup.world.device
+        for name, parameter in setup.model.named_parameters():
+            if not parameter.ndim:
+                raise InputError(f"strategy=fsdp cannot shard {name}, a scalar; give it shape [1]")
+        # The zero-bubble schedule runs a backward pass in two halves, and a compiled one is whole.
+        halves = self.config.pp > 1 and self.config.schedule == "zero_bubble"
+        compiled = wants_compile(setup.train, device) and not halves
+        tune_blocks(blocks, setup.train.activation_checkpointing, compiled)
+        options: dict[str, Any] = {"mesh": self.mesh.data}
+        if cast := split.holds_16_bit_weights(setup):
+            options["mp_policy"] = MixedPrecisionPolicy(setup.dtype, reduce_dtype=torch.float32)
+        if self.config.offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        uses = parameter_uses(setup.model)
+        for block in blocks:
+            if all(uses[parameter] == 1 for parameter in block.parameters()):
+                # A pipeline would gather the block again for each of its micro-batches.
+                fully_shard(block, reshard_after_forward=self.config.pp == 1, **options)
+        for objective in self.objectives:
+            objective.cast_inputs = cast
+            if compiled and not self.loss_parallel:
+                objective.compile_loss()
+            fully_shard(objective, **options)
+            if allocate:
+                _allocate(objective, torch.device("cpu") if self.config.offload else device, device)
+
+    def step(self, batch: Batch, lr: float) -> StepResult:
+        buffers = self.buffers.snapshot()
+        count = global_count(batch, self.setup, self.slicing.ranks)
+        # FSDP averages gradients, and we want their sum.
+        self.objectives[-1].weight = self.setup.loss_scale.value * self.slicing.ranks / count
+        with loss_parallel() if self.loss_parallel else contextlib.nullcontext():
+            self._run(batch, training=True)
+        self.shards.rebind()
+        gradients = self.shards.take_gradients()
+        norm = self.updater.apply(gradients, self.shards.gradient_norm(), lr)
+        self.buffers.settle(buffers, norm)
+        return StepResult(self.objectives[-1].take_total() / (count * self.config.tp), norm)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        with contextlib.ExitStack() as stack:
+            for objective in self.objectives:
+                stack.enter_context(objective.evaluating())
+            self._run(batch, training=False)
+        # Only a backward pass would free the weights that the forward pass has gathered.
+        for objective in self.objectives:
+            for module in objective.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+        return self.objectives[-1].take_total() / self.config.tp
+
+    def _run(self, batch: Batch, training: bool) -> None:
+        if self.pipeline:
+            self.pipeline.run(batch, training)
+            return
+        (objective,) = self.objectives
+        for micro in batch.micro_batches:
+            objective.micro = micro
+            if self.config.replicas > 1:
+                objective.set_requires_all_reduce(micro is batch.micro_batches[-1])
+            loss = objective()
+            if training:
+                loss.backward()
+
+    def state(self) -> dict[str, Any]:
+        return self._state.collect()
+
+    def load(self, saved: Saved) -> None:
+        self._state.restore(saved)
+
+
+def _allocate(module: nn.Module, weights_on: torch.device, buffers_on: torch.device) -> None:
+    """`to_empty` for the parameters alone: buffers already hold their values."""
+    buffers = [(m, name, b) for m in module.modules() for name, b in m.named_buffers(recurse=False)]
+    module.to_empty(device=weights_on)
+    for owner, name, buffer in buffers:
+        setattr(owner, name, buffer.to(buffers_on))

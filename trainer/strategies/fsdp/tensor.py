@@ -1,0 +1,91 @@
+"""Tensor parallelism on DTensor, with sequence and loss parallelism."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from trainer.config import require_divisor
+from trainer.errors import InputError
+from trainer.models.plan import SplitPlan, submodule
+from trainer.seeds import derive, seed_all
+from trainer.strategies.blocks import parameter_uses
+from trainer.strategies.split import cut_layers
+
+
+def parallelise(model: nn.Module, plan: SplitPlan, mesh: DeviceMesh, loss_parallel: bool) -> None:
+    # Every rank has built the same weights, so none needs to be sent its part.
+    apply = functools.partial(parallelize_module, device_mesh=mesh, src_data_rank=None)
+    outside = Shard(1) if plan.sequence_parallel else Replicate()
+    gathering = set()
+    for block, name, dim in list(cut_layers(model, mesh.size())):
+        parent = block.get_submodule(name.rpartition(".")[0])
+        style: Any = RowwiseParallel(output_layouts=outside)
+        if dim == 0:
+            style = ColwiseParallel(input_layouts=outside if parent is block else Replicate())
+        # Once for all its column layers, and so that the module's code sees whole sequences.
+        if dim == 0 and parent is not block and parent not in gathering:
+            parent.register_forward_pre_hook(functools.partial(_gather_input, mesh, outside))
+            gathering.add(parent)
+        apply(block.get_submodule(name), parallelize_plan=style)
+
+    embedding: Any = plan.embedding and submodule(model, plan.embedding, nn.Embedding)
+    head: Any = plan.head and submodule(model, plan.head, nn.Linear)
+    tied = bool(embedding and head) and embedding.weight is head.weight
+    uses = parameter_uses(model)
+    if any(uses[layer.weight] > 1 + tied for layer in (embedding, head) if layer):
+        raise InputError("split_plan: a tied embedding and head must both be named, or neither")
+    if embedding:
+        apply(embedding, parallelize_plan=RowwiseParallel(input_layouts=Replicate()))
+    if head:
+        logits = Shard(-1) if loss_parallel else Replicate()
+        style = ColwiseParallel(output_layouts=logits, use_local_output=not loss_parallel)
+        apply(head, parallelize_plan=style)
+    if tied:  # parallelize_module has silently given each its own copy.
+        head.weight = embedding.weight
+
+
+def _gather_input(mesh: DeviceMesh, layout: Any, module: nn.Module, args: tuple) -> tuple:
+    whole = DTensor.from_local(args[0], mesh, [layout]).redistribute(mesh, [Replicate()])
+    return (whole, *args[1:])
+
+
+def split_sequences(layers: list[nn.Module], blocks: list[nn.Module], mesh: DeviceMesh) -> None:
+    """Inserts the cut before the model's first block and the join after its last."""
+    if blocks[0] in layers:
+        layers.insert(layers.index(blocks[0]), _Resplit(mesh, Replicate(), Shard(1)))
+    if blocks[-1] in layers:
+        layers.insert(layers.index(blocks[-1]) + 1, _Resplit(mesh, Shard(1), Replicate()))
+    # Dropout must differ between parts of a sequence, and agree where ranks hold the whole.
+    inside = [index for index, layer in enumerate(layers) if layer in blocks]
+    rank = mesh.get_local_rank()
+    layers.insert(inside[-1] + 1, _Reseed(-rank))
+    layers.insert(inside[0], _Reseed(rank))
+
+
+class _Resplit(nn.Module):
+    def __init__(self, mesh: DeviceMesh, source: Any, target: Any) -> None:
+        super().__init__()
+        self.mesh, self.source, self.target = mesh, source, target
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.target.is_shard():
+            require_divisor("strategy.tp", self.mesh.size(), "the sequence's length", x.shape[1])
+        whole = DTensor.from_local(x, self.mesh, [self.source])
+        return whole.redistribute(self.mesh, [self.target]).to_local()
+
+
+class _Reseed(nn.Module):
+    """Moves the seed by a fixed stride plus `ranks` more, so that the opposite move rejoins."""
+
+    def __init__(self, ranks: int) -> None:
+        super().__init__()
+        self.shift = derive(0, "reseed") + ranks * derive(0, "tensor rank")
+
+    def forward(self, x: Tensor) -> Tensor:
+        seed_all((torch.initial_seed() + self.shift) % 2**63, x.device)
+        return x

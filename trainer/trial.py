@@ -1,0 +1,40 @@
+"""A few steps of a config, kept in memory, to compare with the same steps of another layout."""
+
+import statistics
+import time
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from trainer import hardware, loop, parts
+from trainer.config import Config, DecoderConfig
+from trainer.world import join
+
+
+@dataclass(frozen=True)
+class Trial:
+    loss: list[float]
+    grad_norm: list[float]
+    step_ms: float
+    peak_gib: float
+
+
+def run(config: Config, steps: int) -> Trial:
+    if isinstance(config.model, DecoderConfig):
+        config = replace(config, model=replace(config.model, dropout=0.0))
+    world = join(config.train.device)
+    built = parts.build(config, world, parts.Given(), None)
+    # Masks depend on how a batch is split.
+    for module in built.model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+        elif isinstance(module, nn.MultiheadAttention):
+            module.dropout = 0.0
+    losses, norms, seconds, since = [], [], [], time.perf_counter()
+    for result, _ in loop.steps(built, steps):
+        losses.append(world.sum(result.loss.clone()).item())
+        norms.append(result.grad_norm.item())
+        seconds.append(time.perf_counter() - since)
+        since += seconds[-1]
+    peak = max(world.gather(hardware.peak_memory(world.device)))
+    return Trial(losses, norms, 1e3 * statistics.median(seconds), peak / 2**30)
