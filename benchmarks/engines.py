@@ -1,0 +1,133 @@
+"""Each layout's step on 2 ranks beside a bare script, and the share of it that is Pitstop's own."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import engines_bare as bare
+import torch
+from race import Contender, race, speedup
+
+from launch.supervisor import warm
+from launch.supervisor.agent import Failure, run_ranks
+from trainer import worker
+from trainer.session import Session
+from trainer.settings.compose import compose
+
+PIPELINE = f"strategy.pp=2 train.micro_batch={bare.PIPELINE_MICRO_BATCH}"
+LAYOUTS = {
+    "ddp": "strategy=ddp",
+    "fsdp": "strategy=fsdp",
+    "tp": "strategy=fsdp strategy.tp=2",
+    "pp": f"strategy=fsdp {PIPELINE}",
+    "zero1": "strategy=deepspeed strategy.zero=1",
+    "zero2": "strategy=deepspeed strategy.zero=2",
+    "zero3": "strategy=deepspeed strategy.zero=3",
+    "ds_tp": "strategy=deepspeed strategy.tp=2",
+    "ds_pp": f"strategy=deepspeed {PIPELINE}",
+}
+RECIPE = [
+    *("experiment=demo", "model=llama", "train.device=cpu", "eval.every=0", "log.every=1"),
+    *(f"model.{key}={getattr(bare.MODEL, key)}" for key in ("layers", "heads", "width", "tie")),
+    *(f"train.global_batch={bare.BATCH}", "optimizer.lr=1e-4", "checkpoint.every=0"),
+]
+
+
+class OwnTime:
+    """Adds up the time in which the innermost timed call is Pitstop's and not an engine's."""
+
+    def __init__(self) -> None:
+        self.seconds, self._ours, self._since = 0.0, True, time.thread_time()
+
+    def switch(self, ours: bool) -> bool:
+        # This thread's CPU time: waiting for a peer that is still computing is not work.
+        now, before = time.thread_time(), self._ours
+        self.seconds += (now - self._since) * before
+        self._ours, self._since = ours, now
+        return before
+
+    def wrap(self, owner: object, name: str, ours: bool) -> None:
+        function = getattr(owner, name)
+
+        @functools.wraps(function)
+        def timed(*args, **kwargs):
+            before = self.switch(ours)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.switch(before)
+
+        setattr(owner, name, timed)
+
+
+def own_share(overrides: list[str]) -> float:
+    """The median over steps. What any script must do is the engine's: passes, norm and update."""
+    import deepspeed
+    from torch.distributed.pipelining import schedules
+
+    from trainer.strategies import ddp, passes, update
+    from trainer.strategies.fsdp import shards
+    from trainer.tasks.cross_entropy import CrossEntropy
+
+    clock, marks = OwnTime(), []
+    for owner, names in {
+        torch.nn.Module: ["__call__"],
+        torch.Tensor: ["backward"],
+        torch.optim.AdamW: ["step", "zero_grad"],
+        schedules.PipelineScheduleSingle: ["step"],
+        deepspeed.DeepSpeedEngine: ["backward", "step"],
+        deepspeed.PipelineEngine: ["train_batch"],
+        CrossEntropy: ["loss"],
+        ddp: ["squared_norm"],
+        shards: ["squared_norm"],
+    }.items():
+        for name in names:
+            clock.wrap(owner, name, ours=False)
+    clock.wrap(passes.Objective, "forward", ours=True)
+    clock.wrap(update.Updater, "apply", ours=True)
+    observe = Session.observe
+
+    def mark(*arguments):
+        clock.switch(True)
+        marks.append((clock.seconds, time.perf_counter()))
+        observe(*arguments)
+
+    Session.observe = mark
+    with contextlib.redirect_stdout(None):
+        worker.run(compose(overrides))
+    pairs = itertools.pairwise(marks[1:])
+    return statistics.median((b[0] - a[0]) / (b[1] - a[1]) for a, b in pairs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--rounds", type=int, default=10)
+    options = parser.parse_args()
+    warm.start("fsdp", "deepspeed")
+    print("| Layout | Pitstop (ms) | Bare (ms) | Speed-up (95% interval) | Pitstop's own work |")
+    print("|---|---|---|---|---|")
+    for layout in options.layouts:
+        overrides = [*RECIPE, *LAYOUTS[layout].split()]
+        with tempfile.TemporaryDirectory() as scratch:
+            a, b, c = (Path(scratch, name) for name in "abc")
+            ours = Contender("Pitstop", ["-m", "trainer", *overrides, f"run.dir={a}"], 2, a)
+            theirs = Contender("bare", [bare.__file__, layout, str(b / "metrics.jsonl")], 2, b)
+            race([ours, theirs], options.rounds, turns=8, seconds=0.25)
+            shares = run_ranks(2, own_share, [*overrides, "train.steps=8", f"run.dir={c}"])
+        assert not isinstance(shares, Failure), shares.traceback
+        times = [f"{statistics.median(one.step_seconds) * 1e3:.0f}" for one in (ours, theirs)]
+        ratio = "{:.2f} ({:.2f} to {:.2f})".format(*speedup(ours, theirs))
+        print(
+            f"| `{LAYOUTS[layout]}` | {' | '.join(times)} | {ratio} | {max(shares):.1%} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
