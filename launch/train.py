@@ -27,11 +27,12 @@ def main(argv: list[str]) -> int:
         sys.stdout.write("---\n".join(map(public_yaml, configs)))
         return 0
 
-    from launch.supervisor.restarts import supervise
+    from launch.supervisor.restarts import check, supervise
 
     if not arguments.multirun:
         supervise(replace(configs[0], run=RunConfig(configs[0].run.dir or new_name())))
         return 0
+    check(configs)
     worst = 0
     for number, (job, config) in enumerate(zip(jobs, _separate(configs), strict=True)):
         swept = dict(text.split("=", 1) for text in job if text not in arguments.overrides)

@@ -146,6 +146,9 @@ def test_torchvision_data_sets_of_mixed_images(tmp_path):
         images, labels = source.batch(np.arange(2), 0, 0)
         assert (images.shape, labels.tolist()) == ((2, 3, 8, 8), [0, 1])
     assert data.info.classes == 2
+    (tmp_path / "test" / "1").rename(tmp_path / "test" / "2")
+    with pytest.raises(InputError, match="differ in their classes"):
+        load_images(tmp_path, dataset="ImageFolder", image_size=8)
 
 
 @pytest.mark.parametrize(

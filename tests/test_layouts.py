@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from helpers import TINY, Run, assert_identical, assert_same_curve
+from helpers import TINY, Run, assert_identical, assert_same_curve, the_error
 from user_code import REGRESSION
 
 # Unequal target counts, 7 samples for any number of ranks, accumulation, and an active clip.
@@ -177,3 +177,20 @@ def test_a_bad_step_in_bf16_reaches_neither_weights_nor_buffers(new_run, layout,
     run = train(new_run(), layout, *overrides, f"model.{extra}=true")
     assert len(run.events("step_skipped")) == 1
     assert all(tensor.isfinite().all() for tensor in run.state().values())
+
+
+@pytest.mark.parametrize("model", ["Routed", "Awkward"])
+def test_fsdp_keeps_the_curve_of_an_unusual_model(one_process, new_run, model):
+    overrides = (*REGRESSION, f"model._target_=user_code.{model}", "train.micro_batch=1")
+    overrides += ("train.steps=10",)
+    assert_same_curve(train(new_run(), "fsdp2", *overrides), one_process(*overrides))
+
+
+def test_zero_refuses_a_model_whose_parameters_come_and_go(new_run, capsys):
+    train(new_run(), "zero2", *REGRESSION, "model._target_=user_code.Alternating", code=2)
+    assert "from batch to batch" in the_error(capsys)
+
+
+def test_a_pipeline_saves_a_buffer_that_lies_in_no_stage(new_run):
+    run = train(new_run(), "1f1b", *REGRESSION, "model._target_=user_code.Chain", "train.steps=2")
+    assert run.state()["model.best"] == torch.inf

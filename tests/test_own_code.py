@@ -18,6 +18,11 @@ def test_a_function_and_a_torch_loss_are_the_same_task(new_run):
     assert "val_accuracy" not in function.rows("val_loss")[0]
 
 
+def test_torchs_cross_entropy_reads_a_language_models_logits(text, new_run):
+    named = new_run().train(*text, "train.steps=3", "task._target_=torch.nn.CrossEntropyLoss")
+    assert_same_curve(named, new_run().train(*text, "train.steps=3"))
+
+
 def test_a_users_own_initialisation_is_kept(new_run):
     run = new_run().train(*SHORT, "model.constant=0.25", "optimizer.lr=0", ranks=2)
     assert (run.state()["model.layers.0.weight"] == 0.25).all()
@@ -47,6 +52,8 @@ def test_parameters_that_only_some_samples_use_keep_the_one_curve(new_run):
         ("data._target_=user_code.Regressor", "__len__ and __getitem__"),
         ("data.size=0", "empty"),
         ("task._target_=user_code.mean_squared_error", "is a mean"),
+        ("task._target_=user_code.half_a_mean", "1.41 times"),
+        ("model.dropout=2", "user_code.py, line"),
         ("optimizer.lrr=1", "did you mean optimizer.lr?"),
         ("optimizer.betas=[2,0.9]", "Invalid beta"),
         ("optimizer._target_=torch.optim.LBFGS", "LBFGS"),

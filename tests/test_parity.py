@@ -104,6 +104,7 @@ def test_what_a_split_would_silently_change_is_refused(new_run, capsys, override
 AS_OTHERS_WRITE_IT = {
     "train_batch_size": "auto",
     "gradient_clipping": 1.0,
+    "sequence_parallel_size": 1,
     "fp16": {"enabled": "auto", "loss_scale_window": 1000},
     "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
     "zero_optimization": {
@@ -126,8 +127,8 @@ def test_a_users_deepspeed_json_reaches_the_engine(text, new_run, tmp_path, caps
     assert tuning == {"zero_optimization": {"allgather_bucket_size": 2000}}
     run = new_run().train(*overrides, "train.steps=3", ranks=2)
     assert_same_curve(run, new_run().train(*text, "train.steps=3"))
-    new_run().train(*with_json(tmp_path, text, {"zero_optimization": {"bucket": 1}}), code=2)
-    assert "bucket" in the_error(capsys)
+    new_run().train(*with_json(tmp_path, text, {"comms_logger": {"verbos": 1}}), code=2)
+    assert "verbos" in the_error(capsys)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +141,8 @@ def test_a_users_deepspeed_json_reaches_the_engine(text, new_run, tmp_path, caps
         ({"optimizer": {"params": {"lr": 0.5}}}, "optimizer.lr=0.001"),
         ({"scheduler": {"type": "WarmupLR"}}, "the schedule section"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "not supported"),
+        ({"zero_optimization": {"round_robin_gradients": True}}, "robin_gradients is not"),
+        ({"communication_data_type": "fp16"}, "not supported"),
         ([], "one JSON object"),
     ],
 )

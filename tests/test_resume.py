@@ -37,8 +37,9 @@ def test_a_resumed_run_is_bit_identical_on_3_ranks_with_dropout(text, new_run, e
         ("model.batch_norm=true", "model.dropout=0.1", "model.spare=true", "optimizer=sgd"),
         ("model._target_=user_code.Counting", "optimizer._target_=torch.optim.NAdam"),
         ("optimizer._target_=torch.optim.Adafactor",),
+        ("optimizer._target_=user_code.Slowing",),
     ],
-    ids=["buffers", "extra_state", "factored_state"],
+    ids=["buffers", "extra_state", "factored_state", "state_in_groups"],
 )
 def test_a_users_model_and_any_optimizer_resume_bit_identically(new_run, extra):
     overrides = (*REGRESSION, *extra, "train.steps=8")

@@ -183,3 +183,63 @@ def cross_entropy_clipped_per_stage():
 
     Updater.apply = by_own_norm
     return CrossEntropy()
+
+
+def half_a_mean(outputs, targets):
+    return F.mse_loss(outputs, targets, reduction="sum") ** 0.5
+
+
+class Alternating(Regressor):
+    """Every other forward pass uses `spare`."""
+
+    def __init__(self):
+        super().__init__(spare=True)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) + (self.spare(x[:, :2]).sum() if self.calls % 2 else 0)
+
+
+class Awkward(nn.Module):
+    """A block's output is changed in place, and only some weights wait for `initial_values`."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(2, 6), nn.ReLU(inplace=True), nn.Linear(6, 1))
+        self._parameters["offset"] = nn.Parameter(torch.tensor([0.5, 1.5]))
+
+    def forward(self, x):
+        return self.layers(x.unflatten(1, (2, 2)) + self.offset).sum(1)
+
+    def initial_values(self, name, block, generator):
+        block.normal_(generator=generator)
+
+
+class Chain(nn.Module):
+    """Its own buffer lies in no stage, and is infinite on purpose."""
+
+    split_plan = SplitPlan(before=["stem"], blocks="blocks")
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Linear(4, 1)
+        self.blocks = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+        self.register_buffer("best", torch.tensor(torch.inf))
+
+    def forward(self, x):
+        return self.blocks(self.stem(x))
+
+
+class Slowing(torch.optim.Optimizer):
+    """Counts its steps in its groups, as Prodigy and the schedule-free optimizers do."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr, "k": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["k"] += 1
+            for parameter in group["params"]:
+                parameter -= group["lr"] / group["k"] * parameter.grad

@@ -1,6 +1,5 @@
 """The typed schema of the config, and the checks that span several keys."""
 
-import codecs
 import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -95,7 +94,7 @@ class TextConfig:
 
     def __post_init__(self) -> None:
         try:
-            codecs.lookup(self.encoding)
+            "a".encode(self.encoding)
         except LookupError:
             raise InputError(f"data.encoding={self.encoding} is not a known encoding") from None
 
@@ -326,7 +325,7 @@ class Config:
         limit = model.context if isinstance(model, DecoderConfig) else None
         if isinstance(data, TextConfig) and limit and (data.context or 0) > limit:
             raise InputError(f"data.context={data.context} exceeds model.context={limit}")
-        if isinstance(data, TextConfig) and not self.context:
+        if isinstance(data, TextConfig) and not (type(self.context) is int and self.context > 0):
             raise InputError("data.context is not set; give the number of tokens in a sample")
 
     @property

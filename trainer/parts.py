@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainer import hardware
 from trainer.checkpoint.format import Progress, Saved, model_state
 from trainer.checkpoint.resume import check_data
-from trainer.config import Config, Custom, FSDPConfig, ModelConfig
+from trainer.config import Config, Custom, DecoderConfig, FSDPConfig, ModelConfig
 from trainer.data import Data, DataInfo, Source, datasets
 from trainer.data.loader import Loader, sample_shapes
 from trainer.data.order import SampleOrder
@@ -77,6 +77,7 @@ def build(
         model = build_model(config.model, data.info, config.train.seed, given.model)
         if saved:
             saved.check_fits(model)
+        _check_length(config.model, data.info)
         inputs, targets = data.train.batch(np.zeros(2, dtype=np.int64), config.train.seed, 0)
         task.count(targets)
     if isinstance(given.model, nn.Module):
@@ -170,6 +171,13 @@ def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = Non
     except TypeError as error:
         raise InputError(f"the model's extra state must be a tensor or JSON: {error}") from None
     return model
+
+
+def _check_length(model: ModelConfig, info: DataInfo) -> None:
+    if isinstance(model, DecoderConfig) and info.shape and info.shape[0] > model.context:
+        raise InputError(
+            f"a sample has {info.shape[0]} tokens, more than model.context={model.context}"
+        )
 
 
 def _without_weights_if_it_can(factory: Any) -> contextlib.AbstractContextManager[None]:

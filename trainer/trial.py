@@ -17,6 +17,7 @@ class Trial:
     grad_norm: list[float]
     step_ms: float
     peak_gib: float
+    batch_norm: bool
 
 
 def run(config: Config, steps: int) -> Trial:
@@ -26,9 +27,12 @@ def run(config: Config, steps: int) -> Trial:
     built = parts.build(config, world, parts.Given(), None)
     # Masks depend on how a batch is split.
     for module in built.model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.p = 0.0
-        elif isinstance(module, nn.MultiheadAttention):
+        if (
+            isinstance(module, nn.modules.dropout._DropoutNd)
+            or type(module).__name__ == "StochasticDepth"
+        ):
+            vars(module)["p"] = 0.0
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             module.dropout = 0.0
     losses, norms, seconds, since = [], [], [], time.perf_counter()
     for result, _ in loop.steps(built, steps):
@@ -37,4 +41,5 @@ def run(config: Config, steps: int) -> Trial:
         seconds.append(time.perf_counter() - since)
         since += seconds[-1]
     peak = max(world.gather(hardware.peak_memory(world.device)))
-    return Trial(losses, norms, 1e3 * statistics.median(seconds), peak / 2**30)
+    batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in built.model.modules())
+    return Trial(losses, norms, 1e3 * statistics.median(seconds), peak / 2**30, batch_norm)

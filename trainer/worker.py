@@ -132,5 +132,7 @@ def _announce(built: Parts, reporter: Reporter, workers: list[dict[str, Any]]) -
     if built.progress.step:
         reporter.event("resume", step=built.progress.step)
         reporter.say(f"resuming from step {built.progress.step}")
+    if config.schedule.warmup > config.train.steps:
+        reporter.say("schedule.warmup is past train.steps, so the rate never reaches optimizer.lr")
     if config.eval.every and built.val_loader is None:
         reporter.say("the data has no validation split, so nothing will be evaluated")

@@ -12,6 +12,13 @@ from trainer.settings import deepspeed_json
 from trainer.settings.secrets import scrub
 
 
+def check(configs: list[Config]) -> None:
+    """Refuses a sweep in which any job does not fit this node."""
+    warm.start(*(config.strategy.name for config in configs))
+    for config in configs:
+        count_ranks(config)
+
+
 def supervise(config: Config) -> None:
     warm.start(config.strategy.name)
     from launch.supervisor.agent import Failure, run_ranks

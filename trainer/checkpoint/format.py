@@ -21,6 +21,7 @@ VERSION = 1
 MANIFEST = "manifest.json"
 MODEL = "model."
 OPTIMIZER = "optimizer."
+GROUPS = "groups."
 
 
 @dataclass
@@ -90,12 +91,12 @@ class Saved:
         self.values = self.manifest.values
         self._optimizer_keys = defaultdict(list)
         for key in (*self.tensors, *self.values):
-            if key.startswith(OPTIMIZER):
-                parameter, _, leaf = key.removeprefix(OPTIMIZER).rpartition(".")
-                self._optimizer_keys[parameter].append(leaf)
+            if key.startswith((OPTIMIZER, GROUPS)):
+                owner, _, leaf = key.rpartition(".")
+                self._optimizer_keys[owner].append(leaf)
 
-    def optimizer_keys(self, parameter: str) -> list[str]:
-        return self._optimizer_keys[parameter]
+    def optimizer_keys(self, owner: str, prefix: str = OPTIMIZER) -> list[str]:
+        return self._optimizer_keys[prefix + owner]
 
     def weights_only(self) -> "Saved":
         view = copy.copy(self)

@@ -42,7 +42,7 @@ class CheckpointStore:
         """Writes under another name and renames, so a `step_` folder is always whole."""
         tensors = as_pieces(state)
         step = manifest.progress.step
-        _require_finite(tensors, step, world)
+        _require_finite({k: v for k, v in state.items() if isinstance(v, Pieces)}, step, world)
         final = self.folder(step)
         unfinished = final.with_name(_UNFINISHED + final.name)
         if world.rank == 0:

@@ -76,6 +76,12 @@ def load(config: TorchvisionDataConfig, context: None = None) -> Data:
     val = _Split(_open(config, config.val_split), config, False) if config.val_split else None
     labels = _labels(train.dataset)
     names = getattr(train.dataset, "classes", None)
+    if val and (others := getattr(val.dataset, "classes", None)) != names:
+        odd = min(set(names or ()) ^ set(others or ()), default="their order")
+        raise InputError(
+            f"the splits {config.train_split} and {config.val_split} differ in their classes "
+            f"({odd}), so their labels would not mean the same; give both the same classes"
+        )
     classes = len(names) if names else int(labels.max()) + 1 if len(labels) else None
     digest = hashlib.sha256(str(len(train)).encode() + labels.tobytes())
     if isinstance(pixels := getattr(train.dataset, "data", None), np.ndarray):

@@ -11,24 +11,38 @@ from trainer.settings.tree import Tree, flatten
 from trainer.textfile import read_text
 
 _MAX_BYTES = 1 << 20
-# These change the arithmetic, or put the state where checkpoints cannot find it.
-_UNSUPPORTED = (
-    "amp",
-    "compression_training",
-    "data_types",
-    "elasticity",
-    "expert_parallel",
-    "pipeline",
-    "sequence_parallel_size",
-    "torch_autocast",
-    "zero_optimization.compute_grad_norm",
-    "zero_optimization.mics_shard_size",
-    "zero_optimization.offload_optimizer.ratio",
-    "zero_optimization.offload_param",
-    "zero_optimization.zenflow",
-    "zero_optimization.zero_quantized_gradients",
-    "zero_optimization.zero_quantized_weights",
+# What is known to leave the arithmetic alone, and the state where checkpoints find it.
+_TUNING = (
+    *("comms_logger", "dump_state", "flops_profiler", "memory_breakdown", "steps_per_print"),
+    *("timers", "wall_clock_breakdown"),
+    *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
+    *(
+        f"zero_optimization.{key}"
+        for key in (
+            "allgather_bucket_size",
+            "allgather_partitions",
+            "contiguous_gradients",
+            "overlap_comm",
+            "reduce_bucket_size",
+            "reduce_scatter",
+            "stage3_gather_16bit_weights_on_model_save",
+            "stage3_max_live_parameters",
+            "stage3_max_reuse_distance",
+            "stage3_model_persistence_threshold",
+            "stage3_param_persistence_threshold",
+            "stage3_prefetch_bucket_size",
+            "sub_group_size",
+        )
+    ),
 )
+# The value that turns a feature off, where that is not false, null or "none".
+_OFF = {
+    "gradient_predivide_factor": 1,
+    "sequence_parallel_size": 1,
+    "zero_optimization.mics_shard_size": -1,
+    "zero_optimization.offload_optimizer.ratio": 1,
+    "zero_optimization.zero_hpz_partition_size": 1,
+}
 
 
 def tuning(config: Config, data_ranks: int) -> Tree:
@@ -47,11 +61,10 @@ def tuning(config: Config, data_ranks: int) -> Tree:
             our_key, agrees = ours[owner]
             if agrees is not Any and _folded(value) != _folded(agrees):
                 conflicts.append(f"{key}={json.dumps(value)} conflicts with {our_key}")
-        elif f"{key}.".startswith(tuple(f"{name}." for name in _UNSUPPORTED)):
-            if value not in (False, "none") and not key.endswith("pin_memory"):
-                conflicts.append(f"{key} is not supported")
-        else:
+        elif f"{key}.".startswith(tuple(f"{name}." for name in _TUNING)):
             Override(key, value).apply(kept)
+        elif value not in (False, None, "none", _OFF.get(key)) and not key.endswith("pin_memory"):
+            conflicts.append(f"{key} is not supported")
     if conflicts:
         raise InputError(
             f'{strategy.config}: {"; ".join(conflicts)}. Remove that, or make it "auto"'

@@ -1,4 +1,4 @@
-"""Builds the optimizer, and maps its state to and from parameter names."""
+"""Builds the optimizer."""
 
 from typing import Any
 
@@ -32,8 +32,9 @@ def build_optimizer(
     if matrices is None:
         matrices = {name for name, p in trainable.items() if p.ndim >= 2}
     groups: list[dict[str, Any]] = [
-        {"params": [p for name, p in trainable.items() if name in matrices]},
+        {"kind": "matrices", "params": [p for name, p in trainable.items() if name in matrices]},
         {
+            "kind": "vectors",
             "params": [p for name, p in trainable.items() if name not in matrices],
             "weight_decay": 0.0,
         },

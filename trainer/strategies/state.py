@@ -1,5 +1,6 @@
 """Maps what an engine holds on this rank to the names of the one state format, and back."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.checkpoint.format import MODEL, Saved, optimizer_key
+from trainer.checkpoint.format import GROUPS, MODEL, Saved, optimizer_key
 from trainer.checkpoint.shards import Pieces
+from trainer.models.plan import plan_of
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class State:
         """`held` contains the modules of the plain `model` that run on this rank."""
         self.model, self.optimizer, self.shares = model, optimizer, shares
         here = set(held.modules())
+        if model not in here and (plan := plan_of(model)):  # What no stage holds, all do.
+            here |= set(model.modules()) - set(nn.ModuleList(plan.chain(model)).modules())
+        self._settings = copy.deepcopy(self._in_groups()) if optimizer else {}
         self._owners = {n for n, m in model.named_modules(remove_duplicate=False) if m in here}
 
     @classmethod
@@ -49,6 +54,9 @@ class State:
             for key, value in self.optimizer.state.get(share.master, {}).items():
                 per_weight = key != "step" and getattr(value, "shape", None) == share.master.shape
                 state[optimizer_key(share.name, key)] = share.select(value) if per_weight else value
+        for key, value in self._in_groups().items():
+            if isinstance(value, Tensor) or value != self._settings.get(key):
+                state[key] = value
         return state
 
     def restore(self, saved: Saved) -> None:
@@ -58,11 +66,27 @@ class State:
             # The checkpoint says which state exists, so no optimizer needs a step to create it.
             for key in saved.optimizer_keys(share.name):
                 wanted[optimizer_key(share.name, key)] = self._room_for(share, key, saved)
+        for group in self.optimizer.param_groups if self.optimizer else []:
+            for key in saved.optimizer_keys(group["kind"], GROUPS):
+                full = f"{GROUPS}{group['kind']}.{key}"
+                if full in saved.tensors:
+                    shape, dtype = saved.tensors[full]
+                    wanted[full] = group["params"][0].new_empty(shape, dtype=dtype)
+                group[key] = saved.values.get(full, wanted.get(full))
         saved.read(wanted)
         # For what `state_dict` returns as a copy, such as a module's extra state.
         rest = {name: saved.values.get(MODEL + name, value) for name, value in rest.items()}
         if rest:
             self.model.load_state_dict(rest, strict=False)
+
+    def _in_groups(self) -> dict[str, Any]:
+        """Some optimizers keep counters beside their settings. What has changed is state."""
+        return {
+            f"{GROUPS}{group['kind']}.{key}": value
+            for group in self.optimizer.param_groups
+            for key, value in group.items()
+            if key not in ("params", "lr") and isinstance(value, Tensor | int | float)
+        }
 
     def _rest(self) -> dict[str, Any]:
         """Buffers and extra state."""

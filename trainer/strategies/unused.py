@@ -1,9 +1,11 @@
-"""Gives a zero gradient to the parameters that a backward pass did not reach."""
+"""Deals with the parameters that a backward pass did not reach."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import nn
+
+from trainer.errors import InputError
 
 
 class UnusedParameters:
@@ -15,6 +17,7 @@ class UnusedParameters:
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         self._all = [parameter for parameter in parameters if parameter.requires_grad]
         self._reached: set[torch.Tensor] = set()
+        self._first: set[torch.Tensor] | None = None
         for parameter in self._all:
             parameter.register_post_accumulate_grad_hook(self._reached.add)
 
@@ -22,7 +25,16 @@ class UnusedParameters:
         self._reached.clear()
 
     def fill(self) -> None:
-        """For those not reached since `watch`."""
+        """Gives a zero gradient to those not reached since `watch`."""
         if len(self._reached) < len(self._all):
             unused = [parameter for parameter in self._all if parameter not in self._reached]
             torch.autograd.backward(unused, [torch.zeros_like(p) for p in unused])
+
+    def require_unchanged(self) -> None:
+        """ZeRO reduces gradients as they come, so ranks that differ would mix them up."""
+        self._first = self._first or set(self._reached)
+        if self._reached != self._first:
+            raise InputError(
+                "the model uses other parameters from batch to batch, which ZeRO cannot reduce; "
+                "use strategy=ddp or strategy=fsdp"
+            )

@@ -57,6 +57,7 @@ class Updater:
 
     def __init__(self, optimizer: Optimizer, clip: float | None, loss_scale: LossScale) -> None:
         self.optimizer, self.clip, self.loss_scale = optimizer, clip, loss_scale
+        self._stepped = False
         self._fused = all(group.get("fused") for group in optimizer.param_groups) and getattr(
             optimizer, "_step_supports_amp_scaling", False
         )
@@ -71,7 +72,7 @@ class Updater:
         divisor = divisor.to(gradients[0].device)  # The host, under offload.
         set_lr(self.optimizer, lr)
         # Fused SGD would keep uninitialised momentum from a first step that its kernel skipped.
-        skips_by_itself = self._fused and divisor.is_cuda and bool(self.optimizer.state)
+        skips_by_itself = self._fused and divisor.is_cuda and self._stepped
         if skips_by_itself or not bad.item():
             if self._fused:
                 # The kernel divides as it reads, which saves a pass over the gradients.
@@ -80,6 +81,7 @@ class Updater:
             else:
                 torch._foreach_div_(gradients, divisor)
             self.optimizer.step()
+            self._stepped = True
         self.optimizer.zero_grad()
         self.loss_scale.update(bad)
         return norm

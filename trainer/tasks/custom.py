@@ -1,5 +1,6 @@
 """Makes a task of a user's loss: a task object, a `torch.nn` loss or a plain function."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +30,7 @@ def adapt(loss: Any, device: torch.device) -> Task:
     if isinstance(loss, nn.Module):
         if any(parameter.requires_grad for parameter in loss.parameters()):
             raise InputError("the task has trainable parameters; move them into the model")
-        loss.to(device)
+        loss = copy.deepcopy(loss).to(device)
     if hasattr(loss, "loss") and hasattr(loss, "count"):
         return _UserTask(loss.loss, loss.count, getattr(loss, "correct", None))
     if not callable(loss):
@@ -40,8 +41,17 @@ def adapt(loss: Any, device: torch.device) -> Task:
     if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
         count = _count_of_torch_loss(loss)
         loss.reduction = "sum"  # type: ignore[assignment]
+        if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+            loss.register_forward_pre_hook(_classes_second)
         return _UserTask(loss, count)
     return _UserTask(loss, _samples)
+
+
+def _classes_second(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """Language models give `[batch, time, classes]`, and torch's losses want classes second."""
+    logits, targets = arguments
+    fits = targets.shape in (logits.shape, logits.shape[:1] + logits.shape[2:])
+    return (logits if fits else logits.movedim(-1, 1)), targets
 
 
 def _samples(targets: Any) -> int:
@@ -56,7 +66,8 @@ def _count_of_torch_loss(loss: Any) -> Callable[[Any], int]:
             if targets.is_floating_point()
             else int((targets != loss.ignore_index).sum())
         )
-    return _samples if loss.reduction == "batchmean" else torch.numel
+    by_sample = isinstance(loss, nn.MultiLabelMarginLoss | nn.MultiLabelSoftMarginLoss)
+    return _samples if by_sample or loss.reduction == "batchmean" else torch.numel
 
 
 class _UserTask:
@@ -89,9 +100,10 @@ class _UserTask:
             twice = float(self._loss(*doubled).sum())
         except (RuntimeError, ValueError, IndexError):  # Outputs that are not one row a sample.
             return
-        if abs(twice - once) < 1e-3 * abs(once):
+        if abs(twice - 2 * once) > 0.1 * abs(once) > 0:
             raise InputError(
-                "the task's loss is a mean over the batch; return the sum (reduction='sum'), "
+                "the task's loss is a mean, or has one in it: twice the batch gives "
+                f"{twice / once:.2f} times the loss. Return the sum (reduction='sum'), "
                 "and Pitstop divides it by the number of targets on all ranks"
             )
 

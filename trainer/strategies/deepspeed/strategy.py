@@ -20,6 +20,7 @@ from trainer.strategies.deepspeed.pipeline import Pipeline
 from trainer.strategies.optimizer import build_optimizer, require_elementwise, set_lr
 from trainer.strategies.passes import Objective, global_count
 from trainer.strategies.state import State
+from trainer.strategies.unused import UnusedParameters
 
 
 class DeepSpeed:
@@ -75,6 +76,7 @@ class DeepSpeed:
                 initial.fill(model, setup.train.seed, name, pieces, given.get(name))
             zero.push_masters(self.zero)
         self.buffers = BufferKeeper(self.objective, grid.get_data_parallel_group())
+        self.unused = UnusedParameters(named.values() if data_ranks > 1 else [])
 
     def _tune(self) -> None:
         train, held = self.setup.train, set(self.objective.modules())
@@ -121,7 +123,9 @@ class DeepSpeed:
         else:
             for micro in batch.micro_batches:
                 self.objective.micro = micro
+                self.unused.watch()
                 self.engine.backward(self.engine())
+                self.unused.require_unchanged()
                 self.engine.step()
         norm = torch.nan if self.zero.overflow else self.engine.get_global_grad_norm()
         norm = torch.as_tensor(norm, dtype=torch.float32, device=count.device)

@@ -94,6 +94,7 @@ class FSDP:
         uses = parameter_uses(setup.model)
         for block in blocks:
             if all(uses[parameter] == 1 for parameter in block.parameters()):
+                block.register_forward_hook(_own_output)
                 # A pipeline would gather the block again for each of its micro-batches.
                 fully_shard(block, reshard_after_forward=self.config.pp == 1, **options)
         for objective in self.objectives:
@@ -101,6 +102,9 @@ class FSDP:
             if compiled and not self.loss_parallel:
                 objective.compile_loss()
             fully_shard(objective, **options)
+            # Otherwise ranks whose samples reach different parameters would mix up their gradients.
+            if hasattr(objective, "set_reduce_scatter_unused_params"):
+                objective.set_reduce_scatter_unused_params(True)
             if allocate:
                 _allocate(objective, torch.device("cpu") if self.config.offload else device, device)
 
@@ -150,8 +154,18 @@ class FSDP:
 
 
 def _allocate(module: nn.Module, weights_on: torch.device, buffers_on: torch.device) -> None:
-    """`to_empty` for the parameters alone: buffers already hold their values."""
+    """`to_empty` for the empty parameters alone: the rest already hold their values."""
     buffers = [(m, name, b) for m in module.modules() for name, b in m.named_buffers(recurse=False)]
+    named: dict[str, Any] = dict(module.named_parameters())
+    given = {name: p._local_tensor for name, p in named.items() if not p.is_meta}
     module.to_empty(device=weights_on)
     for owner, name, buffer in buffers:
         setattr(owner, name, buffer.to(buffers_on))
+    named = dict(module.named_parameters())
+    for name, values in given.items():
+        named[name]._local_tensor.detach().copy_(values)
+
+
+def _own_output(module: nn.Module, arguments: Any, output: Any) -> Any:
+    """FSDP hooks a block's output, and an in-place operation on a view would drop that hook."""
+    return output.clone() if type(output) is Tensor and output._is_view() else output
