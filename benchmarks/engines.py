@@ -14,7 +14,8 @@ import torch
 from race import Contender, race, speedup
 
 from launch.supervisor import warm
-from launch.supervisor.agent import Failure, run_ranks
+from launch.supervisor.failures import Failure
+from launch.supervisor.ranks import run_ranks
 from trainer import worker
 from trainer.session import Session
 from trainer.settings.compose import compose

@@ -126,7 +126,7 @@ def deepspeed_steps(model, layout):
             {"patterns": [r".*\.(out|down)\.weight$"], "partition_type": "row"},
         ]
         plan = {"use_default_specs": False, "layer_specs": specs}
-        config["tensor_parallel"] = {"autotp_size": 2, "tp_grain_size": 1, "partition_config": plan}
+        config["tensor_parallel"] = {"autotp_size": 2, "partition_config": plan}
         del model.config  # AutoTP would take it for a Hugging Face config.
     engine, *_ = deepspeed.initialize(
         model=model, optimizer=adamw, model_parameters=model.parameters(), config=config

@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from launch.supervisor import warm
-from launch.supervisor.agent import Failure, run_ranks
-from trainer import loop, parts, world
+from launch.supervisor.failures import Failure
+from launch.supervisor.ranks import run_ranks
+from trainer import loop, parts, plain, world
 from trainer.settings.compose import compose
 
 RECIPE = [
@@ -38,7 +39,8 @@ def live_tensor_bytes() -> int:
 def measure(overrides: list[str]) -> tuple[int, int, int]:
     here = world.join("cpu")
     before = psutil.Process().memory_info().rss
-    built = parts.build(compose(overrides), here, parts.Given(), None)
+    config = compose(overrides)
+    built = parts.build(config, here, plain.build(config, here))
     start_up = peak_resident_bytes(os.getpid()) - before
     steps, held = loop.steps(built, 2), []
     next(steps)

@@ -12,6 +12,9 @@ _COMMANDS = {
     "parity": ("launch.parity:main", "compare a layout with one process, step by step"),
     "eval": ("launch.use:evaluate", "score a run's checkpoint on the validation split"),
     "sample": ("launch.use:sample", "generate text with a run's checkpoint"),
+    "stop": ("launch.stop:main", "make a live run save and end"),
+    "verify": ("launch.checkpoints:verify", "check every byte of a run's checkpoints"),
+    "export": ("launch.checkpoints:export", "write a checkpoint's weights as safetensors"),
 }
 
 

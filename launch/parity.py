@@ -6,13 +6,12 @@ import sys
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
-from launch.supervisor import warm
-from launch.supervisor.restarts import count_ranks
+from launch.supervisor import fit, warm
+from launch.supervisor.failures import Failure
 from trainer.config import Config, DDPConfig
 from trainer.errors import FatalError, InputError
 from trainer.settings.arguments import Parser, add_config_arguments
 from trainer.settings.compose import compose
-from trainer.settings.secrets import scrub
 
 if TYPE_CHECKING:
     from trainer.trial import Trial
@@ -38,8 +37,9 @@ def main(argv: list[str]) -> int:
         tolerance = 1e-5 if config.train.precision == "fp32" else 2e-2
     steps = min(arguments.steps, config.train.steps)
 
-    warm.start(config.strategy.name)
-    ranks = count_ranks(config)
+    warm.start(*warm.needs(config))
+    one_node = replace(config.launch, nodes=1, min_nodes=None)
+    ranks = fit.terms(replace(config, launch=one_node)).ranks_per_node
     layout = _try(config, ranks, steps)
     single = _try(replace(config, strategy=DDPConfig()), 1, steps)
     gaps = [
@@ -76,16 +76,16 @@ def _comparable(config: Config) -> Config:
 
 
 def _try(config: Config, ranks: int, steps: int) -> "Trial":
-    from launch.supervisor.agent import Failure, run_ranks
+    from launch.supervisor.ranks import run_ranks
     from trainer import trial
 
     results = run_ranks(ranks, trial.run, config, steps)
     if not isinstance(results, Failure):
         return results[0]
-    if results.fatal:
-        raise results.fatal
-    sys.stderr.write(scrub(results.traceback))
-    raise FatalError(scrub(f"rank {results.rank} of {ranks} failed: {results.reason}"))
+    if results.exit_code:
+        raise (InputError if results.exit_code == 2 else FatalError)(results.reason)
+    sys.stderr.write(results.traceback)
+    raise FatalError(f"rank {results.rank} of {ranks} failed: {results.reason}")
 
 
 def _gap(reference: float, other: float) -> float:

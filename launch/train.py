@@ -2,11 +2,12 @@
 
 import sys
 from dataclasses import replace
-from pathlib import Path
 
+from launch.supervisor import fit, warm
 from trainer import main as rank
 from trainer.config import Config, RunConfig
-from trainer.errors import FatalError
+from trainer.errors import EXIT_INTERRUPTED, FatalError
+from trainer.recovery.signals import StopFlag
 from trainer.run.directory import new_name
 from trainer.settings.arguments import launched, training_parser
 from trainer.settings.compose import compose
@@ -27,21 +28,26 @@ def main(argv: list[str]) -> int:
         sys.stdout.write("---\n".join(map(public_yaml, configs)))
         return 0
 
-    from launch.supervisor.restarts import check, supervise
+    stop = StopFlag()
+    with stop.raised_by_signals(impatient=True):
+        warm.start(*(name for config in configs for name in warm.needs(config)))
+        from launch.supervisor.node import supervise
 
-    if not arguments.multirun:
-        supervise(replace(configs[0], run=RunConfig(configs[0].run.dir or new_name())))
-        return 0
-    check(configs)
-    worst = 0
-    for number, (job, config) in enumerate(zip(jobs, _separate(configs), strict=True)):
-        swept = dict(text.split("=", 1) for text in job if text not in arguments.overrides)
-        shown = " ".join(f"{key}={redact(v, key.split('.')[-1])}" for key, v in swept.items())
-        print(f"job {number} (of {len(jobs)}): {shown}", flush=True)
-        try:
-            supervise(config)
-        except FatalError as error:
-            worst = max(worst, error.report())
+        if not arguments.multirun:
+            named = RunConfig(configs[0].run.dir or new_name())
+            return supervise(replace(configs[0], run=named), stop)
+        for config in configs:
+            fit.terms(config)
+        worst = 0
+        for number, (job, config) in enumerate(zip(jobs, _separate(configs), strict=True)):
+            swept = dict(text.split("=", 1) for text in job if text not in arguments.overrides)
+            shown = " ".join(f"{key}={redact(v, key.split('.')[-1])}" for key, v in swept.items())
+            print(f"job {number} (of {len(jobs)}): {shown}", flush=True)
+            try:
+                if supervise(config, stop) == EXIT_INTERRUPTED:
+                    return EXIT_INTERRUPTED
+            except FatalError as error:
+                worst = max(worst, error.report())
     return worst
 
 
@@ -59,4 +65,4 @@ def _separate(configs: list[Config]) -> list[Config]:
 def _numbered(folders: list[str | None]) -> list[str | None]:
     if len(set(folders)) == len(folders) > 1:
         return folders
-    return [folder and str(Path(folder, str(number))) for number, folder in enumerate(folders)]
+    return [folder and f"{folder.rstrip('/')}/{number}" for number, folder in enumerate(folders)]

@@ -1,12 +1,16 @@
 """Runs Pitstop as users do, with real ranks, and reads what it leaves behind."""
 
+import contextlib
 import hashlib
 import json
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -25,12 +29,39 @@ class Run:
 
     def train(self, *overrides, ranks=1, code=0):
         """`pitstop train` in this process, whose fork server starts ranks without new imports."""
-        arguments = ["train", *DEFAULTS, f"launch.nproc={ranks}", f"run.dir={self.path}"]
-        assert cli.main([*arguments, *map(str, overrides)]) == code
+        assert cli.main(self.arguments(*overrides, ranks=ranks)) == code
         return self
 
+    def arguments(self, *overrides, ranks=1):
+        own = [f"launch.nproc={ranks}", f"run.dir={self.path}"]
+        return ["train", *DEFAULTS, *own, *map(str, overrides)]
+
     def lines(self, name):
-        return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
+        file = self.path / name
+        return [json.loads(x) for x in file.read_text().split("\n")[:-1]] if file.exists() else []
+
+    @property
+    def step(self):
+        return ([{"step": 0}, *self.lines("metrics.jsonl")])[-1]["step"]
+
+    def advance(self, steps=2):
+        """Waits until the latest attempt has logged so many more rows, and gives its ranks."""
+        seen = len(self.lines("metrics.jsonl"))
+
+        def moved():
+            rows = [row for row in self.lines("metrics.jsonl")[seen:] if "attempt" in row]
+            latest = json.loads((self.path / "run.json").read_text())["attempt"] if rows else None
+            return sum(row["attempt"] == latest for row in rows) >= steps
+
+        until(moved)
+        return self.workers()
+
+    def workers(self):
+        starts = self.events("worker_start")
+        return starts[-starts[-1]["rank"] - 1 :]
+
+    def failures(self):
+        return [(event["cause"], event["rank"]) for event in self.events("failure")]
 
     def rows(self, key="loss"):
         """The last row of each step that has `key`."""
@@ -61,6 +92,56 @@ class Run:
         }
 
 
+def until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+@contextlib.contextmanager
+def meanwhile(function):
+    with ThreadPoolExecutor() as pool:
+        future = pool.submit(function)
+        yield
+        future.result()
+
+
+@contextlib.contextmanager
+def started(*arguments, log, env=None, **options):
+    """A process that is ended, with all that it has started, when the block is."""
+    with Path(log).open("a") as output:
+        process = psutil.Popen(
+            list(map(str, arguments)),
+            env=environment(env),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            **options,
+        )
+    try:
+        yield process
+    finally:
+        for member in family(process):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+        print(f"--- {log}\n{Path(log).read_text()[-3000:]}")
+
+
+def family(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def environment(extra=None):
+    base = {key: value for key, value in os.environ.items() if not key.startswith("WANDB_")}
+    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), base.get("PYTHONPATH")]))
+    return base | {"PYTHONPATH": paths, "NETRC": os.devnull} | (extra or {})
+
+
 def assert_same_curve(run, reference, tolerance=1e-5):
     for key in ("loss", "grad_norm", "val_loss"):
         assert run.column(key) == pytest.approx(reference.column(key), abs=tolerance), key
@@ -75,7 +156,8 @@ def assert_identical(run, reference):
 
 def on_ranks(ranks, function, *arguments):
     """The results of `function` on real ranks."""
-    from launch.supervisor.agent import Failure, run_ranks
+    from launch.supervisor.failures import Failure
+    from launch.supervisor.ranks import run_ranks
 
     results = run_ranks(ranks, function, *arguments)
     assert not isinstance(results, Failure), results.traceback or results.reason
@@ -84,12 +166,10 @@ def on_ranks(ranks, function, *arguments):
 
 def command(*arguments, cwd, code=0, env=None):
     """A new process, which can import the tests' `user_code`."""
-    base = {key: value for key, value in os.environ.items() if not key.startswith("WANDB_")}
-    base |= {"PYTHONPATH": str(ROOT / "tests"), "NETRC": os.devnull}
     done = subprocess.run(
         list(map(str, arguments)),
         cwd=cwd,
-        env=base | (env or {}),
+        env=environment(env),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

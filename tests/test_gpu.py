@@ -9,7 +9,7 @@ import torch.distributed as dist
 from helpers import assert_identical, assert_same_curve, on_ranks
 from user_code import REGRESSION
 
-from trainer import parts, world
+from trainer import parts, plain, world
 from trainer.settings.compose import compose
 
 pytestmark = pytest.mark.gpu
@@ -47,13 +47,14 @@ def test_the_fused_kernel_skips_a_step_that_is_not_finite(new_run, optimizer):
 
 def steps_over_nccl_without_waiting(overrides):
     here = world.join("cuda")
-    built = parts.build(compose(overrides), here, parts.Given(), None)
+    config = compose(overrides)
+    built = parts.build(config, here, plain.build(config, here))
     # One rank needs no reduction, so ask for it.
     built.strategy.engine = built.strategy.replicate()
     batches = built.train_loader.batches(0, 70, 7)
-    results = [built.strategy.step(next(batches), 1e-2) for _ in range(4)]
+    results = [built.strategy.step(next(batches), 1e-2, False) for _ in range(4)]
     torch.cuda.set_sync_debug_mode("error")
-    results += [built.strategy.step(replace(b, global_count=None), 1e-2) for b in batches]
+    results += [built.strategy.step(replace(b, global_count=None), 1e-2, False) for b in batches]
     torch.cuda.set_sync_debug_mode("default")
     return dist.get_backend(), [result.loss.item() for result in results]
 
@@ -92,3 +93,12 @@ def test_a_model_split_over_two_gpus_gives_the_curve_of_one(text, new_run, engin
     overrides = (*text, *CUDA, "train.steps=10", "train.precision=fp32")
     split = new_run().train(*overrides, f"strategy={engine}", f"strategy.{degree}=2", ranks=2)
     assert_same_curve(split, new_run().train(*overrides))
+
+
+def test_a_killed_rank_goes_on_from_its_pinned_snapshot(text, new_run, tmp_path):
+    overrides = (*text, *CUDA, "train.deterministic=true", "train.steps=60")
+    overrides += ("task._target_=user_code.Paced", "task.seconds=0.05")
+    fault = ("task.how=kill", "task.at=50", "task.rank=0", f"task.marker={tmp_path}/struck")
+    run = new_run().train(*overrides, *fault)
+    assert [event["source"] for event in run.events("resume")] == ["snapshot"]
+    assert_identical(run, new_run().train(*overrides))

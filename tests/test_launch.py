@@ -1,27 +1,22 @@
-"""The three ways to start, and what each does about failures."""
+"""The three ways to start, and sweeps."""
 
 import ctypes
-import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 import torch
 from helpers import (
     DEFAULTS,
     PITSTOP,
     Run,
-    assert_identical,
     assert_same_curve,
     command,
     on_ranks,
     torchrun,
 )
-from user_code import REGRESSION
 
 from launch import cli
-from trainer import hardware, host, parts, world
+from trainer import hardware, host, parts, plain, world
 from trainer.settings.compose import compose
 
 
@@ -44,38 +39,6 @@ def test_torchrun_prints_bad_input_once(text, tmp_path, mistake):
     assert not list(tmp_path.iterdir())
 
 
-def faulty(*settings):
-    model = ("model._target_=user_code.Faulty", "model.at=5", *settings)
-    return (*REGRESSION, *model, "train.steps=8", "checkpoint.every=2")
-
-
-def test_torchrun_restarts_into_the_same_default_run_directory(tmp_path):
-    overrides = (*faulty("model.how=kill", "model.marker=failed"), *DEFAULTS)
-    command(*torchrun(2, "--max-restarts=1", "-m", "trainer", *overrides), cwd=tmp_path)
-    (run,) = map(Run, (tmp_path / "runs").iterdir())
-    assert run.column("attempt") == [0] * 4 + [1] * 4
-
-
-@pytest.mark.parametrize(("how", "reason"), [("kill", "SIGKILL"), ("raise", "flat tyre")])
-def test_a_failed_rank_is_named_and_the_run_ends_as_if_unbroken(new_run, tmp_path, how, reason):
-    overrides = faulty(f"model.how={how}", f"model.marker={tmp_path}/failed")
-    run = new_run().train(*overrides, ranks=2)
-    (failure,) = run.events("failure")
-    assert (failure["rank"], failure["cause"]) == (1, "crash")
-    assert reason in failure["reason"]
-    assert_identical(run, new_run().train(*overrides, ranks=2))
-
-
-def test_restarts_without_progress_run_out_and_show_the_traceback_once(new_run, capsys):
-    overrides = (*faulty("model.how=raise"), "model.at=2", "launch.max_restarts=2")
-    run = new_run().train(*overrides, ranks=2, code=1)
-    errors = capsys.readouterr().err
-    assert errors.count("Traceback") == 1
-    assert "rank 1 failed: ValueError: flat tyre; giving up after 2 restarts" in errors
-    assert len(run.events("failure")) == 3
-    assert "flat tyre" in (run.path / "logs" / "attempt2_rank1.log").read_text()
-
-
 def test_a_sweep_gives_each_job_fresh_workers_and_its_own_folder(text, tmp_path):
     sweep = ("--multirun", "optimizer.lr=0.01,0.02", "model=gpt,llama", "train.steps=1")
     assert cli.main(["train", *text, *DEFAULTS, *sweep, f"run.dir={tmp_path}"]) == 0
@@ -90,37 +53,21 @@ def test_a_sweep_with_one_bad_job_starts_none(text, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("stop", ["terminate", "kill"])
-def test_ranks_listen_on_loopback_and_end_with_their_supervisor(text, new_run, stop):
-    run = new_run()
-    arguments = (*text, *DEFAULTS, "train.steps=1000000", "launch.nproc=2", f"run.dir={run.path}")
-    supervisor = psutil.Popen([PITSTOP, "train", *arguments], stdout=subprocess.DEVNULL)
-    try:
-        while not (run.path / "logs" / "attempt0_rank1.log").exists():
-            assert supervisor.poll() is None
-            time.sleep(0.1)
-        family = supervisor.children(recursive=True)
-        sockets = [s for process in (supervisor, *family) for s in process.net_connections()]
-        assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
-    finally:
-        getattr(supervisor, stop)()
-    _, alive = psutil.wait_procs(family, timeout=30)
-    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
-
-
 def collectives_and_threads(overrides):
     config = compose(overrides)
-    built = parts.build(config, world.join("cpu"), parts.Given(), None)
-    built.strategy.step(built.train_loader.batch(0, 8), lr=0.1)
+    here = world.join("cpu")
+    built = parts.build(config, here, plain.build(config, here))
+    built.strategy.step(built.train_loader.batch(0, 8), 0.1, logged=False)
     with torch.profiler.profile() as profile:
-        built.strategy.step(built.train_loader.batch(0, 8), lr=0.1)
+        built.strategy.step(built.train_loader.batch(0, 8), 0.1, logged=False)
     events = sorted(profile.events(), key=lambda event: event.time_range.start)
     wanted = ("c10d::", "EmbeddingBackward", "aten::_fused_adamw")
     return [e.name for e in events if e.name.startswith(wanted)], torch.get_num_threads()
 
 
 def test_gradients_are_reduced_once_a_step_during_the_last_backward_pass(text):
-    overrides = [*text, "model.width=192", "train.global_batch=8", "train.micro_batch=1"]
+    overrides = [*text, "model=llama", "model.width=192", "train.global_batch=8"]
+    overrides += ["train.micro_batch=1"]
     for names, threads in on_ranks(2, collectives_and_threads, overrides):
         backward, reduce, update = "EmbeddingBackward0", "c10d::allreduce_", "aten::_fused_adamw_"
         # Two buckets, the first on its way before the backward pass has reached the embedding.

@@ -50,12 +50,18 @@ LAYOUTS = {
     "ds_tp_zero2": (4, "deepspeed tp=2 zero=2"),
     "ds_pp_tp_dp": (8, "deepspeed pp=2 tp=2"),
 }
+RELAY = {
+    "fsdp4": (4, "fsdp"),
+    "ds_pp_tp": (4, "deepspeed pp=2 tp=2"),
+    "pp_tp": (4, "fsdp pp=2 tp=2"),
+    "ddp2": (2, "ddp"),
+}
 # One of each way to hold state.
 KINDS = ["fsdp3", "tp", "interleaved", "zero2", "zero3", "ds_pp", "ds_tp"]
 
 
 def train(run, layout, *overrides, **options):
-    ranks, settings = LAYOUTS[layout]
+    ranks, settings = (LAYOUTS | RELAY)[layout]
     engine, *keys = settings.split()
     strategy = [f"strategy={engine}", *(f"strategy.{key}" for key in keys)]
     return run.train(*overrides, *strategy, ranks=ranks, **options)
@@ -132,10 +138,11 @@ def test_a_layout_resumes_bit_identically(new_run, layout, precision):
 
 
 def test_one_run_is_handed_from_layout_to_layout(one_process, new_run):
-    overrides, run = (*BASE, *MODELS["gpt_tied"], "eval.every=2"), new_run()
-    for stop, layout in zip((2, 4, 6, 8), ("fsdp3", "zero3", "ds_tp", "1f1b"), strict=True):
-        train(run, layout, *overrides, f"train.stop_at={stop}")
+    overrides, run = (*BASE, *MODELS["gpt_tied"], "eval.every=2", "train.steps=12"), new_run()
+    for stop, layout in enumerate(("fsdp4", "zero3", "ds_pp_tp", "pp_tp", "ddp2"), start=1):
+        train(run, layout, *overrides, f"train.stop_at={2 * stop}")
     assert_same_curve(run.train(*overrides), one_process(*overrides))
+    assert run.column("world_size")[::2] == [4, 3, 4, 4, 2, 1]
 
 
 @pytest.mark.parametrize("layout", ["tp", "zero3", "ds_pp"])

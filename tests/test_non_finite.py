@@ -7,6 +7,8 @@ import torch
 from helpers import assert_same_curve, the_error
 from user_code import REGRESSION
 
+from trainer.data.order import SampleOrder
+from trainer.seeds import derive
 from trainer.strategies.update import LossScale
 
 # Five steps are one epoch, so exactly one of them meets the bad sample.
@@ -49,6 +51,32 @@ def test_weights_that_overflow_in_the_optimizer_are_not_saved(new_run, capsys):
     run = new_run().train(*REGRESSION, *overrides, code=1)
     assert "not finite after step 1" in the_error(capsys)
     assert not run.checkpoints()
+
+
+def test_a_run_that_stays_broken_rolls_back_and_skips_that_data(new_run):
+    overrides = (*REGRESSION, "model._target_=user_code.Trap", "data.size=400")
+    overrides += (f"data.poisoned=[{sample_of_step(10)}]", "data.poison=1000", "checkpoint.every=4")
+    run = new_run().train(*overrides, "train.steps=30", "checkpoint.keep=99")
+    (rollback,) = run.events("rollback")
+    # Step 10 springs the trap, and steps 11 to 20 are the ten that show it.
+    assert (rollback["step"], rollback["skipped"]) == (8, [8 * 8, 20 * 8])
+    assert None not in run.column("loss")
+    progress = json.loads((run.checkpoints()[-1] / "manifest.json").read_text())["progress"]
+    assert (progress["samples"], progress["skipped"]) == (42 * 8, [[64, 160]])
+    assert run.checkpoints()[2].name == "step_00000009"
+
+
+def test_a_checkpoint_that_already_holds_the_harm_is_passed_over(new_run):
+    overrides = (*REGRESSION, "model._target_=user_code.Trap", "data.size=800", "train.steps=30")
+    overrides += (f"data.poisoned=[{sample_of_step(8, 800)}]", "data.poison=1000")
+    run = new_run().train(*overrides, "checkpoint.every=4", "strategy=fsdp", ranks=2)
+    assert [event["step"] for event in run.events("rollback")] == [8, 4]
+    assert (run.path / "checkpoints" / "diverged_step_00000008").is_dir()
+    assert None not in run.column("loss")
+
+
+def sample_of_step(step, size=400):
+    return SampleOrder(size, derive(0, "train")).indices(8 * step - 8, 8 * step)[0]
 
 
 def test_the_loss_scale_halves_on_overflow_and_grows_back():

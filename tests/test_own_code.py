@@ -47,7 +47,7 @@ def test_parameters_that_only_some_samples_use_keep_the_one_curve(new_run):
         ("model._target_=user_kode.Regressor", "no module user_kode"),
         ("model._target_=user_code.Regresor", "did you mean Regressor?"),
         ("model.hiden=3", "did you mean model.hidden?"),
-        ("model._target_=user_code.Faulty", "model.at is not set"),
+        ("model._target_=user_code.Bigram", "model.vocab_size is not set"),
         ("model._target_=user_code.points", "must be a torch.nn.Module"),
         ("data._target_=user_code.Regressor", "__len__ and __getitem__"),
         ("data.size=0", "empty"),

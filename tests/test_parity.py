@@ -74,7 +74,7 @@ def test_the_example_with_a_plan_splits_both_ways(capsys, monkeypatch, engine):
 def test_a_layout_that_cannot_work_starts_no_worker(
     text, new_run, capsys, monkeypatch, overrides, message
 ):
-    monkeypatch.setattr("launch.supervisor.agent.run_ranks", None)
+    monkeypatch.setattr("launch.supervisor.node.run_round", None)
     new_run().train(*text, *overrides.split(), ranks=3, code=2)
     assert message in the_error(capsys)
 

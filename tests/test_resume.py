@@ -1,6 +1,4 @@
 import json
-import os
-import pickle
 import shutil
 
 import pytest
@@ -94,7 +92,7 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(run, text):
 
 def test_what_a_kill_leaves_half_written_is_ignored(run, text):
     last = run.checkpoints()[-1]
-    last.rename(last.with_name(f".unfinished_{last.name}"))
+    last.rename(last.with_name(".writing_0"))
     with (run.path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
     losses = [
@@ -105,24 +103,6 @@ def test_what_a_kill_leaves_half_written_is_ignored(run, text):
     assert run.events("resume")[0]["step"] == 2
     assert run.column("loss") == losses
     assert sorted(p.name for p in last.parent.iterdir()) == ["step_00000002", "step_00000004"]
-
-
-def test_a_checkpoint_cannot_run_code(run, text, tmp_path, capsys):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    (run.checkpoints()[-1] / ".metadata").write_bytes(pickle.dumps(Trap()))
-    run.train(*text, code=2)
-    assert "mkdir" in the_error(capsys)
-    assert not (tmp_path / "ran").exists()
-
-
-def test_a_newer_format_is_refused(run, text, capsys):
-    manifest = run.checkpoints()[-1] / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
-    run.train(*text, code=2)
-    assert "upgrade" in the_error(capsys)
 
 
 def test_checkpoints_go_where_told_and_only_the_newest_stay(text, new_run, tmp_path):
@@ -146,3 +126,25 @@ def test_a_folder_of_the_users_is_not_overwritten(text, new_run, capsys):
     run.train(*text, code=2)
     assert "config.yaml" in the_error(capsys)
     assert [file.read_text() for file in run.path.iterdir()] == ["mine: true\n"]
+
+
+def test_a_checkpoint_folder_serves_one_run_and_is_not_forgotten(text, new_run, tmp_path, capsys):
+    overrides, place = (*text, "train.steps=2"), f"checkpoint.dir={tmp_path}/elsewhere"
+    run = new_run().train(*overrides, place)
+    new_run().train(*overrides, place, code=2)
+    assert f"belongs to the run in {run.path}" in the_error(capsys)
+    run.train(*overrides, code=2)
+    assert "set checkpoint.dir as before" in the_error(capsys)
+    shutil.rmtree(run.path)
+    assert run.train(*text, "train.steps=3", place).column("step") == [3]
+    assert run.train(*text, "train.steps=4", place).column("step") == [3, 4]
+
+
+def test_a_new_run_starts_from_another_runs_weights(original, text, new_run, capsys):
+    source = f"train.init_from={original.path}"
+    layout = ("strategy=deepspeed", "strategy.zero=3", "train.seed=5")
+    run = new_run().train(*text, *layout, source, "optimizer.lr=0", "train.steps=1", ranks=2)
+    assert run.column("val_loss") == pytest.approx(original.column("val_loss"), abs=1e-6)
+    assert run.state()["optimizer.norm.weight.step"] == 1
+    new_run().train(*text, source, "model.width=32", code=2)
+    assert "does not fit" in the_error(capsys)

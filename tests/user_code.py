@@ -3,10 +3,14 @@
 import os
 import random
 import signal
+import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -100,24 +104,102 @@ class Counting(Regressor):
         self.calls = state["calls"]
 
 
-class Faulty(Regressor):
-    """Fails on the last rank at its `at`-th forward pass; only once if it can leave a `marker`."""
+class Fault:
+    """Strikes `rank` at its `at`-th call; only once if it can leave a `marker`."""
 
-    def __init__(self, at, how, marker=None):
+    def __init__(self, how=None, at=0, rank=1, marker=None):
+        self.how, self.at, self.rank, self.marker, self.calls = how, at, rank, marker, 0
+
+    def due(self):
+        self.calls += 1
+        if self.calls != self.at or int(os.environ["RANK"]) != self.rank:
+            return False
+        if self.marker:
+            if Path(self.marker).exists():
+                return False
+            Path(self.marker).touch()
+        return True
+
+    def __call__(self):
+        if not self.due():
+            return
+        if self.how in ("kill", "freeze"):
+            os.kill(os.getpid(), signal.SIGKILL if self.how == "kill" else signal.SIGSTOP)
+        elif self.how == "oom":
+            torch.empty(1 << 50)
+        elif self.how == "raise":
+            raise ValueError("flat tyre")
+        else:
+            time.sleep(self.how)
+
+
+class Paced(CrossEntropy):
+    """Takes `seconds` a pass, or `scoring` in evaluation, and may have a `Fault`."""
+
+    def __init__(self, seconds=0.0, scoring=0.0, **fault):
+        self.seconds, self.scoring, self.fault = seconds, scoring, Fault(**fault)
+
+    def loss(self, outputs, targets):
+        if outputs.requires_grad:
+            self.fault()
+        time.sleep(self.seconds if outputs.requires_grad else self.scoring)
+        return super().loss(outputs, targets)
+
+
+class Meeting(Paced):
+    """Has a collective of its own, which the faulty rank skips."""
+
+    group = None
+
+    def loss(self, outputs, targets):
+        if outputs.requires_grad:
+            self.group = self.group or dist.new_group()
+            if not self.fault.due():
+                dist.barrier(self.group)
+        return CrossEntropy.loss(self, outputs, targets)
+
+
+class Saboteur(Paced):
+    """Kills `rank` just `delay` seconds after its `at`-th operation on checkpoints of this run."""
+
+    def __init__(self, at, rank, delay):
         super().__init__()
-        self.at, self.how, self.marker, self.calls = at, how, marker, 0
+        self.strike, self.delay, self.armed = Fault("kill", at, rank), delay, False
+
+    def loss(self, outputs, targets):
+        if not self.armed:
+            self.armed = True
+            sys.addaudithook(self.audit)
+        return super().loss(outputs, targets)
+
+    def audit(self, event, arguments):
+        ours = event.startswith(("open", "os.", "shutil.")) and event != "os.kill"
+        if ours and threading.current_thread() is not threading.main_thread() and self.strike.due():
+            kill = threading.Timer(self.delay, os.kill, (os.getpid(), signal.SIGKILL))
+            kill.start() if self.delay else kill.run()
+
+
+class Pothole(Points):
+    """One sample can never be loaded."""
+
+    def __getitem__(self, index):
+        if index == 17:
+            raise ValueError("flat tyre")
+        return super().__getitem__(index)
+
+
+class Trap(Regressor):
+    """A batch with a marked sample leaves it in a state that makes every later loss infinite."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("worst", torch.zeros(()))
 
     def forward(self, x):
-        self.calls += 1
-        last_rank = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
-        done = self.marker and Path(self.marker).exists()
-        if self.calls == self.at and last_rank and not x.is_meta and not done:
-            if self.marker:
-                Path(self.marker).touch()
-            if self.how == "kill":
-                os.kill(os.getpid(), signal.SIGKILL)
-            raise ValueError("flat tyre")
-        return super().forward(x)
+        y = super().forward(x.clamp(max=9)) + torch.where(self.worst > 100, torch.inf, 0)
+        if self.training:
+            self.worst.copy_(torch.maximum(self.worst, x.max()))
+        return y
 
 
 class Bigram(nn.Module):
@@ -213,7 +295,7 @@ class Awkward(nn.Module):
         return self.layers(x.unflatten(1, (2, 2)) + self.offset).sum(1)
 
     def initial_values(self, name, block, generator):
-        block.normal_(generator=generator)
+        block.normal_(0, 0.2, generator=generator)
 
 
 class Chain(nn.Module):

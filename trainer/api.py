@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from trainer import worker
-from trainer.parts import Given
+from trainer.errors import EXIT_INTERRUPTED
+from trainer.plain import Given
 from trainer.settings.compose import compose
 
 # Stands as `_target_` in the stored config for a part that no config can rebuild.
@@ -25,9 +26,13 @@ def train(
     `overrides` are those of `pitstop train`. `model` is a module, or a function that builds one
     under `train.seed`. `data` is a data set or a `(train, val)` pair of them, and `task` a loss.
     Each one left out comes from the config. Bad config or input raises `InputError`.
+    After a signal it saves and raises `SystemExit(75)`.
     """
     given = Given(model, data, task)
     marks = [
         f"{key}._target_={FROM_PYTHON}" for key, part in vars(given).items() if part is not None
     ]
-    return worker.run(compose([*overrides, *marks], config_dir), given)
+    result = worker.run(compose([*overrides, *marks], config_dir), given)
+    if result is None:
+        raise SystemExit(EXIT_INTERRUPTED)
+    return result

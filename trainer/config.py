@@ -211,6 +211,15 @@ class TrainConfig:
         "auto", "`cpu`, `cuda`; `auto` is CUDA if there is one."
     )
 
+    init_from: str | None = option(
+        None, "A run directory or a checkpoint whose weights a new run starts from."
+    )
+    max_rollbacks: int = option(3, "How often a diverged run may roll back.", at_least=0)
+
+    @property
+    def last_step(self) -> int:
+        return self.stop_at or self.steps
+
     def __post_init__(self) -> None:
         if self.stop_at and self.stop_at > self.steps:
             raise InputError(f"train.stop_at={self.stop_at} is past train.steps={self.steps}")
@@ -244,7 +253,12 @@ class CheckpointConfig:
         "auto", "Steps (0: only at the end), a duration (`90s`, `10m`, `2h`) or `auto`.", at_least=0
     )
     keep: int = option(3, "How many of the newest to keep.", at_least=1)
-    dir: str | None = option(None, "Null is `RUN_DIR/checkpoints`.")
+    keep_every: int = option(0, "Also keep those at multiples of this step.", at_least=0)
+    keep_best: int = option(0, "Also keep so many best; each evaluation then saves.", at_least=0)
+    best_metric: Literal["val_loss", "val_accuracy"] = option(
+        "val_loss", "What best means: the lowest `val_loss`, or the highest `val_accuracy`."
+    )
+    dir: str | None = option(None, "A folder or `s3://…`; null is `RUN_DIR/checkpoints`.")
 
     def __post_init__(self) -> None:
         if isinstance(self.every, str) and self.every != "auto" and not self.seconds:
@@ -252,8 +266,8 @@ class CheckpointConfig:
                 f"checkpoint.every={self.every} must be a number of steps, "
                 "a duration such as 90s, 10m or 2h, or auto"
             )
-        if "://" in (self.dir or ""):
-            raise InputError("checkpoint.dir must be a folder, not a URL")
+        if self.dir and "://" in self.dir and not re.fullmatch(r"s3://[\w.-]+(/.*)?", self.dir):
+            raise InputError("checkpoint.dir must be a folder, or s3://BUCKET/FOLDER")
 
     @property
     def seconds(self) -> float | None:
@@ -278,8 +292,41 @@ class RunConfig:
 
 @dataclass
 class LaunchConfig:
-    nproc: int | None = option(None, "Ranks; null is one per GPU, else one.", at_least=1)
-    max_restarts: int = option(3, "Restarts allowed without a new checkpoint.", at_least=0)
+    nproc: int | None = option(None, "Ranks a node; null is one per GPU, else one.", at_least=1)
+    nodes: int = option(1, "Nodes to train on. Any more that join are spares.", at_least=1)
+    min_nodes: int | None = option(None, "The fewest to go on with; null is all.", at_least=1)
+    spares: int = option(
+        0, "Extra nodes that will be started. With one node, 1 lets them join.", at_least=0
+    )
+    max_restarts: int = option(3, "Restarts allowed without getting further.", at_least=0)
+    max_node_failures: int = option(3, "Failures in a day that shut a node out.", at_least=1)
+    hang_timeout: float | Literal["auto"] = option(
+        "auto", "Seconds that a step may take; `auto` learns it.", above=0
+    )
+    node_timeout: float = option(
+        30.0, "Seconds of silence after which a node is lost.", at_least=0.5
+    )
+    join_timeout: float = option(900.0, "Seconds to wait for `launch.min_nodes`.", above=0)
+    snapshot_gib: float | None = option(
+        None, "A node's memory for snapshots; null is a quarter of it, 0 is off.", at_least=0
+    )
+    address: str | None = option(None, "Where other nodes reach this one; null detects it.")
+    endpoint: str | None = option(None, "`HOST:PORT` to meet at; null meets through `run.dir`.")
+
+    def __post_init__(self) -> None:
+        if (self.min_nodes or 0) > self.nodes:
+            raise InputError(f"launch.min_nodes={self.min_nodes} exceeds launch.nodes={self.nodes}")
+        host, _, port = (self.endpoint or "host:1").rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 65536):
+            raise InputError(f"launch.endpoint={self.endpoint} must be HOST:PORT")
+
+    @property
+    def alone(self) -> bool:
+        return self.nodes + self.spares == 1
+
+    @property
+    def fixed_hang_timeout(self) -> float | None:
+        return None if self.hang_timeout == "auto" else self.hang_timeout
 
 
 ModelConfig = GPTConfig | LlamaConfig | CNNConfig | TorchvisionModelConfig | Custom
@@ -322,6 +369,10 @@ class Config:
                 "data.path is not set; add data.path=PATH, "
                 "or try experiment=demo, which needs no data"
             )
+        if not self.launch.alone and not self.run.dir:
+            raise InputError("run.dir is not set; several nodes need a folder that all of them see")
+        if self.checkpoint.keep_best and not self.eval.every:
+            raise InputError("checkpoint.keep_best needs evaluation, and eval.every is 0")
         limit = model.context if isinstance(model, DecoderConfig) else None
         if isinstance(data, TextConfig) and limit and (data.context or 0) > limit:
             raise InputError(f"data.context={data.context} exceeds model.context={limit}")

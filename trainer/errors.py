@@ -1,8 +1,11 @@
-"""Errors that the user sees as one message, and that no restart can cure."""
+"""Errors that the user sees as one message."""
 
 import difflib
 import sys
 from collections.abc import Iterable
+
+# Saved after a signal, and to be started again.
+EXIT_INTERRUPTED = 75
 
 
 class FatalError(Exception):
@@ -19,6 +22,18 @@ class InputError(FatalError):
     """Bad config or input."""
 
     exit_code = 2
+
+
+class Diverged(FatalError):
+    """The steps `first` to `last` were not sound. That is fatal if no rollback is left."""
+
+    def __init__(self, message: str, first: int = 0, last: int = 0) -> None:
+        super().__init__(message)
+        self.first, self.last = first, last
+
+
+class SaveError(OSError):
+    """A checkpoint could not be written. That is worth a restart."""
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:

@@ -1,16 +1,21 @@
 """Scores each validation sample exactly once, on any number of ranks."""
 
+from collections.abc import Callable
+
 import torch
 
 from trainer.parts import Parts
 
 
-def evaluate(parts: Parts) -> dict[str, float]:
+def evaluate(parts: Parts, goes_on: Callable[[], bool] = lambda: True) -> dict[str, float]:
+    """`goes_on` is asked before each batch. If it says no, there are no scores."""
     loader = parts.val_loader
     assert loader is not None
     samples = min(len(loader.source), parts.config.eval.samples or len(loader.source))
     totals = torch.zeros(3, dtype=torch.float64, device=parts.world.device)
     for batch in loader.batches(0, samples, loader.slicing.capacity):
+        if not goes_on():
+            return {}
         totals += parts.strategy.evaluate(batch)
     loss, correct, count = parts.world.sum(totals).tolist()
     scores = {"val_loss": loss / max(count, 1), "val_count": int(count)}

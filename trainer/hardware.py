@@ -14,12 +14,12 @@ from trainer import host
 from trainer.config import TrainConfig
 from trainer.world import World
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
     if config.precision != "auto":
-        return _DTYPES[config.precision]
+        return DTYPES[config.precision]
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
@@ -66,10 +66,22 @@ def total_memory(world: World) -> int:
     """Bytes that one rank can count on."""
     if world.device.type == "cuda":
         return torch.cuda.get_device_properties(world.device).total_memory
-    total = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total // world.local_size
+    return host_memory() // world.local_size
+
+
+def host_memory() -> int:
+    """Of this node, within a container's or a job's limit."""
+    total, root = psutil.virtual_memory().total, Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            limit = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
+            for group in (Path(name), *Path(name).parents) if limit else ():
+                with contextlib.suppress(OSError, ValueError):
+                    total = min(
+                        total, int(Path(f"{root}/{controllers}{group}/{limit}").read_text())
+                    )
+    return total
 
 
 def peak_memory(device: torch.device) -> int:

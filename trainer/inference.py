@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer import parts
+from trainer import parts, plain
 from trainer.api import FROM_PYTHON
-from trainer.checkpoint.format import Saved
+from trainer.checkpoint.resume import check_vocabulary
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config import Config
 from trainer.data import tokenizers
@@ -28,8 +28,13 @@ from trainer.world import choose_device, join
 
 def score(run_dir: str, step: int | None, overrides: list[str]) -> dict[str, Any] | None:
     """The evaluation row of a checkpoint, on rank 0. Overrides may name other data."""
-    config, saved = _open(run_dir, step, overrides, needed=("model", "data", "task"))
-    built = parts.build(config, join(config.train.device), parts.Given(), saved, resuming=False)
+    config, store = _open(run_dir, overrides, needed=("model", "data", "task"))
+    world = join(config.train.device)
+    saved, unsplit = store.open(step, world), plain.build(config, world)
+    check_vocabulary(saved.manifest, unsplit.data.info)
+    saved.check_fits(unsplit.model)
+    built = parts.build(config, world, unsplit, will_load=True)
+    built.strategy.load(saved.weights_only())
     if built.val_loader is None:
         raise InputError("the data has no validation split")
     scores = {"step": saved.manifest.progress.step} | evaluate(built)
@@ -53,14 +58,15 @@ def sample(
         raise InputError(
             "--tokens, --top-k and --temperature must be 0 or more, --prompt not empty"
         )
-    config, saved = _open(run_dir, step, overrides, needed=("model",))
+    config, store = _open(run_dir, overrides, needed=("model",))
+    saved = store.open(step)
     info = saved.manifest.data
     if not info.tokenizer or not info.shape:
         raise InputError(f"{run_dir} was not trained on data=text, so it has no tokenizer")
     tokenizer = tokenizers.restore(info.tokenizer)
     text = tokenizer.encode(prompt).tolist()
     device = choose_device(config.train.device, 0)
-    model = parts.build_model(config.model, info, config.train.seed)
+    model = plain.build_model(config.model, info, config.train.seed)
     saved.check_fits(model)
     materialise(model, config.train.seed, device)
     State.of_whole(model, None).restore(saved.weights_only())
@@ -76,8 +82,8 @@ def sample(
 
 
 def _open(
-    run_dir: str, step: int | None, overrides: list[str], needed: tuple[str, ...]
-) -> tuple[Config, Saved]:
+    run_dir: str, overrides: list[str], needed: tuple[str, ...]
+) -> tuple[Config, CheckpointStore]:
     run = RunDir(run_dir)
     tree = run.config()
     # Only the weights matter here: any layout's checkpoint opens on whatever ranks there are.
@@ -90,7 +96,7 @@ def _open(
         if key not in confirmed:
             _check_stored(key, value)
     config = from_tree(tree)
-    return config, CheckpointStore(run.checkpoints(config.checkpoint.dir)).open(step)
+    return config, CheckpointStore(run.checkpoints(config.checkpoint.dir))
 
 
 def _leaves(tree: Tree) -> Tree:

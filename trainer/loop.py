@@ -3,33 +3,34 @@
 from collections.abc import Iterator
 
 from trainer.parts import Parts
+from trainer.recovery.keeper import Keeper
 from trainer.schedule import learning_rate
 from trainer.session import Session
 from trainer.strategies import StepResult
 
 
-def steps(parts: Parts, last_step: int) -> Iterator[tuple[StepResult, float]]:
-    """Takes the steps up to `last_step`, yielding the result and learning rate of each."""
+def steps(parts: Parts, last_step: int) -> Iterator[StepResult]:
+    """Takes the steps up to `last_step`."""
     config, progress = parts.config, parts.progress
     size = config.train.global_batch
     stop = progress.samples + (last_step - progress.step) * size
     for batch in parts.train_loader.batches(progress.samples, stop, size):
         step = progress.step + 1
         lr = learning_rate(config.schedule, config.optimizer.lr, config.train.steps, step)
-        result = parts.strategy.step(batch, lr)
-        progress.step, progress.samples = step, progress.samples + size
-        yield result, lr
+        logged = step == last_step or step % config.log.every == 0
+        result = parts.strategy.step(batch, lr, logged)
+        progress.step, progress.samples = step, batch.stop
+        yield result
 
 
-def train(parts: Parts, session: Session, last_step: int) -> None:
-    config = parts.config
-    for result, lr in steps(parts, last_step):
-        step = parts.progress.step
-        last = step == last_step
+def train(parts: Parts, session: Session, keeper: Keeper) -> None:
+    """Until the last step is saved, or one at which the run was asked to stop."""
+    stream = steps(parts, session.last_step)
+    while not keeper.keep():
+        session.pulse.beat("step")
+        result = next(stream)
         session.observe(result)
-        if last or step % config.log.every == 0:
-            session.log(result, lr)
-        if config.eval.every and (last or step % config.eval.every == 0):
+        if session.due(parts.config.log.every):
+            session.log(result)
+        if session.due(parts.config.eval.every):
             session.evaluate()
-        if last or session.cadence.due(step):
-            session.save(last)

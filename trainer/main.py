@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from trainer.errors import FatalError, InputError
+from trainer.errors import EXIT_INTERRUPTED, FatalError, InputError, SaveError
 from trainer.settings.arguments import launched, training_parser
 from trainer.settings.compose import compose
 from trainer.settings.secrets import public_yaml
@@ -16,7 +16,7 @@ _PATIENCE = datetime.timedelta(seconds=30)
 
 def main(argv: list[str], prog: str = "python -m trainer") -> int:
     try:
-        _train(argv, prog)
+        return _train(argv, prog)
     except FatalError as error:
         return _report_once(error) if launched() else error.report()
     except KeyboardInterrupt:
@@ -26,10 +26,11 @@ def main(argv: list[str], prog: str = "python -m trainer") -> int:
         if launched() and (code := _reported_code()):
             return code
         raise
-    return 0
+    except SaveError as error:
+        return FatalError(error).report() if os.environ.get("RANK", "0") == "0" else 1
 
 
-def _train(argv: list[str], prog: str) -> None:
+def _train(argv: list[str], prog: str) -> int:
     arguments = training_parser(prog).parse_intermixed_args(argv)
     if arguments.multirun:
         raise InputError(
@@ -39,12 +40,13 @@ def _train(argv: list[str], prog: str) -> None:
     if arguments.print_config:
         if os.environ.get("RANK", "0") == "0":
             sys.stdout.write(public_yaml(config))
-        return
-    if not launched() and (config.launch.nproc or 1) > 1:
-        raise InputError(f"launch.nproc={config.launch.nproc} needs pitstop train, or torchrun")
+        return 0
+    for key, count in (("nproc", config.launch.nproc or 1), ("nodes", config.launch.nodes)):
+        if count > 1 and not launched():
+            raise InputError(f"launch.{key}={count} needs pitstop train, or torchrun")
     from trainer import worker
 
-    worker.run(config)
+    return 0 if worker.run(config) else EXIT_INTERRUPTED
 
 
 def _report_once(error: FatalError) -> int:

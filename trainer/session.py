@@ -1,14 +1,16 @@
-"""What hangs off the loop: logging, evaluating and saving. All ranks call each together."""
+"""What hangs off the loop: logging and evaluating. All ranks call each method together."""
 
 import time
 
+import torch
+
 from trainer import hardware
-from trainer.checkpoint.cadence import Cadence
-from trainer.checkpoint.format import Manifest
-from trainer.checkpoint.store import CheckpointStore
 from trainer.evaluation import evaluate
 from trainer.parts import Parts
-from trainer.settings.secrets import public_tree
+from trainer.recovery.supervision import Supervision
+from trainer.run.directory import Attempt
+from trainer.run.files import Row
+from trainer.schedule import learning_rate
 from trainer.stability import StabilityMonitor
 from trainer.strategies import StepResult
 from trainer.telemetry.reporter import Reporter
@@ -17,71 +19,93 @@ from trainer.telemetry.speed import SpeedMeter
 
 class Session:
     def __init__(
-        self, parts: Parts, store: CheckpointStore, reporter: Reporter, attempt: int
+        self, parts: Parts, reporter: Reporter, attempt: Attempt, supervision: Supervision
     ) -> None:
-        self.parts, self.store, self.reporter, self.attempt = parts, store, reporter, attempt
-        self.world, self.progress = parts.world, parts.progress
-        self.stability = StabilityMonitor(parts.loss_scale.dynamic)
-        self.cadence = Cadence(parts.config.checkpoint, self.world, self.progress.step)
-        info, peak = parts.info, None
+        self.parts, self.reporter, self.attempt = parts, reporter, attempt
+        self.world, self.progress, self.config = parts.world, parts.progress, parts.config
+        self.pulse, self._stop = supervision.pulse, supervision.stop
+        self.last_step = self.config.train.last_step
+        # Whether a signal has cut an evaluation short.
+        self.stopping = False
+        self._peak = None
         if parts.flops_per_sample and self.world.rank == 0:
             flops = hardware.peak_flops(self.world, parts.dtype) * self.world.size
-            peak = flops / parts.flops_per_sample
+            self._peak = flops / parts.flops_per_sample
+        self.begin()
+
+    def begin(self) -> None:
+        """Training goes on from the present state."""
+        info = self.parts.info
         tokens = info.shape[0] if info.vocab_size and info.shape else None
-        self.speed = SpeedMeter(self.progress.samples, tokens, peak)
+        self.speed = SpeedMeter(self.progress.samples, tokens, self._peak)
+        self.stability = StabilityMonitor(self.parts.loss_scale.dynamic)
+        self.pulse.step = self.progress.step
+        # Of the present step.
+        self.scores: dict[str, float] = {}
+
+    def due(self, every: int) -> bool:
+        step = self.progress.step
+        return bool(every and step) and (step % every == 0 or step == self.last_step)
+
+    def position(self, step: int) -> int:
+        """The samples consumed up to a recent `step`."""
+        return self.progress.samples - (self.progress.step - step) * self.config.train.global_batch
+
+    def catch_up(self, last_row: Row, result: list[float] | None) -> None:
+        """Does what the last attempt still owed for the step that was restored."""
+        step, written = self.progress.step, last_row.get("step", 0)
+        if result and written < step and self.due(self.config.log.every):
+            self.reporter.row(self._row(StepResult(*torch.tensor(result, dtype=torch.float64))))
+        unscored = written < step or (written == step and "val_loss" not in last_row)
+        if unscored and self.due(self.config.eval.every):
+            self.evaluate()
 
     def observe(self, result: StepResult) -> None:
+        self.pulse.step, self.scores = self.progress.step, {}
         self.stability.observe(self.progress.step, result.grad_norm)
         self.reporter.advance(self.progress.step)
+        if self.world.device.type == "cpu" and not self.due(self.config.log.every):
+            self.account_for_skipped_steps()  # There, looking costs no wait.
 
-    def log(self, result: StepResult, lr: float) -> None:
-        loss = self.world.sum(result.loss.clone()).item()
-        self.reporter.row(
-            {
-                "step": self.progress.step,
-                "time": time.time(),
-                "loss": loss,
-                "grad_norm": result.grad_norm.item(),
-                "lr": lr,
-                "world_size": self.world.size,
-                "attempt": self.attempt,
-                **self.speed.read(self.progress.samples),
-                "memory_gib": hardware.peak_memory(self.world.device) / 2**30,
-            }
-        )
-        self._account_for_skipped_steps()
+    def log(self, result: StepResult) -> None:
+        row = self._row(result) | self.speed.read(self.progress.samples)
+        self.reporter.row(row | {"memory_gib": hardware.peak_memory(self.world.device) / 2**30})
+        self.account_for_skipped_steps()
+
+    def _row(self, result: StepResult) -> Row:
+        config, step = self.config, self.progress.step
+        loss, grad_norm = result.loss.item(), result.grad_norm.item()
+        return {
+            "step": step,
+            "time": time.time(),
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "lr": learning_rate(config.schedule, config.optimizer.lr, config.train.steps, step),
+            "world_size": self.world.size,
+            "attempt": self.attempt.number,
+        }
 
     def evaluate(self) -> None:
         if self.parts.val_loader is None:
             return
-        self._account_for_skipped_steps()
+        self.account_for_skipped_steps()
         with self.speed.paused():
-            scores = evaluate(self.parts)
-        self.reporter.row({"step": self.progress.step, "time": time.time(), **scores})
+            self.scores = evaluate(self.parts, self._goes_on)
+        if self.scores:
+            self.reporter.row({"step": self.progress.step, "time": time.time(), **self.scores})
 
-    def save(self, last: bool) -> None:
-        self._account_for_skipped_steps(last)
-        # The state of a diverging run must not push the checkpoints from before out.
-        if self.stability.streak and not last:
-            return
-        parts, step, start = self.parts, self.progress.step, time.monotonic()
-        with self.speed.paused():
-            self.progress.loss_scale = parts.loss_scale.state()
-            manifest = Manifest(self.progress, public_tree(parts.config), parts.info)
-            self.store.save(parts.strategy.state(), manifest, self.world)
-            self.reporter.event("checkpoint", step=step)
-            if self.world.rank == 0:
-                self.store.prune(parts.config.checkpoint.keep)
-        self.cadence.saved(step, time.monotonic() - start)
+    def _goes_on(self) -> bool:
+        """A grace period does not wait for an evaluation. The resume makes up for it."""
+        self.pulse.beat("eval")
+        self.stopping = self.progress.step != self.last_step and self.world.any(self._stop.raised)
+        return not self.stopping
 
-    def _account_for_skipped_steps(self, last: bool = False) -> None:
-        progress, size = self.progress, self.parts.config.train.global_batch
+    def account_for_skipped_steps(self) -> None:
         steps = self.stability.skipped_steps()
         for step in steps:
-            stop = progress.samples - (progress.step - step) * size
-            progress.skipped.append([stop - size, stop])
+            self.progress.skipped.append([self.position(step - 1), self.position(step)])
             self.reporter.event("step_skipped", step=step)
         if steps and not self.parts.loss_scale.dynamic:
             more = f" and {len(steps) - 1} more" if len(steps) > 1 else ""
             self.reporter.say(f"skipped step {steps[0]}{more}: loss or gradient not finite")
-        self.stability.check(progress.step, last)
+        self.stability.check(self.progress.step, self.progress.step == self.last_step)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from trainer import hardware, loop, parts
+from trainer import hardware, loop, parts, plain
 from trainer.config import Config, DecoderConfig
 from trainer.world import join
 
@@ -24,7 +24,8 @@ def run(config: Config, steps: int) -> Trial:
     if isinstance(config.model, DecoderConfig):
         config = replace(config, model=replace(config.model, dropout=0.0))
     world = join(config.train.device)
-    built = parts.build(config, world, parts.Given(), None)
+    config = replace(config, log=replace(config.log, every=1))
+    built = parts.build(config, world, plain.build(config, world))
     # Masks depend on how a batch is split.
     for module in built.model.modules():
         if (
@@ -35,8 +36,8 @@ def run(config: Config, steps: int) -> Trial:
         elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             module.dropout = 0.0
     losses, norms, seconds, since = [], [], [], time.perf_counter()
-    for result, _ in loop.steps(built, steps):
-        losses.append(world.sum(result.loss.clone()).item())
+    for result in loop.steps(built, steps):
+        losses.append(result.loss.item())
         norms.append(result.grad_norm.item())
         seconds.append(time.perf_counter() - since)
         since += seconds[-1]

@@ -5,22 +5,30 @@ import gc
 import itertools
 import os
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainer import hardware, loop, parts
-from trainer.checkpoint.format import Saved
-from trainer.checkpoint.resume import check_config
-from trainer.checkpoint.store import CheckpointStore
+from trainer import hardware, loop, parts, plain
+from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config import Config, RunConfig
-from trainer.errors import InputError
-from trainer.parts import Given, Parts
+from trainer.errors import Diverged, FatalError, InputError
+from trainer.parts import Parts
+from trainer.plain import Given
+from trainer.recovery.keeper import Keeper, snapshot_budget
+from trainer.recovery.pulse import Pulse, ending_on_a_hang
+from trainer.recovery.rollback import Rollbacks
+from trainer.recovery.snapshots import Snapshots
+from trainer.recovery.start import Start, set_aside_damaged
+from trainer.recovery.supervision import Supervision
 from trainer.run import environment
-from trainer.run.directory import RunDir, new_name, require_writable
+from trainer.run.directory import Attempt, RunDir, new_name, require_writable
+from trainer.run.lease import Lease
 from trainer.session import Session
+from trainer.settings.arguments import launched
 from trainer.telemetry import trackers
 from trainer.telemetry.console import open_console
 from trainer.telemetry.logs import logging_to
@@ -40,56 +48,115 @@ class Result:
     metrics: dict[str, Any] = field(default_factory=dict)
 
 
-def run(config: Config, given: Given | None = None) -> Result:
+def run(
+    config: Config, given: Given | None = None, supervision: Supervision | None = None
+) -> Result | None:
+    """None if a signal has ended it, with the state saved."""
     world = join(config.train.device)
     run_dir = RunDir(config.run.dir or _default_run_dir(world))
     config = replace(config, run=RunConfig(str(run_dir.path)))
-    store = CheckpointStore(run_dir.checkpoints(config.checkpoint.dir))
-    last_step = config.train.stop_at or config.train.steps
+    with world.together():
+        run_dir.check_usable()
+        store = CheckpointStore(run_dir.checkpoints(config.checkpoint.dir))
+        if "://" not in store.url:
+            require_writable("checkpoint.dir", Path(store.url))
+    if supervision:
+        return _attempt(config, given, world, run_dir, store, supervision)
+    with _unsupervised(config, run_dir, world) as own:
+        return _attempt(config, given, world, run_dir, store, own)
 
+
+@contextlib.contextmanager
+def _unsupervised(config: Config, run_dir: RunDir, world: World) -> Iterator[Supervision]:
+    with contextlib.ExitStack() as stack:
+        fence: Any = None
+        with world.together():
+            if world.rank == 0:
+                lease = Lease.take(run_dir.path, config.launch.node_timeout)
+                stack.callback(lease.release)
+                fence = lease.fence
+        own = Supervision(world.broadcast(fence), Pulse(config.launch.fixed_hang_timeout))
+        stack.enter_context(own.stop.raised_by_signals(impatient=not launched()))
+        if launched():
+            stack.enter_context(ending_on_a_hang(own.pulse, run_dir.stacks(world.rank)))
+        yield own
+
+
+def _attempt(
+    config: Config,
+    given: Given | None,
+    world: World,
+    run_dir: RunDir,
+    store: CheckpointStore,
+    supervision: Supervision,
+) -> Result | None:
     # Nothing is written until every check has passed on every rank.
-    saved = _checkpoint_to_resume(config, run_dir, store, world)
     tracker_names = trackers.chosen(config.log, config.wandb)
-    built = parts.build(config, world, given or Given(), saved)
-    if built.progress.step >= last_step:
+    budget = snapshot_budget(config.launch.snapshot_gib)
+    snapshots = Snapshots(supervision.slots, world, budget) if supervision.slots else None
+    start = Start(config, run_dir, store, snapshots, world)
+    unsplit = plain.build(config, world, given, supervision.scratch)
+    start.check(unsplit)
+    built = parts.build(config, world, unsplit, start.has_state)
+    start.load(built)
+    if start.saved_age[1] >= config.train.last_step:
         if world.rank == 0:
             print(f"{run_dir.path} is already at step {built.progress.step}; nothing to train")
         return Result(run_dir.path, built.progress.step)
 
     workers = world.gather({"rank": world.rank, "pid": os.getpid(), "host": socket.gethostname()})
-    attempt = world.broadcast(
-        run_dir.begin_attempt(config, _environment(world, workers)) if world.rank == 0 else 0
-    )
-    reporter = Reporter()
-    if world.rank == 0:
-        console = open_console(last_step, config.train.global_batch)
-        followers = trackers.Trackers(tracker_names, run_dir, attempt)
-        reporter = LeadReporter(run_dir, console, followers, config.log.tracker_timeout)
-    with logging_to(run_dir.log(f"rank{world.rank}", attempt)), contextlib.closing(reporter):
-        _announce(built, reporter, workers)
-        # Otherwise each full collection walks all of torch's modules, in mid-step.
-        gc.freeze()
-        try:
-            loop.train(built, Session(built, store, reporter, attempt), last_step)
-        finally:
+    with contextlib.ExitStack() as stack:
+        reporter, attempt, last_row = Reporter(), Attempt("", 0), {}
+        if world.rank == 0:
+            store.storage.take_over(supervision.fence)
+            stack.callback(store.storage.leave)
+            attempt = run_dir.begin_attempt(config, _environment(world, workers), start.run_id)
+            last_row = run_dir.metrics.last()
+            console = open_console(config.train.last_step, config.train.global_batch)
+            followers = trackers.Trackers(tracker_names, run_dir, attempt.number)
+            timeout = config.log.tracker_timeout
+            reporter = LeadReporter(run_dir, supervision.fence, console, followers, timeout)
+        attempt, last_row = world.broadcast((attempt, last_row))
+        stack.enter_context(logging_to(run_dir.log(f"rank{world.rank}", attempt.number)))
+        stack.push(lambda _, e, __: reporter.close(patient=not e or isinstance(e, FatalError)))
+        _announce(built, start, reporter, workers)
+        session = Session(built, reporter, attempt, supervision)
+        keeper = Keeper(session, run_dir, store, snapshots, supervision)
+        note = start.snapshot.note if start.snapshot else None
+        keeper.begin(start.saved_age, note.unsaved_seconds if note else 0.0)
+        session.catch_up(last_row, note.result if note else None)
+        _train(keeper)
+        return _finish(keeper, store)
+
+
+def _train(keeper: Keeper) -> None:
+    rollbacks = Rollbacks(keeper)
+    # Otherwise each full collection walks all of torch's modules, in mid-step.
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        while True:
+            try:
+                return loop.train(keeper.parts, keeper.session, keeper)
+            except Diverged as error:
+                rollbacks.roll_back(error)
+    finally:
+        if not was_frozen:
             gc.unfreeze()
-        reporter.event("finish", step=last_step, complete=last_step == config.train.steps)
-        reporter.say(f"saved step {last_step} in {store.folder(last_step)}")
-        world.barrier()
-    return Result(run_dir.path, last_step, reporter.latest)
 
 
-def _checkpoint_to_resume(
-    config: Config, run_dir: RunDir, store: CheckpointStore, world: World
-) -> Saved | None:
-    steps = world.broadcast(store.steps() if world.rank == 0 else [])
-    with world.together():
-        run_dir.check_usable()
-        require_writable("checkpoint.dir", store.path)
-        saved = Saved(store.folder(steps[-1])) if steps else None
-        if saved:
-            check_config(saved.manifest, config)
-    return saved
+def _finish(keeper: Keeper, store: CheckpointStore) -> Result | None:
+    reporter, built = keeper.session.reporter, keeper.parts
+    step, train = built.progress.step, built.config.train
+    ended = step == train.last_step or keeper.wishes.asked_to_stop
+    if ended:
+        reporter.event("finish", step=step, complete=step == train.steps)
+    else:
+        reporter.event("interrupted", step=step)
+    if step:
+        reporter.say(f"saved step {step} in {store.url}/{folder_name(step)}")
+    built.world.barrier()
+    return Result(keeper.run.path, step, reporter.latest) if ended else None
 
 
 def _default_run_dir(world: World) -> str:
@@ -119,7 +186,9 @@ def _environment(world: World, workers: list[dict[str, Any]]) -> dict[str, Any]:
     )
 
 
-def _announce(built: Parts, reporter: Reporter, workers: list[dict[str, Any]]) -> None:
+def _announce(
+    built: Parts, start: Start, reporter: Reporter, workers: list[dict[str, Any]]
+) -> None:
     config, world = built.config, built.world
     for worker in workers:
         reporter.event("worker_start", **worker)
@@ -129,9 +198,12 @@ def _announce(built: Parts, reporter: Reporter, workers: list[dict[str, Any]]) -
         f"{hardware.describe(world.device)}, {str(built.dtype).removeprefix('torch.')}, "
         f"batch {config.train.global_batch}, micro-batch {built.strategy.slicing.micro_batch}"
     )
+    set_aside_damaged(start.fallback, reporter)
     if built.progress.step:
-        reporter.event("resume", step=built.progress.step)
-        reporter.say(f"resuming from step {built.progress.step}")
+        reporter.event("resume", step=built.progress.step, source=start.source)
+        reporter.say(f"resuming from step {built.progress.step} ({start.source})")
+    elif config.train.init_from:
+        reporter.say(f"starting from the weights of {config.train.init_from}")
     if config.schedule.warmup > config.train.steps:
         reporter.say("schedule.warmup is past train.steps, so the rate never reaches optimizer.lr")
     if config.eval.every and built.val_loader is None:

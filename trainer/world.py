@@ -2,10 +2,13 @@
 
 import atexit
 import contextlib
+import datetime
 import functools
 import os
+import secrets
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +19,10 @@ from trainer.errors import InputError
 from trainer.settings.arguments import launched
 
 T = TypeVar("T")
+# The run id under a launcher that makes a new store for each attempt.
+FRESH_STORE = "pitstop"
+# Telling a slow save from a stuck one is the watchdog's job.
+_PATIENCE = datetime.timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,39 @@ class World:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
+    def collect(self, value: T) -> list[T]:
+        """Every rank's `value` on rank 0, and nothing on the others."""
+        values: list[Any] = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=self.control)
+        return values
+
+    def scatter(self, values: list[T]) -> T:
+        """This rank's item of rank 0's `values`."""
+        box: list[Any] = values[:1] or [None]
+        if self.size > 1:
+            dist.scatter_object_list(box, values or None, src=0, group=self.control)
+        return box[0]
+
+    def most(self, numbers: list[float]) -> list[float]:
+        """The largest of each over all ranks. gloo's all-reduce would pass them round a ring."""
+        if self.size == 1:
+            return numbers
+        mine = torch.tensor(numbers, dtype=torch.float64)
+        rows = mine.repeat(self.size, 1)
+        dist.gather(mine, list(rows) if self.rank == 0 else None, dst=0, group=self.control)
+        largest = rows.amax(0)
+        dist.broadcast(largest, src=0, group=self.control)
+        return largest.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.most([flag])[0])
+
+    def with_own_group(self) -> "World":
+        """For another thread."""
+        group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+        return replace(self, control=group)
+
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sums a tensor on this rank's device over all ranks, in place."""
         if self.size > 1:
@@ -60,23 +100,41 @@ class World:
             yield
         except InputError as error:
             mine = error
-        messages = self.gather(mine and str(mine))
-        if mine:
-            raise mine
-        for message in filter(None, messages):
-            raise InputError(message)
+        errors = self.gather(mine)
+        for error in filter(None, errors):
+            raise error from (mine and mine.__cause__)
 
 
 @functools.cache
 def store() -> dist.Store:
     if not launched():
         return dist.HashStore()
-    shared, _, size = next(dist.rendezvous("env://"))
-    # torchrun keeps its store across restarts, and gloo hangs on the last attempt's addresses.
-    # Restart counts differ between nodes, so they can only separate the attempts of one node.
-    one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if one_node else "0"
-    return dist.PrefixStore(f"pitstop/{attempt}", shared)
+    shared, rank, size = next(dist.rendezvous("env://"))
+    fresh = os.environ.get("TORCHELASTIC_RUN_ID") == FRESH_STORE
+    return shared if fresh else dist.PrefixStore(_agree_on_prefix(shared, rank, size), shared)
+
+
+def _agree_on_prefix(shared: dist.Store, rank: int, size: int) -> str:
+    """torchrun keeps its store across restarts, and gloo hangs on the last attempt's addresses.
+
+    Restart counts differ between nodes. So each rank asks under a new name, and rank 0 answers.
+    """
+    name = f"pitstop/{secrets.token_hex(8)}"
+    if rank:
+        shared.set(f"pitstop/asks/{rank}", name)
+        name = shared.get(name).decode()
+        shared.add(f"{name}/agreed", 1)
+        return name
+    keys, answered = [f"pitstop/asks/{other}" for other in range(1, size)], set[bytes]()
+    deadline = time.monotonic() + shared.timeout.total_seconds()
+    while shared.add(f"{name}/agreed", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("not all ranks have started")
+        for asker in set(shared.multi_get(keys)) - answered:
+            shared.set(asker.decode(), name)
+            answered.add(asker)
+        time.sleep(0.005)
+    return name
 
 
 def join(device_choice: str) -> World:

@@ -1,1 +1,1 @@
-"""Runs the ranks of one node on torch's elastic agent, and restarts them."""
+"""Runs a node's ranks on torch's elastic agent, watches them, and starts them again."""

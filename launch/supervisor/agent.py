@@ -1,133 +1,128 @@
-"""Runs a function once on every rank of this node, under torch's elastic agent."""
+"""Starts a node's ranks on torch's elastic agent. All use of its private parts is here."""
 
+import contextlib
 import logging
 import os
-import pickle
 import signal
 import socket
-import sys
-import tempfile
-import threading
-import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from multiprocessing import parent_process
-from pathlib import Path
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.elastic.agent.server.api import WorkerSpec
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.events import Event, EventSource
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousInfo,
     RendezvousStoreInfo,
 )
 
-from trainer.errors import FatalError
-from trainer.world import leave
+from trainer.world import FRESH_STORE
 
-_LOOPBACK = "127.0.0.1"
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_SETTINGS = {
+    # Otherwise the agent takes over SIGTERM and SIGINT, and ends the ranks without a save.
+    "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGQUIT",
+    # Otherwise it trades rank counts over the store, and waits there for a node that has died.
+    "TORCH_ELASTIC_WORKER_IDENTICAL": "1",
+}
 
 
 @dataclass(frozen=True)
-class Failure:
-    rank: int
-    reason: str
-    traceback: str = ""
-    time: float = 0.0
-    # Set if a restart would not help.
-    fatal: FatalError | None = None
+class Seat:
+    """This node's place in one round of training."""
+
+    ranks: int
+    node: int
+    nodes: int
+    # Of the round's store, which node 0 serves from its `listener`.
+    address: str
+    port: int
+    listener: socket.socket | None = None
 
 
-def run_ranks(ranks: int, function: Callable[..., Any], *arguments: Any) -> list[Any] | Failure:
-    """Each rank's return value, or the failure that set off the others."""
-    # The agent would repeat each failure with a traceback of its own.
-    for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
-        _silence(name)
-    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
-    with tempfile.TemporaryDirectory(prefix="pitstop-") as scratch:
-        spec = WorkerSpec(
-            role="trainer",
-            local_world_size=ranks,
-            rdzv_handler=_OneNode(),
-            entrypoint=_rank,
-            args=(Path(scratch), function, arguments),
-            max_restarts=0,
-            monitor_interval=0.05,
-        )
+def run_agent(
+    seat: Seat,
+    entrypoint: Callable[..., None],
+    arguments: tuple,
+    watch: Callable[[list[BaseProcess]], None],
+) -> None:
+    """Forks the ranks. `watch` gets their processes, and returns when all have ended."""
+    spec = WorkerSpec(
+        role="trainer",
+        local_world_size=seat.ranks,
+        rdzv_handler=_Seated(seat),
+        entrypoint=entrypoint,
+        args=arguments,
+        max_restarts=0,
+        monitor_interval=1e-6,
+    )
+    with _tamed():
         try:
-            result = LocalElasticAgent(spec, DefaultLogsSpecs(scratch), "forkserver").run()
-        except SignalException as stopped:
-            sys.exit(128 + stopped.sigval)
+            _Agent(spec, watch).run()
         finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-        if not result.is_failed():
-            return [value for _, value in sorted(result.return_values.items())]
-        told = [pickle.loads(file.read_bytes()) for file in Path(scratch).glob("*.failure")]
-        silent = [
-            Failure(rank, _describe_exit(process.exitcode))
-            for rank, process in result.failures.items()
-            if rank not in {failure.rank for failure in told}
-        ]
-        # A rank that died without a word has time 0: the others' errors came from its loss.
-        return min(told + silent, key=lambda failure: (failure.fatal is None, failure.time))
+            spec.rdzv_handler.shutdown()
 
 
-def _rank(scratch: Path, function: Callable[..., Any], arguments: tuple) -> Any:
-    # Ctrl-C reaches the whole process group, and the supervisor decides what it means.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    threading.Thread(target=_end_with_supervisor, daemon=True).start()
-    os.environ.pop("PYTHONSAFEPATH", None)  # It was meant for the fork server alone.
-    rank = int(os.environ["RANK"])
-    try:
-        value = function(*arguments)
-    except Exception as error:
-        fatal = error if isinstance(error, FatalError) else None
-        reason = traceback.format_exception_only(error)[0].partition("\n")[0]
-        failure = Failure(rank, reason, traceback.format_exc(), time.time(), fatal)
-        (scratch / f"{rank}.tmp").write_bytes(pickle.dumps(failure))
-        (scratch / f"{rank}.tmp").rename(scratch / f"{rank}.failure")
-        sys.exit(1)
-    leave()
-    return value
+class _Agent(LocalElasticAgent):
+    def __init__(self, spec: WorkerSpec, watch: Callable[[list[BaseProcess]], None]) -> None:
+        super().__init__(spec, DefaultLogsSpecs(os.devnull), "forkserver")
+        self._watch = watch
+
+    def _monitor_workers(self, worker_group: Any) -> RunResult:
+        """The stock one answers a death with SIGTERM for all, and then blocks for 30 seconds."""
+        context: Any = self._pcontext
+        try:
+            self._watch(context._pc.processes)
+        finally:
+            for process in context._pc.processes:
+                process.kill()
+        # Any other state would lead to a barrier over nodes that may be gone.
+        return RunResult(WorkerState.FAILED)
+
+    def _construct_event(self, *_: Any, **__: Any) -> Event:
+        """The stock one asks DNS for this host's name, several times in each restart."""
+        return Event("pitstop", EventSource.AGENT)
 
 
-def _end_with_supervisor() -> None:
-    supervisor = parent_process()
-    assert supervisor is not None
-    supervisor.join()
-    os._exit(1)
-
-
-def _describe_exit(code: int) -> str:
-    return f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-
-
-def _silence(prefix: str) -> None:
-    for name in (prefix, *logging.root.manager.loggerDict):
-        if name.startswith(prefix):
+@contextlib.contextmanager
+def _tamed() -> Iterator[None]:
+    for name in ("torch.distributed.elastic", *logging.root.manager.loggerDict):
+        if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
+    on_quit, before = signal.getsignal(signal.SIGQUIT), {k: os.environ.get(k) for k in _SETTINGS}
+    os.environ.update(_SETTINGS)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGQUIT, on_quit)
+        for key, value in before.items():
+            os.environ.pop(key) if value is None else os.environ.update({key: value})
 
 
-class _OneNode(RendezvousHandler):
-    """A new store for each attempt, on loopback. torch's own handlers listen on every address."""
+class _Seated(RendezvousHandler):
+    """Hands the agent a rendezvous that is already complete, with a store of its own."""
+
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+        self._store: dist.Store | None = None
 
     def next_rendezvous(self) -> RendezvousInfo:
-        listener = socket.create_server((_LOOPBACK, 0))
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            _LOOPBACK,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        return RendezvousInfo(self._store, 0, 1, RendezvousStoreInfo(_LOOPBACK, port))
+        seat = self.seat
+        if seat.listener:
+            # Given a port alone, the store would listen on every address.
+            self._store = dist.TCPStore(
+                seat.address,
+                seat.port,
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=seat.listener.detach(),
+            )
+        where = RendezvousStoreInfo(seat.address, seat.port)
+        return RendezvousInfo(dist.HashStore(), seat.node, seat.nodes, where)
 
     @property
     def use_agent_store(self) -> bool:
@@ -137,7 +132,7 @@ class _OneNode(RendezvousHandler):
         return "pitstop"
 
     def get_run_id(self) -> str:
-        return "pitstop"
+        return FRESH_STORE
 
     def num_nodes_waiting(self) -> int:
         return 0
@@ -149,4 +144,5 @@ class _OneNode(RendezvousHandler):
         pass
 
     def shutdown(self) -> bool:
+        self._store = None
         return True

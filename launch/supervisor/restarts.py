@@ -1,72 +1,58 @@
-"""Trains one run to its end, starting the ranks again when one of them fails."""
+"""Whether to start again after a failure. Its record outlives the supervisor."""
 
-import socket
-import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
 
-from launch.supervisor import warm
-from trainer.config import Config
-from trainer.errors import FatalError, InputError
-from trainer.layout import check_ranks, data_ranks
-from trainer.run.directory import RunDir
-from trainer.settings import deepspeed_json
-from trainer.settings.secrets import scrub
+from launch.supervisor.failures import Failure
+from trainer.config import LaunchConfig
 
-
-def check(configs: list[Config]) -> None:
-    """Refuses a sweep in which any job does not fit this node."""
-    warm.start(*(config.strategy.name for config in configs))
-    for config in configs:
-        count_ranks(config)
+_REMEMBERED = 20
+_DAY = 24 * 3600
 
 
-def supervise(config: Config) -> None:
-    warm.start(config.strategy.name)
-    from launch.supervisor.agent import Failure, run_ranks
-    from trainer.checkpoint.store import CheckpointStore
+@dataclass
+class Restarts:
+    # Since the run last got further than ever before.
+    used: int = 0
+    hangs: int = 0
+    furthest: int = 0
+    # Time in training, which is the clock for all of this.
+    seconds: float = 0.0
+    # The latest failures, and when the one before them came.
+    recent: list[dict[str, Any]] = field(default_factory=list)
+    since: float = 0.0
 
-    assert config.run.dir
-    run = RunDir(config.run.dir)
-    store = CheckpointStore(run.checkpoints(config.checkpoint.dir))
-    ranks = count_ranks(config)
-    restarts, saved = 0, store.steps()
-    while isinstance(failure := run_ranks(ranks, _train, config), Failure):
-        if isinstance(failure.fatal, InputError):
-            raise failure.fatal
-        if run.exists():
-            cause = "diverged" if failure.fatal else "crash"
-            host = socket.gethostname()
-            run.event("failure", rank=failure.rank, host=host, cause=cause, reason=failure.reason)
-        if failure.fatal:
-            raise failure.fatal
-        if store.steps() != saved:
-            restarts, saved = 0, store.steps()
-        summary = scrub(f"rank {failure.rank} failed: {failure.reason}")
-        if restarts == config.launch.max_restarts:
-            sys.stderr.write(scrub(failure.traceback))
-            raise FatalError(f"{summary}; giving up after {restarts} restarts without progress")
-        restarts += 1
-        print(f"pitstop: {summary}; restart {restarts}", file=sys.stderr, flush=True)
-
-
-def count_ranks(config: Config) -> int:
-    """How many to start. It refuses a layout that does not fit them."""
-    import torch
-
-    gpus = 0 if config.train.device == "cpu" else torch.cuda.device_count()
-    if config.train.device == "cuda" and not gpus:
-        raise InputError("train.device=cuda, but this node shows no GPU")
-    ranks = config.launch.nproc or gpus or 1
-    if 0 < gpus < ranks:
-        raise InputError(
-            f"launch.nproc={ranks} needs {ranks} GPUs and this node shows {gpus}; "
-            "lower it, or set train.device=cpu"
+    def judge(self, failure: Failure, limit: int, dispensable: bool) -> str | None:
+        """Why to give up, if so. A `dispensable` node is one that the run can do without."""
+        earlier = self.recent[-1] if self.recent else {}
+        unsaved = failure.cause == earlier.get("cause") == "save"
+        if failure.step > self.furthest and not unsaved:
+            self.used = self.hangs = 0
+        self.furthest = max(self.furthest, failure.step)
+        self.hangs += failure.cause == "hang"
+        same = [(one["error"], one["step"]) == (failure.error, failure.step) for one in self.recent]
+        repeats = len(same) - max((n + 1 for n, s in enumerate(same) if not s), default=0)
+        repeats *= bool(failure.error)
+        # Twice on one node may be that node's hardware, so the others get one try.
+        local = repeats == 1 and dispensable and earlier["node"] == failure.node
+        blamed = not failure.secondary and failure.cause != "save"
+        entry = {key: getattr(failure, key) for key in ("cause", "error", "step", "node")}
+        self.recent.append(
+            entry | {"at": self.seconds, "strikes": _REMEMBERED if local else blamed}
         )
-    check_ranks(config, ranks, ranks)
-    deepspeed_json.tuning(config, data_ranks(config, ranks))
-    return ranks
+        if len(self.recent) > _REMEMBERED:
+            self.since = self.recent.pop(0)["at"]
+        if repeats and not local:
+            return "the same step has failed this way before"
+        if self.used >= limit:
+            return f"giving up after {self.used} restarts without progress"
+        self.used += 1
+        return None
 
-
-def _train(config: Config) -> None:
-    from trainer import worker
-
-    worker.run(config)
+    def unreliable(self, config: LaunchConfig) -> set[str]:
+        strikes: Counter[str] = Counter()
+        for one in self.recent:
+            strikes[one["node"]] += one["strikes"] * (self.seconds - one["at"] < _DAY)
+        limit = min(config.max_node_failures, _REMEMBERED)
+        return {node for node, count in strikes.items() if count >= limit}

@@ -2,28 +2,47 @@
 
 import multiprocessing
 import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import os
+import signal
+
+from trainer.config import Config
+from trainer.recovery.signals import STOP_SIGNALS
 
 # Optimizers import torch._dynamo on first use, which takes as long as torch itself.
-_ALWAYS = ["trainer.worker", "trainer.strategies.ddp", "torch._dynamo", "launch.supervisor.agent"]
-_BY_STRATEGY = {
+_ALWAYS = [
+    *("trainer.worker", "trainer.strategies.ddp", "torch._dynamo", "launch.supervisor.ranks"),
+    *("trainer.models.llama", "trainer.data.text", "rich.progress"),
+]
+_BY_NAME = {
     "fsdp": "trainer.strategies.fsdp",
     "deepspeed": "trainer.strategies.deepspeed.preload",
+    "torchvision": "trainer.data.torchvision",
+    "s3": "s3fs",
 }
 
 
-def start(*strategies: str) -> None:
+def needs(config: Config) -> list[str]:
+    names = [getattr(part, "name", "") for part in (config.strategy, config.model, config.data)]
+    return [*names, (config.checkpoint.dir or "").partition("://")[0]]
+
+
+def start(*names: str) -> None:
     """Returns at once, so the server imports while the supervisor does."""
     # Counts GPUs without initialising CUDA, which no fork survives.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    multiprocessing.set_forkserver_preload(
-        _ALWAYS + [_BY_STRATEGY[name] for name in strategies if name in _BY_STRATEGY]
-    )
+    wanted = [_BY_NAME[name] for name in names if name in _BY_NAME]
+    multiprocessing.set_forkserver_preload([*_ALWAYS, *wanted, "launch.supervisor.warmed"])
     before = os.environ.get("PYTHONSAFEPATH")
     # Otherwise the server imports the user's own trainer.py from the working folder.
     os.environ["PYTHONSAFEPATH"] = "1"
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
-        multiprocessing.forkserver.ensure_running()
+        for helper in (multiprocessing.resource_tracker, multiprocessing.forkserver):
+            # A scheduler signals every process of a job. The helpers inherit this mask and keep it.
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            helper.ensure_running()
     finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if before is None:
             del os.environ["PYTHONSAFEPATH"]

@@ -1,34 +1,64 @@
-"""When to save."""
+"""When to save, to take a snapshot and to stop, agreed by all ranks."""
 
+import math
 import time
+from typing import NamedTuple
 
 from trainer.config import CheckpointConfig
 from trainer.world import World
 
-# `auto` spends at most 1% of the time on saving.
-_AUTO_SECONDS = 300.0
-_AUTO_RATIO = 100
+# The ranks meet about this often, or after each step if that is longer.
+_HUDDLE_SECONDS = 0.2
+# Until a run has shown how often it fails.
+_ASSUMED_SECONDS_BETWEEN_FAILURES = 6 * 3600.0
+_LEAST_SAVE_SECONDS = 30.0
+_SNAPSHOT_SHARE = 0.01
 
 
-class Cadence:
-    """Only rank 0's clock counts, and it is asked at few steps, which it names in advance."""
+def best_interval(cost: float, between_failures: float | None) -> float:
+    """Young's formula, which balances the time spent saving against the work lost."""
+    return math.sqrt(2 * cost * (between_failures or _ASSUMED_SECONDS_BETWEEN_FAILURES))
 
-    def __init__(self, config: CheckpointConfig, world: World, step: int) -> None:
-        self.config, self.world = config, world
-        self.saved(step, seconds=0)
 
-    def saved(self, step: int, seconds: float) -> None:
-        self._interval = self.config.seconds or max(_AUTO_SECONDS, _AUTO_RATIO * seconds)
-        self._since, self._since_step, self._ask_at = time.monotonic(), step, step + 1
+def save_interval(cost: float, duration: float, between_failures: float | None) -> float:
+    """Storage is left idle for most of the time, however little a save costs training."""
+    return max(_LEAST_SAVE_SECONDS, 5 * duration, best_interval(cost, between_failures))
+
+
+def snapshot_interval(cost: float, between_failures: float | None) -> float:
+    cheap = cost / _SNAPSHOT_SHARE
+    return min(cheap, best_interval(cost, between_failures)) if between_failures else cheap
+
+
+class Wishes(NamedTuple):
+    """What any one rank wishes, all do."""
+
+    save: bool = False
+    snapshot: bool = False
+    signalled: bool = False
+    asked_to_stop: bool = False
+    save_failed: bool = False
+
+
+class Huddle:
+    """The ranks meet on the host, at steps that they have named in advance."""
+
+    def __init__(self, world: World, step: int) -> None:
+        self.world = world
+        self._next, self._step, self._time = step, step, time.monotonic()
 
     def due(self, step: int) -> bool:
-        if isinstance(every := self.config.every, int):
-            return every > 0 and step % every == 0
-        if step < self._ask_at:
-            return False
-        elapsed, steps = time.monotonic() - self._since, step - self._since_step
-        steps_left = (self._interval - elapsed) * steps / elapsed
-        # Never further ahead than has been measured: a GPU's first steps only look fast.
-        wait = max(1, min(steps, int(steps_left / 2))) if steps_left > 0 else 0
-        self._ask_at = step + self.world.broadcast(wait)
-        return self._ask_at == step
+        return step >= self._next
+
+    def meet(self, step: int, mine: Wishes) -> Wishes:
+        now, steps = time.monotonic(), step - self._step
+        # Never much further ahead than has been measured: a GPU's first steps only look fast.
+        ahead = min(2 * steps, steps * _HUDDLE_SECONDS / max(now - self._time, 1e-9))
+        soonest, *wishes = self.world.most([-ahead, *mine])
+        self._step, self._time = step, now
+        self._next = step + (max(1, int(-soonest)) if self.world.size > 1 else 1)
+        return Wishes(*map(bool, wishes))
+
+
+def due_by_step(config: CheckpointConfig, step: int) -> bool:
+    return isinstance(config.every, int) and config.every > 0 and step % config.every == 0

@@ -1,27 +1,23 @@
-"""What one checkpoint holds, and how it is read."""
+"""What a state consists of, on disk or in memory."""
 
-import copy
 import json
-import warnings
-from collections import defaultdict
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
+import xxhash
+from torch import nn
 
-from trainer.checkpoint import metadata
-from trainer.checkpoint.shards import LoadPlanner, as_pieces
 from trainer.data import DataInfo
 from trainer.errors import InputError
 
 VERSION = 1
-MANIFEST = "manifest.json"
-MODEL = "model."
-OPTIMIZER = "optimizer."
-GROUPS = "groups."
+MANIFEST, INDEX, DCP_METADATA = "manifest.json", "index.json", ".metadata"
+MODEL, OPTIMIZER, GROUPS = "model.", "optimizer.", "groups."
+CHUNK = 4 << 20
+
+
+class Damaged(InputError):
+    """A checkpoint's file is missing, or is not what was written."""
 
 
 @dataclass
@@ -30,9 +26,15 @@ class Progress:
 
     step: int = 0
     samples: int = 0
-    # Stream positions [start, stop) whose steps were not finite and changed nothing.
+    # Stream positions [start, stop) that changed nothing: not finite, or rolled back.
     skipped: list[list[int]] = field(default_factory=list)
     loss_scale: dict[str, float] | None = None
+    rollbacks: int = 0
+
+    @property
+    def age(self) -> tuple[int, int]:
+        """Of two states of a run, the one with the greater age is the one to go on from."""
+        return self.rollbacks, self.step
 
 
 @dataclass
@@ -40,110 +42,55 @@ class Manifest:
     progress: Progress
     config: dict[str, Any]
     data: DataInfo
+    run_id: str
+    # The evaluation of this very step, if there was one.
+    scores: dict[str, float] = field(default_factory=dict)
+    # The other names of tied weights, each with the name that is stored.
+    aliases: dict[str, str] = field(default_factory=dict)
     # State that is not a tensor. DCP would pickle it.
     values: dict[str, Any] = field(default_factory=dict)
+    # Of the index and of DCP's metadata.
+    checksums: dict[str, str] = field(default_factory=dict)
 
-    def to_json(self) -> str:
-        return json.dumps({"format": VERSION} | asdict(self), indent=1)
+    def encode(self) -> bytes:
+        fields = json.loads(json.dumps({"format": VERSION} | asdict(self)))
+        return _sealed(fields)
 
     @classmethod
-    def from_json(cls, text: str) -> "Manifest":
-        fields = json.loads(text)
-        if fields["format"] > VERSION:
+    def decode(cls, raw: bytes) -> "Manifest":
+        """Raises `ValueError` unless `raw` is, byte for byte, what `encode` gave."""
+        fields = json.loads(raw)
+        if not isinstance(fields, dict) or not fields.pop("seal", None) or _sealed(fields) != raw:
+            raise ValueError("it does not match its checksum")
+        if (version := fields.pop("format")) > VERSION:
             raise InputError(
-                f"the checkpoint has format {fields['format']}, and this Pitstop reads up to "
+                f"the checkpoint has format {version}, and this Pitstop reads up to "
                 f"{VERSION}; upgrade Pitstop"
             )
-        progress, data = Progress(**fields["progress"]), DataInfo(**fields["data"])
-        return cls(progress, fields["config"], data, fields["values"])
+        typed = {"progress": Progress(**fields["progress"]), "data": DataInfo(**fields["data"])}
+        return cls(**fields | typed)
+
+
+def _sealed(fields: dict[str, Any]) -> bytes:
+    seal = checksum(json.dumps(fields).encode())
+    return json.dumps(fields | {"seal": seal}, indent=1).encode()
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
 
 
 def optimizer_key(parameter: str, key: str) -> str:
     return f"{OPTIMIZER}{parameter}.{key}"
 
 
+def aliases(model: nn.Module) -> dict[str, str]:
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    everywhere = model.named_parameters(remove_duplicate=False)
+    return {name: first[parameter] for name, parameter in everywhere if name != first[parameter]}
+
+
 def model_state(model: nn.Module) -> dict[str, Any]:
     """The model's state by checkpoint key. A tied weight appears once, under its first name."""
-    aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(
-        model.named_parameters()
-    )
-    return {
-        MODEL + name: value for name, value in model.state_dict().items() if name not in aliases
-    }
-
-
-class Saved:
-    """A committed checkpoint, open for reading. No method involves another rank."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self.manifest = Manifest.from_json((path / MANIFEST).read_text())
-            self._metadata = metadata.parse((path / ".metadata").read_bytes())
-            self.tensors: dict[str, tuple[torch.Size, torch.dtype]] = {
-                key: (item.size, item.properties.dtype)  # type: ignore[union-attr]
-                for key, item in self._metadata.state_dict_metadata.items()
-            }
-        except InputError:
-            raise
-        except Exception as error:  # A damaged pickle can raise anything.
-            raise self._damaged(error) from None
-        self.values = self.manifest.values
-        self._optimizer_keys = defaultdict(list)
-        for key in (*self.tensors, *self.values):
-            if key.startswith((OPTIMIZER, GROUPS)):
-                owner, _, leaf = key.rpartition(".")
-                self._optimizer_keys[owner].append(leaf)
-
-    def optimizer_keys(self, owner: str, prefix: str = OPTIMIZER) -> list[str]:
-        return self._optimizer_keys[prefix + owner]
-
-    def weights_only(self) -> "Saved":
-        view = copy.copy(self)
-        view._optimizer_keys = defaultdict(list)
-        return view
-
-    def check_fits(self, model: nn.Module) -> None:
-        """The config cannot tell that the user has edited their model's code."""
-        stored: dict[str, Any] = dict.fromkeys(self.values, "a value")
-        stored |= {key: list(shape) for key, (shape, _) in self.tensors.items()}
-        live = {
-            key: list(value.shape) if isinstance(value, Tensor) else "a value"
-            for key, value in model_state(model).items()
-        }
-        for key in sorted(live.keys() | {key for key in stored if key.startswith(MODEL)}):
-            if live.get(key) != stored.get(key):
-                raise InputError(
-                    f"the model does not fit {self.path}: {key.removeprefix(MODEL)} is "
-                    f"{live.get(key, 'absent')} here and {stored.get(key, 'absent')} there"
-                )
-
-    def read(self, into: dict[str, Any]) -> None:
-        """Fills the tensors among the values of `into`, in place."""
-        reader, planner = _Reader(self.path, self._metadata), LoadPlanner()
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message="torch.distributed is .*single process")
-                dcp.load(as_pieces(into), storage_reader=reader, planner=planner, no_dist=True)
-        except dcp.CheckpointException as error:
-            raise self._damaged(first_cause(error)) from None
-
-    def _damaged(self, cause: BaseException) -> InputError:
-        reason = str(cause).partition("\n")[0] or type(cause).__name__
-        return InputError(
-            f"cannot read the checkpoint {self.path}: {reason}; move it away to use the one before"
-        )
-
-
-class _Reader(dcp.FileSystemReader):
-    def __init__(self, path: Path, parsed: dcp.Metadata) -> None:
-        super().__init__(path)
-        self._parsed = parsed
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return self._parsed
-
-
-def first_cause(error: dcp.CheckpointException) -> BaseException:
-    """DCP wraps each rank's error in a class that `except Exception` does not catch."""
-    return next(iter(error.failures.values()))[0]
+    others = aliases(model)
+    return {MODEL + name: value for name, value in model.state_dict().items() if name not in others}

@@ -1,17 +1,67 @@
-"""Refuses to continue a checkpoint as a different run."""
+"""Finds the checkpoint to go on from, and refuses to continue it as a different run."""
 
-from trainer.checkpoint.format import Manifest
+from collections.abc import Callable
+
+from trainer.checkpoint.format import Damaged, Manifest
+from trainer.checkpoint.reading import Checkpoint
+from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config import Config, Custom
 from trainer.data import DataInfo
 from trainer.errors import InputError
 from trainer.settings.secrets import public_tree
 from trainer.settings.tree import Tree, flatten, with_defaults
+from trainer.world import World
 
 _FIXED_SECTIONS = ("model.", "data.")
 _FIXED_KEYS = ("train.seed", "train.global_batch", "optimizer._target_")
 # These say where built-in data lies. Its fingerprint says whether it is the same.
 _LOCATION_KEYS = ("data.path", "data.pattern", "data.encoding", "data.download")
 _ADVICE = "or choose a new run.dir"
+
+
+class Fallback:
+    """The newest checkpoint that no rank finds damaged. All ranks use it together."""
+
+    def __init__(self, store: CheckpointStore, world: World) -> None:
+        self.store, self.world = store, world
+        found = (store.steps(), store.has_damaged()) if world.rank == 0 else ([], False)
+        self.steps, self._had_any = world.broadcast(found)
+        self.rejected: dict[int, str] = {}
+        self._open: Checkpoint | None = None
+
+    def newest(self) -> Checkpoint | None:
+        """As far as is known before its tensors are read. None means a new run."""
+        while self.steps and not self._open:
+            try:
+                self._open = Checkpoint(self.store.storage, folder_name(self.steps[-1]), self.world)
+            except Damaged as damage:
+                self.rejected[self.steps.pop()] = str(damage)
+        if not self._open and (self.rejected or self._had_any):
+            reason = next(iter(self.rejected.values()), "all have been set aside as damaged")
+            raise InputError(
+                f"no checkpoint in {self.store.url} is sound: {reason}. "
+                "Restore one, or choose a new run.dir to start again"
+            )
+        return self._open
+
+    def load(self, load: Callable[[Checkpoint], None]) -> None:
+        while checkpoint := self.newest():
+            try:
+                return load(checkpoint)
+            except Damaged as damage:
+                self.rejected[self.steps.pop()], self._open = str(damage), None
+
+
+def check_owner(manifest: Manifest, config: Config, run_id: str | None) -> None:
+    """Two runs in one `checkpoint.dir` would resume and prune each other's checkpoints."""
+    then = manifest.config["run"]["dir"]
+    # Where only the checkpoints outlive a machine, the run directory is made anew.
+    same = manifest.run_id == run_id or (not run_id and then == config.run.dir)
+    if config.checkpoint.dir and not same:
+        raise InputError(
+            f"checkpoint.dir={config.checkpoint.dir} belongs to the run in {then}; use that "
+            "run.dir, or another checkpoint.dir (train.init_from takes over the weights)"
+        )
 
 
 def check_config(manifest: Manifest, config: Config) -> None:
@@ -30,15 +80,16 @@ def check_config(manifest: Manifest, config: Config) -> None:
         )
 
 
-def check_data(manifest: Manifest, info: DataInfo, same_samples: bool) -> None:
-    if not same_samples and manifest.data.tokenizer != info.tokenizer:
+def check_vocabulary(manifest: Manifest, info: DataInfo) -> None:
+    if manifest.data.tokenizer != info.tokenizer:
         raise InputError("this data gives another vocabulary than the one that the model learnt")
-    if same_samples and manifest.data.fingerprint != info.fingerprint:
-        was = manifest.config["data"].get("path")
-        source = f"data.path (then {was})" if was else "the data set"
+
+
+def check_samples(step: int, fingerprint: str, info: DataInfo) -> None:
+    if fingerprint != info.fingerprint:
         raise InputError(
-            f"cannot resume from step {manifest.progress.step}: {source} no longer gives "
-            f"the same samples. Restore the data, {_ADVICE}"
+            f"cannot resume from step {step}: the data (data.path, or your data set) no longer "
+            f"gives the same samples. Restore it, {_ADVICE}"
         )
 
 

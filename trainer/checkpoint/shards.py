@@ -1,4 +1,4 @@
-"""A rank's pieces of a tensor, and the DCP planners that write and read them in place."""
+"""A rank's pieces of a tensor."""
 
 import math
 from collections.abc import Iterator
@@ -6,11 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 Corner = tuple[int, ...]
 
@@ -81,47 +77,3 @@ def as_pieces(state: dict[str, Any]) -> dict[str, Pieces]:
     """The tensors of `state`, without its plain values."""
     wrapped = {k: Pieces.whole(v) if isinstance(v, Tensor) else v for k, v in state.items()}
     return {key: value for key, value in wrapped.items() if isinstance(value, Pieces)}
-
-
-def _chunk(corner: Corner, view: Tensor) -> dcp.ChunkStorageMetadata:
-    return dcp.ChunkStorageMetadata(torch.Size(corner), view.shape)
-
-
-class SavePlanner(dcp.DefaultSavePlanner):
-    """Of a piece that several ranks hold, DCP's global plan has one of them write it."""
-
-    def __init__(self) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = [
-            WriteItem(
-                MetadataIndex(key, corner),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(
-                    _chunk(corner, view), TensorProperties(view.dtype), pieces.shape
-                ),
-            )
-            for key, pieces in self.state_dict.items()
-            for corner, view in pieces.views.items()
-        ]
-        self.plan = dcp.SavePlan(items)
-        return self.plan
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self.state_dict[index.fqn].views[tuple(index.offset or ())]
-
-
-class LoadPlanner(dcp.DefaultLoadPlanner):
-    def set_up_planner(self, state_dict: Any, metadata: Any = None, *_: Any, **__: Any) -> None:
-        self.state_dict, self._stored = state_dict, metadata.state_dict_metadata
-
-    def create_local_plan(self) -> dcp.LoadPlan:
-        items = []
-        for key, pieces in self.state_dict.items():
-            chunks = [_chunk(corner, view) for corner, view in pieces.views.items()]
-            items += create_read_items_for_chunk_list(key, self._stored[key], chunks)
-        return dcp.LoadPlan(items)
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.state_dict[index.fqn].views[tuple(index.offset or ())]

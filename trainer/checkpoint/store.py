@@ -1,84 +1,77 @@
-"""A run's checkpoints: which exist, committing a new one, and pruning old ones."""
+"""A run's checkpoints: which exist, which to keep, and which to set aside."""
 
+import contextlib
+import itertools
+import math
 import re
-import shutil
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-import torch.distributed.checkpoint as dcp
-from torch import Tensor
-
-from trainer.checkpoint.format import MANIFEST, Manifest, Saved, first_cause
-from trainer.checkpoint.shards import Pieces, SavePlanner, as_pieces
-from trainer.errors import FatalError, InputError
-from trainer.run.files import sync_folder, write_atomically
+from trainer.checkpoint.format import Damaged
+from trainer.checkpoint.reading import Checkpoint, Folder
+from trainer.checkpoint.storage import open_storage
+from trainer.config import CheckpointConfig
+from trainer.errors import InputError
 from trainer.world import World
 
-_UNFINISHED = ".unfinished_"
+FOLDER = re.compile(r"step_(\d{8,})")
+
+
+def folder_name(step: int) -> str:
+    return f"step_{step:08d}"
 
 
 class CheckpointStore:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, url: str) -> None:
+        self.storage = open_storage(url)
+        self.url = self.storage.url
+        self._scores: dict[int, dict[str, float]] = {}
 
     def steps(self) -> list[int]:
-        names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
-        return sorted(int(m[1]) for name in names if (m := re.fullmatch(r"step_(\d{8,})", name)))
+        return sorted(int(m[1]) for name in self.storage.names() if (m := FOLDER.fullmatch(name)))
 
-    def folder(self, step: int) -> Path:
-        return self.path / f"step_{step:08d}"
+    def has_damaged(self) -> bool:
+        return any(name.startswith("damaged_step_") for name in self.storage.names())
 
-    def open(self, step: int | None = None) -> Saved:
+    def open(self, step: int | None = None, world: World | None = None) -> Checkpoint:
         """The checkpoint of `step`, or the newest."""
-        steps = self.steps()
+        steps = world.broadcast(self.steps() if world.rank == 0 else []) if world else self.steps()
         if not steps:
-            raise InputError(f"{self.path} holds no checkpoint")
+            raise InputError(f"{self.url} holds no checkpoint")
         if step is not None and step not in steps:
-            raise InputError(f"{self.path} has no step {step}, only {', '.join(map(str, steps))}")
-        return Saved(self.folder(step or steps[-1]))
+            raise InputError(f"{self.url} has no step {step}, only {', '.join(map(str, steps))}")
+        return Checkpoint(self.storage, folder_name(step or steps[-1]), world)
 
-    def save(self, state: dict[str, Any], manifest: Manifest, world: World) -> None:
-        """Writes under another name and renames, so a `step_` folder is always whole."""
-        tensors = as_pieces(state)
-        step = manifest.progress.step
-        _require_finite({k: v for k, v in state.items() if isinstance(v, Pieces)}, step, world)
-        final = self.folder(step)
-        unfinished = final.with_name(_UNFINISHED + final.name)
-        if world.rank == 0:
-            for leftover in self.path.glob(f"{_UNFINISHED}*"):
-                shutil.rmtree(leftover)
-        values = world.gather({key: value for key, value in state.items() if key not in tensors})
-        try:
-            dcp.save(
-                tensors,
-                checkpoint_id=unfinished,
-                planner=SavePlanner(),
-                process_group=world.control,
-            )
-        except dcp.CheckpointException as error:
-            raise OSError(f"cannot write {final}: {first_cause(error)}") from None
-        if world.rank == 0:
-            merged = {key: value for part in values for key, value in part.items()}
-            write_atomically(unfinished / MANIFEST, replace(manifest, values=merged).to_json())
-            unfinished.rename(final)
-            sync_folder(self.path)
+    def set_aside(self, step: int, why: str) -> str:
+        """Renames a checkpoint so that nothing resumes from it and nothing prunes it."""
+        base, taken = f"{why}_{folder_name(step)}", self.storage.names()
+        names = itertools.chain([base], (f"{base}_{n}" for n in itertools.count(2)))
+        new = next(name for name in names if name not in taken)
+        self.storage.rename(folder_name(step), new)
+        self._scores.pop(step, None)
+        return new
 
-    def prune(self, keep: int) -> None:
-        for step in self.steps()[:-keep]:
-            folder = self.folder(step)
-            shutil.rmtree(folder.rename(folder.with_name(_UNFINISHED + folder.name)))
+    def begin(self, step: int) -> str:
+        """The place for the files of a new checkpoint."""
+        if step in self.steps():
+            self.set_aside(step, "replaced")
+        return self.storage.begin(folder_name(step))
 
+    def prune(self, config: CheckpointConfig, committed: int) -> None:
+        steps = [step for step in self.steps() if step <= committed]
+        kept = set(steps[-config.keep :])
+        if config.keep_every:
+            kept |= {step for step in steps if step % config.keep_every == 0}
+        if config.keep_best:
+            sign = -1 if config.best_metric == "val_accuracy" else 1
+            scores = {s: sign * self._score(s, config.best_metric) for s in steps}
+            ranked = sorted((score, step) for step, score in scores.items() if math.isfinite(score))
+            kept |= {step for _, step in ranked[: config.keep_best]}
+        for step in steps:
+            if step not in kept:
+                self.storage.remove(folder_name(step))
+                self._scores.pop(step, None)
 
-def _require_finite(tensors: dict[str, Pieces], step: int, world: World) -> None:
-    """A finite gradient can still overflow in the optimizer. Masks may hold minus infinity."""
-    broken = next((k for k, p in tensors.items() if any(map(_is_broken, p.views.values()))), None)
-    for key in filter(None, world.gather(broken)):
-        raise FatalError(
-            f"{key} is not finite after step {step}, so that step was not saved; "
-            "lower optimizer.lr and start again from the last checkpoint"
-        )
-
-
-def _is_broken(tensor: Tensor) -> bool:
-    return bool((tensor.isnan() | tensor.isposinf()).any()) if tensor.is_floating_point() else False
+    def _score(self, step: int, metric: str) -> float:
+        with contextlib.suppress(Damaged):
+            if step not in self._scores:
+                self._scores[step] = Folder(self.storage, folder_name(step)).manifest().scores
+        return self._scores.get(step, {}).get(metric, math.nan)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from trainer.data import Source
 from trainer.data.order import SampleOrder
 from trainer.errors import InputError
+from trainer.recovery.signals import heed_only_the_parent
 from trainer.seeds import derive
 
 
@@ -70,6 +71,8 @@ class Batch:
     micro_batches: list[MicroBatch]
     # Targets on all ranks, where that is known without asking them.
     global_count: int | None
+    # The stream position behind it.
+    stop: int
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return replace(self, micro_batches=[micro.map(function) for micro in self.micro_batches])
@@ -104,6 +107,7 @@ class Loader:
                 batch_size=None,
                 num_workers=self.workers,
                 pin_memory=on_gpu,
+                worker_init_fn=heed_only_the_parent,
                 # Under a fork server the default context starts workers 40 times slower.
                 multiprocessing_context="fork",
             )
@@ -126,7 +130,7 @@ class Loader:
             micro = MicroBatch(inputs, targets, len(part), count, seed)
             micro_batches.append(self._padded(micro, len(rows)) if self.slicing.passes else micro)
         total = self.targets_per_sample and (stop - start) * self.targets_per_sample
-        return Batch(micro_batches, total)
+        return Batch(micro_batches, total, stop)
 
     def _padded(self, micro: MicroBatch, rows: int) -> MicroBatch:
         """Repeats its own samples. Stages learn the shape of what they receive only once."""

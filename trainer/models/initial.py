@@ -61,11 +61,17 @@ def fill(model: Any, seed: int, name: str, pieces: Pieces, whole: Tensor | None 
 
 def materialise(model: nn.Module, seed: int, device: torch.device) -> None:
     """Puts the whole model on `device`, generating the parameters that are still empty."""
-    for name, parameter in model.named_parameters():
+    empty = [name for name, parameter in model.named_parameters() if parameter.is_meta]
+    allocate(model, device)
+    for name in empty:
+        fill(model, seed, name, Pieces.whole(model.get_parameter(name)))
+
+
+def allocate(module: nn.Module, device: torch.device) -> None:
+    """Puts `module` on `device`, with room for the parameters that are still empty."""
+    for parameter in module.parameters():
         if parameter.is_meta:
-            size = parameter.numel()
-            values = flat_values(model, seed, name, size, 0, size).view(parameter.shape)
+            room = torch.empty_like(parameter, device=device)
             # Swapping keeps the object, and with it every tie.
-            filled = nn.Parameter(values.to(device), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, filled)
-    model.to(device)
+            torch.utils.swap_tensors(parameter, nn.Parameter(room, parameter.requires_grad))
+    module.to(device)

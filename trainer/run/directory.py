@@ -1,11 +1,12 @@
 """The files of one run. docs/runs.md describes them."""
 
+import contextlib
 import json
 import os
 import secrets
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -20,6 +21,11 @@ _OURS = ("config.yaml", "environment.json", "metrics.jsonl", "events.jsonl")
 
 def new_name() -> str:
     return f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+class Attempt(NamedTuple):
+    run_id: str
+    number: int
 
 
 class RunDir:
@@ -45,6 +51,9 @@ class RunDir:
             raise InputError(f"{self.path} was written by a newer Pitstop; upgrade to open it")
         return identity
 
+    def id(self) -> str | None:
+        return self.identity()["id"] if self.exists() else None
+
     def check_usable(self) -> None:
         """Writes nothing."""
         require_writable("run.dir", self.path)
@@ -56,15 +65,21 @@ class RunDir:
                 "choose another folder"
             )
 
-    def begin_attempt(self, config: Config, environment: dict[str, Any]) -> int:
-        fresh: dict[str, Any] = {"format": VERSION, "id": secrets.token_hex(8), "attempt": -1}
-        identity = self.identity() if self.exists() else fresh
+    def begin_attempt(
+        self, config: Config, environment: dict[str, Any], known_id: str | None
+    ) -> Attempt:
+        """A new directory takes the `known_id` of the checkpoint that it goes on from."""
+        fresh = {"format": VERSION, "id": known_id or secrets.token_hex(8), "attempt": -1}
+        identity: dict[str, Any] = self.identity() if self.exists() else fresh
         identity["attempt"] += 1
         (self.path / "logs").mkdir(parents=True, exist_ok=True)
         write_atomically(self._identity, json.dumps(identity) + "\n")
         write_atomically(self.path / "config.yaml", public_yaml(config))
         write_atomically(self.path / "environment.json", json.dumps(environment, indent=1) + "\n")
-        return identity["attempt"]
+        return Attempt(identity["id"], identity["attempt"])
+
+    def has_config(self) -> bool:
+        return self.exists() and (self.path / "config.yaml").exists()
 
     def config(self) -> dict[str, Any]:
         """As stored: resolved, and without secrets."""
@@ -81,8 +96,41 @@ class RunDir:
     def event(self, event: str, **fields: Any) -> None:
         self.events.append({"time": time.time(), "event": event} | redact(fields))
 
-    def checkpoints(self, configured: str | None) -> Path:
-        return Path(configured).expanduser() if configured else self.path / "checkpoints"
+    def checkpoints(self, configured: str | None) -> str:
+        if configured and "://" in configured:
+            return configured.rstrip("/")
+        return str(Path(configured).expanduser() if configured else self.path / "checkpoints")
+
+    def stored_checkpoints(self) -> str:
+        """Where the latest attempt put them."""
+        return self.checkpoints(self.config().get("checkpoint", {}).get("dir"))
+
+    def finished(self, step: int) -> bool:
+        last = self.events.last()
+        return last.get("event") == "finish" and last["step"] >= step
+
+    def request_stop(self, token: str) -> None:
+        """Of the lease holder with `token`, so that a forgotten request stops no later launch."""
+        write_atomically(self.path / "stop", token)
+
+    def stop_requested(self, token: str) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return (self.path / "stop").read_text() == token
+        return False
+
+    def withdraw_stop(self) -> None:
+        (self.path / "stop").unlink(missing_ok=True)
+
+    def restarts(self) -> dict[str, Any]:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return json.loads((self.path / "restarts.json").read_text())
+        return {}
+
+    def record_restarts(self, record: dict[str, Any]) -> None:
+        write_atomically(self.path / "restarts.json", json.dumps(redact(record)) + "\n")
+
+    def stacks(self, rank: int) -> Path:
+        return self.path / "logs" / f"hang_{time.strftime('%Y%m%d-%H%M%S')}_rank{rank}.txt"
 
     def log(self, writer: str, attempt: int) -> Path:
         return self.path / "logs" / f"attempt{attempt}_{writer}.log"

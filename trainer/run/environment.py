@@ -1,6 +1,7 @@
 """What a run ran on."""
 
 import contextlib
+import functools
 import importlib.metadata
 import platform
 import subprocess
@@ -9,15 +10,19 @@ from typing import Any
 _PACKAGES = ("pitstop", "torch", "torchvision", "deepspeed", "hydra-core", "numpy", "wandb")
 
 
-def describe(hardware: dict[str, Any]) -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "platform": platform.platform()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def describe(hardware: dict[str, Any]) -> dict[str, Any]:
     return {
-        "versions": versions,
+        "versions": versions(),
         "git_commit": _git_commit(),
-        "platform": platform.platform(),
         "hardware": hardware,
     }
 

@@ -1,5 +1,6 @@
 """File operations that a kill at any moment cannot leave half done."""
 
+import contextlib
 import json
 import math
 import os
@@ -8,10 +9,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 Row = dict[str, Any]
+_TAIL = 1 << 16
 
 
 def write_atomically(path: Path, text: str) -> None:
     temporary = path.with_name(f".{path.name}.tmp")
+    with contextlib.suppress(OSError, ValueError):
+        if path.read_text(encoding="utf-8") == text:  # A restart waits for each flush.
+            return
     with temporary.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
@@ -48,6 +53,14 @@ class JsonLines:
         """The offset at which the next row will start."""
         with self.path.open("a+b") as file:
             return _drop_torn_line(file)
+
+    def last(self) -> Row:
+        """The last whole row, or an empty one."""
+        with contextlib.suppress(FileNotFoundError, ValueError), self.path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
+            *_, line, _ = file.read().split(b"\n")
+            return json.loads(line)
+        return {}
 
     def read(self, offset: int = 0) -> Iterator[tuple[Row, int]]:
         """The whole rows from `offset` on, each with the offset behind it."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from trainer.checkpoint.format import Saved
+from trainer.checkpoint.saved import Saved
 from trainer.config import OptimizerConfig, TrainConfig
 from trainer.data.loader import Batch, Slicing
 from trainer.strategies.update import LossScale
@@ -36,18 +36,26 @@ class Setup:
 class StepResult(NamedTuple):
     """Scalars on the device. Reading one waits for the step."""
 
-    # This rank's share: the sum over all ranks is the mean over the global batch.
+    # The mean over the global batch if the step is logged, else only this rank's share of it.
     loss: Tensor
     # Global, before clipping. If it is not finite, the step changed nothing.
     grad_norm: Tensor
 
 
+class Replica(NamedTuple):
+    """A whole state, after the step that gave `result` and ended at stream position `samples`."""
+
+    state: dict[str, Any]
+    samples: int
+    result: StepResult
+
+
 class Strategy(Protocol):
-    """Every method is called by all ranks together."""
+    """Every method but `replica` is called by all ranks together."""
 
     slicing: Slicing
 
-    def step(self, batch: Batch, lr: float) -> StepResult:
+    def step(self, batch: Batch, lr: float, logged: bool) -> StepResult:
         """One optimizer step."""
 
     def evaluate(self, batch: Batch) -> Tensor:
@@ -58,3 +66,6 @@ class Strategy(Protocol):
 
     def load(self, saved: Saved) -> None:
         """Replaces weights and optimizer state."""
+
+    def replica(self) -> Replica | None:
+        """After a failure, from any thread: the state, if this rank alone is known to hold it."""

@@ -1,6 +1,7 @@
 """Data parallelism on torch's DistributedDataParallel: every rank holds the whole model."""
 
 import contextlib
+import threading
 import warnings
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.checkpoint.format import Saved
+from trainer.checkpoint.format import MODEL
+from trainer.checkpoint.saved import Saved
 from trainer.config import DDPConfig
 from trainer.data.loader import Batch, Slicing
 from trainer.models.gpt import GPT
 from trainer.models.initial import materialise
-from trainer.strategies import Setup, StepResult
+from trainer.strategies import Replica, Setup, StepResult
 from trainer.strategies.blocks import find_blocks, tune_blocks, wants_compile
 from trainer.strategies.buffers import BufferKeeper
 from trainer.strategies.optimizer import build_optimizer
@@ -38,6 +40,10 @@ class DDP:
         self.buffers = BufferKeeper(self.model, None)
         self.unused = UnusedParameters(self.named.values())
         self.engine = self.replicate() if world.size > 1 else None
+        # Held while weights change, which involves no other rank.
+        self._changing = threading.Lock()
+        # The last step's end, its result and the buffers after it; None while the state is torn.
+        self._settled: tuple[int, StepResult, list[Tensor]] | None = None
 
     def _tune(self) -> None:
         train, device = self.setup.train, self.setup.world.device
@@ -66,8 +72,8 @@ class DDP:
         _fix_buckets(engine)
         return engine
 
-    def step(self, batch: Batch, lr: float) -> StepResult:
-        buffers = self.buffers.snapshot()
+    def step(self, batch: Batch, lr: float, logged: bool) -> StepResult:
+        buffers = self._settled[2] if self._settled else self.buffers.snapshot()
         count = global_count(batch, self.setup, self.slicing.ranks)
         # DDP averages gradients, and we want their sum.
         self.objective.weight = self.setup.loss_scale.value * self.slicing.ranks / count
@@ -79,9 +85,16 @@ class DDP:
                 (self.engine or self.objective)().backward()
         self.unused.fill()
         gradients = [p.grad for p in self.named.values() if p.grad is not None]
-        norm = self.updater.apply(gradients, squared_norm(gradients, count.device).sqrt(), lr)
-        self.buffers.settle(buffers, norm)
-        return StepResult(self.objective.take_total() / count, norm)
+        scaled_norm = squared_norm(gradients, count.device).sqrt()
+        # All collectives come first, so that a peer's death leaves this rank's state whole.
+        loss = self.objective.take_total() / count
+        loss = self.setup.world.sum(loss) if logged else loss
+        self.buffers.settle(buffers, scaled_norm)
+        with self._changing:
+            self._settled = None
+            result = StepResult(loss, self.updater.apply(gradients, scaled_norm, lr))
+            self._settled = (batch.stop, result, self.buffers.snapshot())
+        return result
 
     def evaluate(self, batch: Batch) -> Tensor:
         with self.objective.evaluating():
@@ -94,7 +107,22 @@ class DDP:
         return self._state.collect()
 
     def load(self, saved: Saved) -> None:
+        with self._changing:
+            self._settled = None
         self._state.restore(saved)
+
+    def replica(self) -> Replica | None:
+        """Under NCCL, kernels may have run on the remains of a failed collective."""
+        if self.setup.world.device.type != "cpu" or not self._changing.acquire(timeout=10):
+            return None
+        # A forward pass may have changed extra state, and there is no copy of that.
+        if not self._settled or any(
+            key.endswith("_extra_state") for key in self.model.state_dict()
+        ):
+            return None
+        samples, result, buffers = self._settled
+        before = {MODEL + name: value for name, value in self.buffers.named(buffers).items()}
+        return Replica(self.state() | before, samples, result)
 
 
 class _Primable(nn.Module):

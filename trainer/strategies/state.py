@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.checkpoint.format import GROUPS, MODEL, Saved, optimizer_key
+from trainer.checkpoint.format import GROUPS, MODEL, optimizer_key
+from trainer.checkpoint.saved import Saved
 from trainer.checkpoint.shards import Pieces
 from trainer.models.plan import plan_of
 

@@ -14,11 +14,14 @@ class LossScale:
 
     def __init__(self, dtype: torch.dtype, device: torch.device, saved: dict | None = None) -> None:
         self.dynamic = dtype == torch.float16
+        self.device = device
+        self.restore(saved)
+
+    def restore(self, saved: dict | None) -> None:
         state = (saved if self.dynamic else None) or {}
-        self.value = torch.tensor(
-            state.get("value", 2.0**16 if self.dynamic else 1.0), device=device
-        )
-        self._good_steps = torch.tensor(state.get("good_steps", 0), device=device)
+        value = state.get("value", 2.0**16 if self.dynamic else 1.0)
+        self.value = torch.tensor(value, device=self.device)
+        self._good_steps = torch.tensor(state.get("good_steps", 0), device=self.device)
 
     def update(self, bad: Tensor) -> None:
         if self.dynamic:

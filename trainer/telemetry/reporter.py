@@ -1,10 +1,12 @@
 """Where rows, events and messages go. Every rank logs; only rank 0 writes anything shared."""
 
 import logging
+import threading
 from typing import Any
 
 from trainer.run.directory import RunDir
 from trainer.run.files import Row
+from trainer.run.lease import Fence
 from trainer.settings.secrets import scrub
 from trainer.telemetry.console import PlainConsole, describe_evaluation
 from trainer.telemetry.trackers import Trackers
@@ -28,31 +30,41 @@ class Reporter:
     def advance(self, step: int) -> None:
         pass
 
-    def close(self) -> None:
+    def close(self, patient: bool) -> None:
         pass
 
 
 class LeadReporter(Reporter):
     def __init__(
-        self, run: RunDir, console: PlainConsole, trackers: Trackers, tracker_timeout: float
+        self,
+        run: RunDir,
+        fence: Fence,
+        console: PlainConsole,
+        trackers: Trackers,
+        tracker_timeout: float,
     ) -> None:
         super().__init__()
-        self.run, self.console = run, console
+        self.run, self.fence, self.console = run, fence, console
+        # The thread that saves has events too.
+        self._events = threading.Lock()
         self.trackers, self.tracker_timeout = trackers, tracker_timeout
 
     def row(self, row: Row) -> None:
         super().row(row)
+        self.fence.check_if_due()
         self.run.metrics.append(row)
         if "val_loss" in row:
             self.say(describe_evaluation(row))
-        else:
+        elif "samples_per_s" in row:
             self.console.training(row)
         for complaint in self.trackers.complaints():
             self.say(complaint)
 
     def event(self, event: str, **fields: Any) -> None:
         super().event(event, **fields)
-        self.run.event(event, **fields)
+        with self._events:
+            self.fence.check_if_due()
+            self.run.event(event, **fields)
 
     def say(self, line: str) -> None:
         super().say(line)
@@ -61,7 +73,9 @@ class LeadReporter(Reporter):
     def advance(self, step: int) -> None:
         self.console.advance(step)
 
-    def close(self) -> None:
+    def close(self, patient: bool) -> None:
         self.console.close()
+        if not patient:  # A restart must not wait. They end by themselves when this process does.
+            return
         for complaint in self.trackers.close(self.tracker_timeout):
             self.say(complaint)

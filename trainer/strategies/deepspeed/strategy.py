@@ -7,7 +7,7 @@ import torch
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from torch import Tensor, nn
 
-from trainer.checkpoint.format import Saved
+from trainer.checkpoint.saved import Saved
 from trainer.checkpoint.shards import Box
 from trainer.config import DeepSpeedConfig
 from trainer.data.loader import Batch
@@ -110,7 +110,7 @@ class DeepSpeed:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.objective.device))
 
-    def step(self, batch: Batch, lr: float) -> StepResult:
+    def step(self, batch: Batch, lr: float, logged: bool) -> StepResult:
         buffers, scale = self.buffers.snapshot(), self.setup.loss_scale
         count = global_count(batch, self.setup, self.slicing.ranks)
         # The engine averages over ranks and micro-batches, and we want the sum.
@@ -131,7 +131,8 @@ class DeepSpeed:
         norm = torch.as_tensor(norm, dtype=torch.float32, device=count.device)
         scale.update(~norm.isfinite())
         self.buffers.settle(buffers, norm)
-        return StepResult(self.objective.take_total() / (count * self.config.tp), norm)
+        loss = self.objective.take_total() / (count * self.config.tp)
+        return StepResult(self.setup.world.sum(loss) if logged else loss, norm)
 
     def evaluate(self, batch: Batch) -> Tensor:
         with self.objective.evaluating():
@@ -149,3 +150,6 @@ class DeepSpeed:
     def load(self, saved: Saved) -> None:
         self._state.restore(saved)
         zero.push_masters(self.zero)
+
+    def replica(self) -> None:
+        return None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from trainer.checkpoint.shards import Box
 from trainer.strategies.fsdp.mesh import Mesh
@@ -41,11 +42,11 @@ class Shards:
         self.shares = []
         for name, sharded in named.items():
             box, cut = Box.whole(sharded.shape), False
-            if "tp" in sharded.device_mesh.mesh_dim_names and sharded.placements[-1].is_shard():
+            if self._is_cut(sharded) and sharded.placements[-1].is_shard():
                 dim, cut = sharded.placements[-1].dim, True
                 box = box.chunk(dim, mesh.tp.get_local_rank(), mesh.tp.size())
             box = box.chunk(0, mesh.shard.get_local_rank(), mesh.shard.size())
-            local = nn.Parameter(sharded._local_tensor.detach(), sharded.requires_grad)
+            local = nn.Parameter(_local(sharded).detach(), sharded.requires_grad)
             copies = [mesh.replica, *[mesh.tp] * (not cut), *[mesh.pp] * (name in tied)]
             counted = not any(axis.get_local_rank() for axis in copies)
             self._shards[name] = _Shard(sharded, local, counted)
@@ -67,19 +68,19 @@ class Shards:
     @staticmethod
     def _is_cut(sharded: Any) -> bool:
         """Or at least known to DTensor, which then sums its gradient."""
-        return "tp" in sharded.device_mesh.mesh_dim_names
+        return isinstance(sharded, DTensor) and "tp" in (sharded.device_mesh.mesh_dim_names or ())
 
     def rebind(self) -> None:
         """FSDP may move a shard once, when it first runs, to pad or to pin it."""
         for shard in self._shards.values():
-            shard.local.data = shard.sharded._local_tensor
+            shard.local.data = _local(shard.sharded)
 
     def take_gradients(self) -> list[Tensor]:
         """Moves the finished gradients to the plain tensors."""
         gradients = []
         for shard in self._trainable:
             gradient, shard.sharded.grad = shard.sharded.grad, None
-            plain = torch.zeros_like(shard.local) if gradient is None else gradient._local_tensor
+            plain = torch.zeros_like(shard.local) if gradient is None else _local(gradient)
             shard.local.grad = plain
             gradients.append(plain)
         for parameters, group in self._sums:
@@ -96,3 +97,7 @@ class Shards:
         mine: Any = [shard.local.grad for shard in self._trainable if shard.counted]
         squares = squared_norm(mine, mine[0].device if mine else self.world.device)
         return self.world.sum(squares.to(self.world.device)).sqrt()
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

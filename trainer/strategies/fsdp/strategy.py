@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import loss_parallel
 
-from trainer.checkpoint.format import Saved
+from trainer.checkpoint.saved import Saved
 from trainer.config import FSDPConfig
 from trainer.data.loader import Batch
 from trainer.errors import InputError
@@ -91,6 +91,14 @@ class FSDP:
             options["mp_policy"] = MixedPrecisionPolicy(setup.dtype, reduce_dtype=torch.float32)
         if self.config.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        for objective in self.objectives:
+            objective.cast_inputs = cast
+            if compiled and not self.loss_parallel:
+                objective.compile_loss()
+        if self.config.pp == setup.world.size > 1 and not (cast or self.config.offload):
+            # Nothing is left to shard or cast, and FSDP would still copy each gradient about.
+            initial.allocate(nn.ModuleList(self.objectives), device)
+            return
         uses = parameter_uses(setup.model)
         for block in blocks:
             if all(uses[parameter] == 1 for parameter in block.parameters()):
@@ -98,9 +106,6 @@ class FSDP:
                 # A pipeline would gather the block again for each of its micro-batches.
                 fully_shard(block, reshard_after_forward=self.config.pp == 1, **options)
         for objective in self.objectives:
-            objective.cast_inputs = cast
-            if compiled and not self.loss_parallel:
-                objective.compile_loss()
             fully_shard(objective, **options)
             # Otherwise ranks whose samples reach different parameters would mix up their gradients.
             if hasattr(objective, "set_reduce_scatter_unused_params"):
@@ -108,7 +113,7 @@ class FSDP:
             if allocate:
                 _allocate(objective, torch.device("cpu") if self.config.offload else device, device)
 
-    def step(self, batch: Batch, lr: float) -> StepResult:
+    def step(self, batch: Batch, lr: float, logged: bool) -> StepResult:
         buffers = self.buffers.snapshot()
         count = global_count(batch, self.setup, self.slicing.ranks)
         # FSDP averages gradients, and we want their sum.
@@ -119,7 +124,8 @@ class FSDP:
         gradients = self.shards.take_gradients()
         norm = self.updater.apply(gradients, self.shards.gradient_norm(), lr)
         self.buffers.settle(buffers, norm)
-        return StepResult(self.objectives[-1].take_total() / (count * self.config.tp), norm)
+        loss = self.objectives[-1].take_total() / (count * self.config.tp)
+        return StepResult(self.setup.world.sum(loss) if logged else loss, norm)
 
     def evaluate(self, batch: Batch) -> Tensor:
         with contextlib.ExitStack() as stack:
@@ -151,6 +157,9 @@ class FSDP:
 
     def load(self, saved: Saved) -> None:
         self._state.restore(saved)
+
+    def replica(self) -> None:
+        return None
 
 
 def _allocate(module: nn.Module, weights_on: torch.device, buffers_on: torch.device) -> None:

@@ -1,0 +1,75 @@
+"""`pitstop verify` and `pitstop export`."""
+
+import json
+from pathlib import Path
+
+from trainer.errors import FatalError, InputError
+from trainer.settings.arguments import Parser
+
+
+def _parser(command: str, description: str, step: str) -> Parser:
+    parser = Parser(prog=f"pitstop {command}", description=description)
+    parser.add_argument(
+        "run_dir", metavar="RUN_DIR", help="or a checkpoint, or a folder or s3:// URL of them"
+    )
+    parser.add_argument("--step", type=int, help=f"which checkpoint (default: {step})")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def verify(argv: list[str]) -> int:
+    description = "Check checkpoints against their checksums. Exits 1 on damage. Writes nothing."
+    arguments = _parser("verify", description, "all").parse_args(argv)
+    from trainer.checkpoint.format import Damaged
+    from trainer.checkpoint.locate import locate
+
+    store, only = locate(arguments.run_dir, arguments.step)
+    found = []
+    for step in [only] if only is not None else store.steps() or [None]:
+        try:
+            problems = [str(damage) for damage in store.open(step).verify()]
+        except Damaged as damage:
+            problems = [str(damage)]
+        except OSError as error:
+            problems = [f"cannot read it: {error}"]
+        found.append({"step": step, "sound": not problems, "problems": problems})
+        if not arguments.json:
+            print(f"step {step}: {'; '.join(problems) or 'sound'}", flush=True)
+    sound = all(one["sound"] for one in found)
+    if arguments.json:
+        print(json.dumps({"sound": sound, "checkpoints": found}))
+    return 0 if sound else 1
+
+
+def export(argv: list[str]) -> int:
+    parser = _parser("export", "Write a checkpoint's weights as safetensors.", "the newest")
+    parser.add_argument(
+        "--output", "-o", type=Path, help="a file or a folder (default: RUN_DIR/model.safetensors)"
+    )
+    parser.add_argument(
+        "--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="(default: fp32)"
+    )
+    arguments = parser.parse_args(argv)
+    from trainer.checkpoint import export as safetensors
+    from trainer.checkpoint.locate import locate
+    from trainer.hardware import DTYPES
+    from trainer.run.directory import RunDir, require_writable
+
+    store, step = locate(arguments.run_dir, arguments.step)
+    checkpoint, run = store.open(step), RunDir(arguments.run_dir)
+    output = (arguments.output or (run.path if run.exists() else Path())).expanduser()
+    if output.suffix != ".safetensors":
+        output /= "model.safetensors"
+    require_writable("--output", output.parent)
+    if output.is_dir():
+        raise InputError(f"--output={output} is a folder; name a file, or another folder")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        tensors = safetensors.export(checkpoint, output, DTYPES[arguments.dtype])
+    except OSError as error:
+        raise FatalError(f"cannot export to {output}: {error.strerror or error}") from None
+    step = checkpoint.progress.step
+    line = f"wrote {tensors} tensors of step {step} to {output}"
+    as_json = json.dumps({"path": str(output), "step": step, "tensors": tensors})
+    print(as_json if arguments.json else line)
+    return 0

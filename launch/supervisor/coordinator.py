@@ -1,0 +1,225 @@
+"""Decides which nodes train, and what a failure means. The lease's holder runs it.
+
+torch's own rendezvous compares the nodes' clocks, and cannot keep to the counts that fit a layout.
+"""
+
+import contextlib
+import hashlib
+import json
+import secrets
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from launch.supervisor import failures
+from launch.supervisor.failures import Failure
+from launch.supervisor.messages import Plan, Report
+from launch.supervisor.restarts import Restarts
+from launch.supervisor.watchdog import find_hang
+from trainer.config import LaunchConfig
+from trainer.run.directory import RunDir
+from trainer.run.lease import Fence
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What all nodes of a run have in common."""
+
+    launch: LaunchConfig
+    # The numbers of nodes that fit the layout.
+    counts: list[int]
+    ranks_per_node: int
+    config: dict[str, Any]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()
+
+    def usable(self, nodes: int) -> int:
+        return max((count for count in self.counts if count <= nodes), default=0)
+
+
+class Coordinator:
+    """It writes to the run directory only between rounds, when no rank does."""
+
+    def __init__(
+        self, terms: Terms, run: RunDir, fence: Fence, clock: Callable[[], float], last: Plan
+    ) -> None:
+        """`last` is the plan that this node had from the coordinator before."""
+        self.terms, self.run, self.fence, self.clock = terms, run, fence, clock
+        self.restarts, self._digest = Restarts(**run.restarts()), terms.digest
+        self.plan = Plan(members=last.members, holder=asdict(fence.holder))
+        self.reports: dict[str, Report] = {}
+        self._heard: dict[str, float] = {}
+        self._expected = set(last.nodes[1:])
+        self._arrival = self._began = self._not_before = clock()
+        # Of the round that is ending.
+        self._failures: list[Failure] = []
+
+    def lose_predecessor(self, host: str) -> None:
+        self._failures.append(Failure(None, "node_lost", "node lost", host=host, node=host))
+
+    def hear(self, report: Report) -> Plan:
+        if report.config != self._digest:
+            return Plan("refuse", holder=self.plan.holder, config=self.terms.config)
+        if report.node not in self.reports:
+            self._arrival = self.clock()
+        self.reports[report.node], self._heard[report.node] = report, self.clock()
+        if report.state == "gone":
+            self._drop(report.node, "its supervisor has left")
+        if self.plan.round:
+            self._follow_round()
+        if not self.plan.round and self.plan.action != "exit":
+            self._form_round()
+        return replace(self.plan, nodes=list(self.reports))
+
+    def tick(self) -> None:
+        """What depends on time alone."""
+        now, timeout = self.clock(), self.terms.launch.node_timeout
+        for node in list(self.reports)[1:]:
+            if now - self._heard[node] > timeout:
+                self._drop(node, f"silent for {timeout:g} s")
+        if self.plan.action in ("run", "pause"):
+            members = self._members()
+            started = all(report.round == self.plan.round for report in members)
+            if started and (hang := find_hang([r for m in members for r in m.readings])):
+                owner = members[(hang.rank or 0) // self.terms.ranks_per_node]
+                self._failures.append(replace(hang, host=owner.host, node=owner.name))
+                self.plan = replace(self.plan, action="halt", hung=True)
+        elif self.plan.action == "wait" and self.run.stop_requested(self.fence.holder.token):
+            self.plan = replace(self.plan, action="exit", message="")
+
+    def _members(self) -> list[Report]:
+        return [self.reports[node] for node in self.plan.members if node in self.reports]
+
+    def _drop(self, node: str, why: str) -> None:
+        report = self.reports.pop(node)
+        del self._heard[node]
+        self._expected.discard(node)
+        if self.plan.seats(node) and not (
+            report.round == self.plan.round and report.state == "done"
+        ):
+            reason = f"node lost: {why}"
+            self._failures.append(Failure(None, "node_lost", reason, 0, report.host, report.name))
+            self.plan = replace(self.plan, action="halt")
+
+    def _follow_round(self) -> None:
+        members = self._members()
+        present = [report for report in members if report.round == self.plan.round]
+        if any(report.failures for report in present):
+            self.plan = replace(self.plan, action="halt")
+        if len(present) < len(members) or any(report.state == "running" for report in present):
+            settled = self.clock() - self._arrival > self.terms.launch.node_timeout / 10
+            if self.plan.action == "run" and settled and self._could_grow():
+                self.plan = replace(self.plan, action="pause")
+            return
+        self.restarts.seconds += self.clock() - self._began
+        for report in present:
+            where = {"host": report.host, "node": report.name}
+            self._failures += [Failure(**fields | where) for fields in report.failures]
+        done = all(report.state == "done" for report in present) and not self._failures
+        self._expected = set(self.reports)
+        self.plan = replace(self.plan, action="exit" if done else "wait", round="", hung=False)
+        if done and self.restarts.recent:
+            self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
+
+    def _candidates(self) -> list[Report]:
+        """Unreliable nodes count only if there would be too few without them."""
+        willing = [report for report in self.reports.values() if not report.leaving]
+        unreliable = self.restarts.unreliable(self.terms.launch)
+        sound = [report for report in willing if report.name not in unreliable]
+        return sound if self.terms.usable(len(sound)) else willing
+
+    def _could_grow(self) -> bool:
+        present = len(self.plan.members)
+        return (
+            present < self.terms.counts[-1] and self.terms.usable(len(self._candidates())) > present
+        )
+
+    def _form_round(self) -> None:
+        if any(report.state == "running" for report in self.reports.values()):
+            return  # With ranks of the coordinator before.
+        if self._failures:
+            self._judge()
+        if self.plan.action == "exit" or self.clock() < self._not_before:
+            return
+        candidates = [report.node for report in self._candidates()]
+        count = self.terms.usable(len(candidates))
+        all_here = bool(self._expected) and self._expected <= self.reports.keys()
+        settled = all_here or self.clock() - self._arrival > self.terms.launch.node_timeout
+        if not count or (count < self.terms.counts[-1] and not settled):
+            message = f"{len(candidates)} of the {self.terms.counts[0]} nodes needed are here"
+            message = message if not count else ""
+            self.plan = replace(self.plan, message=message)
+            return
+        # Survivors keep their ranks where they can, and with them their snapshots.
+        fresh = iter([node for node in candidates if node not in self.plan.members])
+        seats = [node if node in candidates else next(fresh, "") for node in self.plan.members]
+        members = [*filter(None, seats), *fresh][:count]
+        if not self.terms.launch.alone:
+            self._announce(members, candidates)
+        first, restarts = self.reports[members[0]], self.restarts
+        self._began = self.clock()
+        self.plan = replace(
+            self.plan,
+            action="run",
+            round=secrets.token_hex(8),
+            members=members,
+            address=first.address,
+            port=first.port,
+            failures=len(restarts.recent),
+            seconds=restarts.seconds - restarts.since,
+            # A hang that comes back may be a step that is just slow.
+            patience=2.0**restarts.hangs,
+            message="",
+        )
+
+    def _announce(self, members: list[str], candidates: list[str]) -> None:
+        hosts = [self.reports[node].host for node in members]
+        shut_out = [
+            r.host for r in self.reports.values() if r.node not in candidates and not r.leaving
+        ]
+        spares = len(candidates) - len(members)
+        self._write(lambda: self.run.event("nodes", hosts=hosts, spares=spares, shut_out=shut_out))
+        reserve = f", with {spares} spare" if spares else ""
+        without = f"; {', '.join(shut_out)} shut out for failing too often" if shut_out else ""
+        self._say(f"training on {len(members)} of the nodes{reserve}{without}")
+
+    def _judge(self) -> None:
+        failure, self._failures = failures.first(self._failures), []
+        if failure.rank is None:
+            failure.step = max((report.step for report in self.reports.values()), default=0)
+        if failure.exit_code != 2:
+            fields = {
+                key: getattr(failure, key) for key in ("rank", "host", "cause", "reason", "step")
+            }
+            self._write(lambda: self.run.event("failure", **fields))
+        if failure.exit_code:
+            self._exit(failure.exit_code, failure.reason)
+            return
+        others = [report for report in self._candidates() if report.name != failure.node]
+        limit = self.terms.launch.max_restarts
+        verdict = self.restarts.judge(failure, limit, bool(self.terms.usable(len(others))))
+        self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
+        if verdict:
+            self._exit(1, f"{failure}; {verdict}", failure.traceback)
+            return
+        self._say(f"{failure}; restart {self.restarts.used} of {limit}")
+        if failure.cause == "save" or (failure.traceback and not failure.error):
+            # Storage or the network may need a moment.
+            self._not_before = self.clock() + min(60, 2 ** (self.restarts.used - 1) - 1)
+
+    def _exit(self, code: int, message: str, traceback: str = "") -> None:
+        self.plan = replace(
+            self.plan, action="exit", exit_code=code, message=message, traceback=traceback
+        )
+
+    def _say(self, line: str) -> None:
+        self.plan = replace(self.plan, news=[*self.plan.news[-3:], [secrets.token_hex(4), line]])
+
+    def _write(self, write: Callable[[], None]) -> None:
+        """A full disk must not hide the failure that it caused."""
+        with contextlib.suppress(OSError):
+            self.fence.check()
+            if self.run.exists():
+                write()

@@ -1,0 +1,125 @@
+"""A forked rank's side of the supervisor: it reports, takes orders, and ends at once when told."""
+
+import contextlib
+import faulthandler
+import multiprocessing.forkserver
+import multiprocessing.reduction
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from launch.supervisor import failures
+from trainer.config import Config
+from trainer.recovery import pulse, signals
+from trainer.recovery.supervision import Supervision
+from trainer.world import leave
+
+STACKS_SIGNAL = signal.SIGUSR2
+
+
+class Inherited(int):
+    """A file descriptor that arrives open in the rank."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (multiprocessing.reduction.DupFd(int(self)),)
+
+
+def _arrive(duplicate: Any) -> int:
+    descriptor = duplicate.detach()
+    os.set_inheritable(descriptor, False)
+    return descriptor
+
+
+@dataclass
+class Job:
+    function: Callable[..., Any]
+    arguments: tuple
+    # The fields of a `Supervision`, which then is the function's last argument.
+    supervision: dict[str, Any] | None = None
+    hang_timeout: float | None = None
+    patience: float = 1.0
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def main(job: Job, pipes: list[Connection], stacks: list[int]) -> NoReturn:
+    _end_with_supervisor()
+    rank, local = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
+    os.environ.pop("PYTHONSAFEPATH", None)  # It was meant for the fork server alone.
+    for key, value in job.environment.items():
+        os.environ.setdefault(key, value)
+    faulthandler.register(STACKS_SIGNAL, stacks[local])
+    fields: dict[str, Any] = job.supervision or {"fence": None}
+    supervision = Supervision(pulse=pulse.Pulse(job.hang_timeout, job.patience), **fields)
+    line = _Line(pipes[local], supervision)
+    with supervision.stop.raised_by_signals(impatient=False):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
+        threading.Thread(target=line.serve, daemon=True).start()
+        try:
+            value = job.function(*job.arguments, *[supervision] * bool(job.supervision))
+        except BaseException as error:
+            line.send("failed", failures.from_exception(rank, supervision.pulse.step, error))
+            line.halt()
+        line.send("done", value)
+        leave()
+        _exit()
+
+
+def _end_with_supervisor() -> None:
+    """The fork server ends with the supervisor, unless a rank holds this pipe of its open."""
+    signals.die_with_parent()
+    server: Any = multiprocessing.forkserver._forkserver  # type: ignore[attr-defined]
+    os.close(server._forkserver_alive_fd)
+    server._forkserver_alive_fd = None
+
+
+class _Line:
+    def __init__(self, pipe: Connection, supervision: Supervision) -> None:
+        self.pipe, self.supervision = pipe, supervision
+        self._sending, self._halting = threading.Lock(), threading.Lock()
+
+    def send(self, kind: str, value: Any = None) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self.pipe.send((kind, value))
+
+    def serve(self) -> None:
+        while True:
+            try:
+                order, argument = self.pipe.recv() if self.pipe.poll(pulse.TICK) else ("", None)
+            except (EOFError, OSError):
+                _exit()
+            self.send("reading", vars(self.supervision.pulse.read()))
+            if order == "stop":
+                self.supervision.stop.raised = True
+            elif order == "halt":
+                self.halt(argument)
+
+    def halt(self, flight_record: Path | None = None) -> NoReturn:
+        self._halting.acquire()
+        self.send("halting", self.supervision.pulse.step)
+        try:
+            self.supervision.rescue()
+            if flight_record:
+                pulse.dump_flight_record(flight_record)
+        finally:
+            _exit()
+
+
+def _exit() -> NoReturn:
+    """Without the interpreter's shutdown, which takes a second and may wait for a dead peer."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    os._exit(0)
+
+
+def train(config: Config, supervision: Supervision) -> bool:
+    """False if a signal has ended it."""
+    from trainer import worker
+
+    return worker.run(config, None, supervision) is not None

@@ -1,0 +1,10 @@
+"""The fork server's last import: it does once what each fork would otherwise do again."""
+
+import gc
+
+from trainer.run import environment
+
+environment.versions()
+# A full collection in a fork would copy every page that holds one of torch's objects.
+gc.collect()
+gc.freeze()

@@ -1,0 +1,130 @@
+"""Many agents meeting, with no ranks under them."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import time
+from multiprocessing import get_context
+
+import pytest
+from helpers import until
+
+from launch.supervisor import address, fit
+from launch.supervisor.coordinator import Terms
+from launch.supervisor.failures import Failure
+from launch.supervisor.link import Link
+from launch.supervisor.messages import Report
+from launch.supervisor.restarts import Restarts
+from launch.supervisor.watchdog import find_hang
+from trainer.config import LaunchConfig
+from trainer.errors import InputError
+from trainer.recovery.pulse import Pulse, Reading
+from trainer.run.directory import RunDir
+from trainer.run.lease import current_holder
+from trainer.settings.compose import compose
+
+
+def agent(folder, name):
+    """A supervisor's side of the rendezvous. It writes down each round that it is seated in."""
+    terms = Terms(LaunchConfig(nodes=64, min_nodes=62, node_timeout=3), [62, 63, 64], 1, {})
+    link = Link(terms, RunDir(folder / "run"), Report(name, name, name, "127.0.0.1", terms.digest))
+    while True:
+        plan = link.plan(1)
+        if plan.seats(name) and plan.round != link.report.round:
+            link.update(round=plan.round, state="running")
+            (folder / f"{name}.new").write_text(json.dumps(vars(plan)))
+            (folder / f"{name}.new").rename(folder / name)
+        elif plan.action != "run" and link.report.state == "running":
+            link.update(state="interrupted")
+
+
+@pytest.mark.slow
+def test_64_agents_meet_and_meet_again_with_state_that_does_not_grow(tmp_path):
+    processes = {
+        f"n{n:02}": get_context("forkserver").Process(target=agent, args=(tmp_path, f"n{n:02}"))
+        for n in range(64)
+    }
+
+    def agreed():
+        with contextlib.suppress(FileNotFoundError):
+            plans = [json.loads((tmp_path / name).read_text()) for name in processes]
+            one_round = len({plan["round"] for plan in plans}) == 1
+            return one_round and sorted(plans[0]["members"]) == list(processes) and plans[0]
+
+    def state():
+        files = sum(file.stat().st_size for file in (tmp_path / "run").iterdir())
+        return files, len(os.listdir(f"/proc/{current_holder(tmp_path / 'run').pid}/fd"))  # noqa: PTH208
+
+    everyone = list(processes.values())
+    try:
+        for process in everyone:
+            process.start()
+        first = until(agreed)
+        before = state()
+        time.sleep(5)
+        assert state() == before
+        # Frozen, so that not even a closed connection tells.
+        os.kill(processes.pop(first["nodes"][-1]).pid, signal.SIGSTOP)
+        until(agreed)
+        os.kill(processes.pop(first["nodes"][0]).pid, signal.SIGSTOP)  # The coordinator.
+        last = until(agreed)
+        assert len(json.dumps(last)) < len(json.dumps(first)) + 600
+        assert [file.name for file in (tmp_path / "run").iterdir()] == ["lease.2"]
+    finally:
+        for process in everyone:
+            process.kill()
+
+
+def test_only_node_counts_that_fit_the_layout_are_used(text):
+    layout = ("strategy=fsdp", "strategy.pp=2", "train.device=cpu", "run.dir=x")
+    terms = fit.terms(compose([*text, *layout, "launch.nodes=6", "launch.min_nodes=1"]))
+    assert [terms.usable(nodes) for nodes in range(1, 9)] == [0, 2, 2, 4, 4, 6, 6, 6]
+    with pytest.raises(InputError, match="multiple of 2"):
+        fit.terms(compose([*text, *layout, "launch.nodes=3", "launch.min_nodes=2"]))
+
+
+def test_an_error_that_repeats_on_one_node_is_tried_without_it_once():
+    restarts = Restarts()
+    verdicts = [
+        restarts.judge(Failure(0, "crash", "", 7, node=node, error="RuntimeError"), 9, True)
+        for node in "aab"
+    ]
+    assert [bool(verdict) for verdict in verdicts] == [False, False, True]
+    assert restarts.unreliable(LaunchConfig()) == {"a"}
+
+
+def test_on_gpus_the_rank_behind_in_its_collectives_is_the_culprit():
+    def reading(rank, **counts):
+        fields = vars(Reading(idle=99, allowed=60, place=str(rank), collectives=counts))
+        return fields | {"rank": rank, "silent": False, "frozen": False}
+
+    # Rank 2 waits for 3 in their tensor group, and rank 0 for 2 in their data group.
+    ranks = [
+        reading(0, t0=8, d0=5),
+        reading(1, t0=8, d1=5),
+        reading(2, t1=8, d0=4),
+        reading(3, t1=7, d1=4),
+    ]
+    assert find_hang(ranks).rank == 3
+    ranks[1]["idle"] = 1
+    assert find_hang(ranks) is None
+
+
+def test_the_timeout_is_learnt_from_steps_and_not_from_compilation():
+    pulse, now = Pulse(), [0]
+    pulse._clock = lambda: now[0]
+    allowed = []
+    for seconds in (500, 100, 1, 20, 1):
+        pulse.beat("step")
+        allowed.append(pulse.read().allowed)
+        now[0] += seconds
+    assert allowed == [1800, 1800, 60, 60, pytest.approx(200, abs=3)]
+
+
+def test_an_address_must_be_this_nodes_own():
+    assert address.advertised("localhost") == "127.0.0.1"
+    socket.create_server((address.advertised("127.0.0.2"), 0)).close()
+    with pytest.raises(InputError, match="is not this node's"):
+        address.advertised("203.0.113.7")

@@ -1,0 +1,126 @@
+"""Checkpoints in S3, through fsspec. A store has no rename, so the manifest's arrival commits."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from trainer.checkpoint.format import CHUNK, MANIFEST
+from trainer.errors import InputError
+from trainer.run.lease import Fence
+
+# While this stands beside a folder, one without a manifest is unfinished and not damaged.
+_MARK = ".writing_"
+
+
+class S3:
+    def __init__(self, url: str) -> None:
+        try:
+            import s3fs
+        except ImportError:
+            raise InputError(f"checkpoint.dir={url} needs s3fs: pip install s3fs") from None
+        self.url = url.rstrip("/")
+        self._root = self.url.removeprefix("s3://")
+        self._fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+        self._bucket, _, self._prefix = f"{self._root}/".partition("/")
+        try:
+            with _as_os_errors():
+                self._call("list_objects_v2", Prefix=self._prefix, MaxKeys=1)
+        except (PermissionError, FileNotFoundError) as error:
+            raise InputError(f"cannot use checkpoint.dir={url}: {error}") from None
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        return self._fs.call_s3(method, Bucket=self._bucket, **arguments)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}".rstrip("/")
+
+    def _all(self, folder: str = "") -> set[str]:
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            return {path.rpartition("/")[2] for path in self._fs.ls(self._path(folder))}
+        return set()
+
+    def names(self, folder: str = "") -> list[str]:
+        names = self._all(folder)
+        marked = {name for name in names if _MARK + name in names}
+        return sorted(names - {name for name in marked if MANIFEST not in self._all(name)})
+
+    def open(self, name: str) -> BinaryIO:
+        with _as_os_errors():
+            return self._fs.open(self._path(name), "rb", block_size=2 * CHUNK)
+
+    def take_over(self, fence: Fence) -> None:
+        self._fence = fence
+        with _as_os_errors():
+            while uploads := self._uploads():
+                fence.check()
+                for upload in uploads:
+                    self._call("abort_multipart_upload", Key=upload[0], UploadId=upload[1])
+        for name in self._all():
+            if name.startswith(_MARK):
+                self.abandon(name.removeprefix(_MARK))
+
+    def _uploads(self) -> set[tuple[str, str]]:
+        found = self._call("list_multipart_uploads", Prefix=f"{self._prefix}step_")
+        return {(upload["Key"], upload["UploadId"]) for upload in found.get("Uploads", [])}
+
+    def leave(self) -> None:
+        pass
+
+    def begin(self, folder: str) -> str:
+        self._fence.check()
+        with _as_os_errors():
+            self._fs.pipe_file(self._path(_MARK + folder), b"")
+        return folder
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        # Exclusive, so that a thawed writer cannot replace a file of its successor's.
+        with _as_os_errors(), self._fs.open(self._path(name), "xb") as file:
+            yield file
+
+    def commit(self, folder: str, manifest: bytes) -> None:
+        """In parts, though it is small: a successor aborts open uploads, and that fences us."""
+        key = f"{self._prefix}{folder}/{MANIFEST}"
+        with _as_os_errors():
+            upload = {"Key": key}
+            upload["UploadId"] = self._call("create_multipart_upload", **upload)["UploadId"]
+            tag = self._call("upload_part", PartNumber=1, Body=manifest, **upload)["ETag"]
+            self._fence.check()
+            parts = {"Parts": [{"PartNumber": 1, "ETag": tag}]}
+            self._call("complete_multipart_upload", MultipartUpload=parts, **upload)
+        self._delete(_MARK + folder)
+
+    def abandon(self, folder: str) -> None:
+        if MANIFEST not in self._all(folder):
+            self._delete(folder)
+            with _as_os_errors():  # Some servers have real folders, and an empty one looks damaged.
+                self._call("delete_object", Key=f"{self._prefix}{folder}/")
+        self._delete(_MARK + folder)
+
+    def remove(self, folder: str) -> None:
+        self.begin(folder)
+        self._delete(f"{folder}/{MANIFEST}")
+        self.abandon(folder)
+
+    def rename(self, folder: str, new: str) -> None:
+        with _as_os_errors():
+            for name in self._all(folder):
+                self._fs.cp_file(self._path(f"{folder}/{name}"), self._path(f"{new}/{name}"))
+        self.remove(folder)
+
+    def _delete(self, name: str) -> None:
+        self._fence.check()
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            self._fs.rm(self._path(name), recursive=True)
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+    try:
+        yield
+    except NoCredentialsError as error:
+        raise PermissionError(str(error)) from error
+    except (BotoCoreError, ClientError) as error:
+        raise OSError(str(error)) from error

@@ -1,0 +1,122 @@
+"""A stored state as strategies see it, whichever layout wrote it and wherever it lies."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainer.checkpoint.format import GROUPS, MODEL, OPTIMIZER, Progress, model_state
+from trainer.checkpoint.shards import Corner, as_pieces
+from trainer.errors import InputError
+
+
+class Piece(NamedTuple):
+    """A stored box of the tensor `key`, which has `shape`. Only its source reads `where`."""
+
+    key: str
+    dtype: str
+    shape: list[int]
+    corner: list[int]
+    size: list[int]
+    where: Any = None
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype = vars(torch).get(self.dtype)
+        if not isinstance(dtype, torch.dtype):
+            raise InputError(f"{self.key} has the type {self.dtype}, which this torch lacks")
+        return dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.size) * self.torch_dtype.itemsize
+
+
+class Overlap(NamedTuple):
+    """The part `box` of `piece` belongs in `target`."""
+
+    piece: Piece
+    box: tuple[slice, ...]
+    target: Tensor
+
+
+class Saved:
+    name: str
+
+    def __init__(self, progress: Progress, values: dict[str, Any], pieces: Iterable[Piece]) -> None:
+        self.progress, self.values = progress, values
+        self.pieces: dict[str, list[Piece]] = defaultdict(list)
+        for piece in pieces:
+            self.pieces[piece.key].append(piece)
+        self.tensors = {
+            key: (torch.Size(first.shape), first.torch_dtype)
+            for key, (first, *_) in self.pieces.items()
+        }
+        self._optimizer_keys = defaultdict(list)
+        for key in (*self.tensors, *self.values):
+            if key.startswith((OPTIMIZER, GROUPS)):
+                owner, _, leaf = key.rpartition(".")
+                self._optimizer_keys[owner].append(leaf)
+
+    def optimizer_keys(self, owner: str, prefix: str = OPTIMIZER) -> list[str]:
+        return self._optimizer_keys[prefix + owner]
+
+    def weights_only(self) -> "Saved":
+        view = copy.copy(self)
+        view._optimizer_keys = defaultdict(list)
+        return view
+
+    def check_fits(self, model: nn.Module) -> None:
+        """The config cannot tell that the user has edited their model's code."""
+        stored: dict[str, Any] = dict.fromkeys(self.values, "a value")
+        stored |= {key: list(shape) for key, (shape, _) in self.tensors.items()}
+        live = {
+            key: list(value.shape) if isinstance(value, Tensor) else "a value"
+            for key, value in model_state(model).items()
+        }
+        for key in sorted(live.keys() | {key for key in stored if key.startswith(MODEL)}):
+            if live.get(key) != stored.get(key):
+                raise InputError(
+                    f"the model does not fit {self.name}: {key.removeprefix(MODEL)} is "
+                    f"{live.get(key, 'absent')} here and {stored.get(key, 'absent')} there"
+                )
+
+    def read(self, into: dict[str, Any]) -> None:
+        """Fills the tensors among the values of `into`, in place. All ranks call it together."""
+        raise NotImplementedError
+
+    def overlaps(self, into: dict[str, Any]) -> list[Overlap]:
+        found = []
+        for key, pieces in as_pieces(into).items():
+            for corner, view in pieces.views.items():
+                parts = [o for p in self.pieces.get(key, ()) if (o := _overlap(p, corner, view))]
+                if sum(part.target.numel() for part in parts) != view.numel():
+                    raise InputError(f"the model does not fit {self.name}: it lacks part of {key}")
+                found += parts
+        return found
+
+
+def _overlap(piece: Piece, corner: Corner, view: Tensor) -> Overlap | None:
+    if tuple(piece.corner) == corner and tuple(piece.size) == view.shape:
+        return Overlap(piece, tuple(slice(0, size) for size in piece.size), view)
+    box, place = [], []
+    for theirs, size, mine, length in zip(
+        piece.corner, piece.size, corner, view.shape, strict=True
+    ):
+        start, stop = max(theirs, mine), min(theirs + size, mine + length)
+        if start >= stop:
+            return None
+        box.append(slice(start - theirs, stop - theirs))
+        place.append(slice(start - mine, stop - mine))
+    return Overlap(piece, tuple(box), view[tuple(place)])
+
+
+def tensor_at(memory: Any, offset: int, size: list[int], dtype: torch.dtype) -> Tensor:
+    """A tensor on `memory` whose storage is just its own bytes."""
+    if not (count := math.prod(size)):
+        return torch.empty(size, dtype=dtype)
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(size)

@@ -1,0 +1,146 @@
+"""Saves in the background. Training waits only while its share is copied."""
+
+import contextlib
+import copy
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from trainer.checkpoint import writing
+from trainer.checkpoint.format import DCP_METADATA, INDEX, Manifest, checksum
+from trainer.checkpoint.saved import Piece
+from trainer.checkpoint.shards import Pieces
+from trainer.checkpoint.staging import Buffer, Divider, Share
+from trainer.checkpoint.store import CheckpointStore, folder_name
+from trainer.config import CheckpointConfig
+from trainer.errors import Diverged, FatalError, SaveError
+from trainer.world import World
+
+
+class Saver:
+    """All ranks call each method together. At most one save is in flight."""
+
+    def __init__(
+        self,
+        store: CheckpointStore,
+        config: CheckpointConfig,
+        world: World,
+        on_end: Callable[[int, Exception | None], None] = lambda step, error: None,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_end` is called from the background as soon as a save is committed or has failed."""
+        self.store, self.config, self.world = store, config, world
+        self.on_end, self.on_progress = on_end, on_progress
+        self._divider = Divider(world)
+        self._buffer: Buffer | None = None
+        self._background: World | None = None
+        self._thread: threading.Thread | None = None
+        self.error: Exception | None = None
+        # Of the last save: what it took from training, and how long it ran.
+        self.cost = self.duration = 0.0
+
+    def save(self, state: dict[str, Any], manifest: Manifest) -> None:
+        self.wait()
+        # A thread cannot share a group with the training that goes on beside it.
+        self._background = self._background or self.world.with_own_group()
+        start, share = time.monotonic(), Share(state)
+        portion = self._divider.portion(share)
+        if not self._buffer or self._buffer.portion is not portion:
+            self._buffer = None  # Or there would be two copies for a moment.
+            self._buffer = Buffer(portion, pin=self.world.device.type == "cuda")
+            start = time.monotonic()
+        self._buffer.fill(share)
+        progress, values = copy.deepcopy((manifest.progress, share.values))
+        # Buffers, such as masks, may be infinite on purpose.
+        strict = {key for key, value in state.items() if isinstance(value, Pieces)}
+        arguments = (replace(manifest, progress=progress, values=values), strict, start)
+        self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Raises the error of the last save, if it failed."""
+        if self._thread:
+            self._thread.join()
+        error, self._thread, self.error = self.error, None, None
+        if error:
+            raise error
+
+    def _run(self, manifest: Manifest, strict: set[str], start: float) -> None:
+        stall, step = time.monotonic() - start, manifest.progress.step
+        try:
+            self._write(manifest, strict)
+        except Exception as error:
+            self.error = error
+        self.cost, self.duration = stall + time.thread_time(), time.monotonic() - start
+        try:
+            self.on_end(step, self.error)
+            if not self.error and self.world.rank == 0:
+                self.store.prune(self.config, step)
+        except (OSError, FatalError) as error:
+            self.error = self.error or error
+
+    def _write(self, manifest: Manifest, strict: set[str]) -> None:
+        world, storage = self._background, self.store.storage
+        assert world
+        step = manifest.progress.step
+        folder, lead = folder_name(step), world.rank == 0
+
+        def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+            """An error comes back as a value, so that this rank can tell the others."""
+            try:
+                return function(*arguments)
+            except OSError as error:
+                reason = error.strerror or str(error)
+                return SaveError(f"cannot save step {step} in {storage.url}: {reason}")
+            except FatalError as error:
+                return error
+
+        outcome = world.broadcast(attempt(self.store.begin, step) if lead else None)
+        if not isinstance(outcome, Exception):
+            place = outcome
+            parts = world.collect((attempt(self._write_mine, place, step, strict), manifest.values))
+            outcome = next((part for part, _ in parts if isinstance(part, Exception)), None)
+            if lead:
+                outcome = outcome or attempt(self._commit, place, manifest, parts)
+                if outcome:  # It may have filled the disk.
+                    with contextlib.suppress(OSError, FatalError):
+                        storage.abandon(folder)
+            outcome = world.broadcast(outcome)
+        if outcome:
+            raise outcome
+
+    def _write_mine(self, place: str, step: int, strict: set[str]) -> list[Piece]:
+        assert self._buffer
+        pieces, tensors = self._buffer.portion.pieces, self._buffer.tensors
+        for piece, tensor in zip(pieces, tensors, strict=True):
+            # A finite gradient can still overflow in the optimizer.
+            if _is_broken(tensor, piece.key in strict):
+                raise Diverged(f"{piece.key} is not finite after step {step}", step, step)
+        if not pieces:
+            return []
+        name = f"rank{self.world.rank}_{secrets.token_hex(4)}.distcp"
+        with self.store.storage.create(f"{place}/{name}") as file:
+            return writing.write_pieces(file, name, pieces, tensors, self.on_progress)
+
+    def _commit(self, place: str, manifest: Manifest, parts: list[tuple[list[Piece], Any]]) -> None:
+        pieces = [piece for written, _ in parts for piece in written]
+        manifest.values = {key: value for _, values in parts[::-1] for key, value in values.items()}
+        for name, encode in ((INDEX, writing.index), (DCP_METADATA, writing.dcp_metadata)):
+            with self.store.storage.create(f"{place}/{name}") as file:
+                file.write(content := encode(pieces))
+            manifest.checksums = manifest.checksums | {name: checksum(content)}
+        self.store.storage.commit(folder_name(manifest.progress.step), manifest.encode())
+
+
+def _is_broken(tensor: Tensor, strict: bool) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.element_size() < 2:
+        return False
+    # NumPy, because torch would start a second team of threads beside training's.
+    values = tensor.numpy() if tensor.element_size() > 2 else tensor.float().numpy()
+    low, high = float(values.min()), float(values.max())
+    return low != low or (strict and max(-low, high) == float("inf"))

@@ -1,0 +1,117 @@
+"""Copies a rank's share of the state into host memory that is used again and again."""
+
+import mmap
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.saved import Piece, tensor_at
+from trainer.checkpoint.shards import as_pieces
+from trainer.world import World
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Portion:
+    """The pieces that this rank stores. Each one's `where` is its offset in a buffer."""
+
+    pieces: list[Piece]
+    # Their places among all the pieces that this rank holds.
+    places: list[int]
+    nbytes: int
+    # How many different pieces all ranks hold.
+    total: int
+
+
+class Share:
+    """A state, flattened: its tensors' pieces, and the plain values."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        tensors = as_pieces(state)
+        self.values = {key: value for key, value in state.items() if key not in tensors}
+        self.views = [view for pieces in tensors.values() for view in pieces.views.values()]
+        self.signature = [
+            (key, view.dtype, pieces.shape, corner, view.shape)
+            for key, pieces in tensors.items()
+            for corner, view in pieces.views.items()
+        ]
+
+    def pieces(self) -> list[Piece]:
+        return [
+            Piece(key, str(dtype).removeprefix("torch."), *map(list, sizes))
+            for key, dtype, *sizes in self.signature
+        ]
+
+    def portion(self, places: list[int], total: int) -> Portion:
+        every, pieces, offset = self.pieces(), [], ALIGNMENT
+        for place in places:
+            pieces.append(every[place]._replace(where=offset))
+            offset += -(-every[place].nbytes // ALIGNMENT) * ALIGNMENT
+        return Portion(pieces, places, offset, total)
+
+
+class Divider:
+    """Of the ranks of one `circle` that hold the same piece, picks one to store it."""
+
+    def __init__(self, world: World, circle: Hashable = None) -> None:
+        self.world, self.circle = world, circle
+        self._signature: Any = None
+
+    def portion(self, share: Share) -> Portion:
+        """The same object for as long as no rank's pieces change. All ranks call it together."""
+        if self.world.any(share.signature != self._signature):
+            mine = [((p.key, *p.corner), p.nbytes) for p in share.pieces()]
+            held = self.world.collect((self.circle, mine))
+            self._portion = share.portion(*self.world.scatter(held and _deal(held)))
+            self._signature = share.signature
+        return self._portion
+
+
+def _deal(held: list[tuple[Hashable, list[tuple[Any, int]]]]) -> list[tuple[list[int], int]]:
+    """Largest first, each to the holder that has the least so far."""
+    holders = defaultdict(list)
+    for rank, (circle, pieces) in enumerate(held):
+        for place, (name, nbytes) in enumerate(pieces):
+            holders[circle, name, nbytes].append((rank, place))
+    loads, places = [0] * len(held), [list[int]() for _ in held]
+    for (_, _, nbytes), choices in sorted(holders.items(), key=lambda item: -item[0][2]):
+        rank, place = min(choices, key=lambda choice: loads[choice[0]])
+        loads[rank] += nbytes
+        places[rank].append(place)
+    total = len({name for _, name, _ in holders})
+    return [(sorted(mine), total) for mine in places]
+
+
+class Buffer:
+    """Room for one portion: private, or in the file `descriptor`."""
+
+    def __init__(self, portion: Portion, pin: bool, descriptor: int = -1) -> None:
+        self.portion = portion
+        flags = mmap.MAP_PRIVATE if descriptor < 0 else mmap.MAP_SHARED
+        # Faulting all pages in at once is several times as fast as one by one.
+        memory = mmap.mmap(descriptor, portion.nbytes, flags | getattr(mmap, "MAP_POPULATE", 0))
+        self.tensors = [tensor_at(memory, p.where, p.size, p.torch_dtype) for p in portion.pieces]
+        self._whole, self._pinned = torch.frombuffer(memory, dtype=torch.uint8), False
+        if pin:
+            # Nor may a loader's fork share pages that the GPU writes to.
+            memory.madvise(mmap.MADV_DONTFORK)
+            torch.cuda.check_error(
+                torch.cuda.cudart().cudaHostRegister(self._whole.data_ptr(), portion.nbytes, 0)
+            )
+            self._pinned = True
+
+    def fill(self, share: Share) -> None:
+        sources: list[Tensor] = [share.views[place] for place in self.portion.places]
+        for target, source in zip(self.tensors, sources, strict=True):
+            target.copy_(source, non_blocking=self._pinned)
+        if self._pinned:
+            torch.cuda.current_stream().synchronize()
+
+    def __del__(self) -> None:
+        if getattr(self, "_pinned", False):
+            torch.cuda.cudart().cudaHostUnregister(self._whole.data_ptr())

@@ -1,0 +1,19 @@
+"""A clock for timeouts."""
+
+import time
+
+
+class AwakeClock:
+    """Counts only time in which this process ran, so that a suspended job blames nobody.
+
+    It has to be read at least every `longest_gap` seconds.
+    """
+
+    def __init__(self, longest_gap: float = 2.0) -> None:
+        self._longest_gap, self._read_at, self._total = longest_gap, time.monotonic(), 0.0
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        self._total += min(max(now - self._read_at, 0), self._longest_gap)
+        self._read_at = now
+        return self._total

@@ -1,0 +1,162 @@
+"""Builds the data, model and task as one process would have them."""
+
+import contextlib
+import functools
+import importlib
+import json
+import mmap
+import os
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer import hardware
+from trainer.checkpoint.format import model_state
+from trainer.config import Config, Custom, DecoderConfig, ModelConfig
+from trainer.data import Data, DataInfo, datasets
+from trainer.errors import InputError
+from trainer.layout import check_ranks
+from trainer.models.initial import empty_parameters
+from trainer.seeds import derive, seed_all
+from trainer.targets import instantiate, locate
+from trainer.tasks import Task, custom
+from trainer.tasks.cross_entropy import CrossEntropy
+from trainer.world import World
+
+
+@dataclass(frozen=True)
+class Given:
+    """Objects from the Python API, which stand in for their sections of the config."""
+
+    model: Any = None
+    data: Any = None
+    task: Any = None
+
+
+@dataclass(frozen=True)
+class Plain:
+    data: Data
+    model: nn.Module
+    task: Task
+    # A batch of inputs.
+    example: Any
+
+
+def build(
+    config: Config, world: World, given: Given | None = None, scratch: int | None = None
+) -> Plain:
+    """All ranks call it together. In the file `scratch`, a restart finds the data ready."""
+    given = given or Given()
+    check_ranks(config, world.size, world.local_size)
+    hardware.tune(config.train, world)
+    data = _shared_data(config, world, given.data, scratch)
+    with world.together():
+        task = _task(config, given.task, world.device)
+        model = build_model(config.model, data.info, config.train.seed, given.model)
+        _check_length(config.model, data.info)
+        inputs, targets = data.train.batch(np.zeros(2, dtype=np.int64), config.train.seed, 0)
+        task.count(targets)
+    if isinstance(given.model, nn.Module):
+        _copy_from_rank_0(model, world)
+    return Plain(data, model, task, inputs)
+
+
+def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = None) -> nn.Module:
+    seed_all(derive(seed, "model"))
+    if isinstance(given, nn.Module):
+        model = given
+    elif given is not None:
+        with _without_weights_if_it_can(given):
+            model = given()
+    elif isinstance(config, Custom):
+        facts = {"vocab_size": info.vocab_size, "num_classes": info.classes}
+        with _without_weights_if_it_can(locate("model", config.target)):
+            model = instantiate("model", config, facts)
+    else:
+        model = importlib.import_module(f"trainer.models.{config.name}").build(config, info)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model is a {type(model).__name__}; it must be a torch.nn.Module")
+    if any(nn.parameter.is_lazy(p) for p in model.parameters()):
+        raise InputError("the model has lazy layers; run it once when you build it")
+    if any(p.is_meta for p in model.parameters()) and not hasattr(model, "initial_values"):
+        raise InputError("the model has parameters on the meta device, and no values for them")
+    # Pretrained models often arrive in evaluation mode, and in 16 bits.
+    if not model.training:
+        model.train()
+    for parameter in model.parameters():
+        if parameter.dtype in (torch.float16, torch.bfloat16):
+            parameter.data = parameter.data.float()
+    try:
+        json.dumps([v for v in model_state(model).values() if not isinstance(v, Tensor)])
+    except TypeError as error:
+        raise InputError(f"the model's extra state must be a tensor or JSON: {error}") from None
+    return model
+
+
+def _check_length(model: ModelConfig, info: DataInfo) -> None:
+    if isinstance(model, DecoderConfig) and info.shape and info.shape[0] > model.context:
+        raise InputError(
+            f"a sample has {info.shape[0]} tokens, more than model.context={model.context}"
+        )
+
+
+def _without_weights_if_it_can(factory: Any) -> contextlib.AbstractContextManager[None]:
+    return empty_parameters() if hasattr(factory, "initial_values") else contextlib.nullcontext()
+
+
+def _shared_data(config: Config, world: World, given: Any, scratch: int | None) -> Data:
+    def load() -> Data:
+        seed_all(derive(config.train.seed, "data"))
+        if given is not None:
+            return datasets.adapt(given)
+        if isinstance(config.data, Custom):
+            return datasets.adapt(instantiate("data", config.data))
+        reader = importlib.import_module(f"trainer.data.{config.data.name}")
+        read = functools.partial(reader.load, config.data, config.context)
+        return _kept(read, scratch, world) if scratch else read()
+
+    # Rank 0 goes first where loading may download or unpack.
+    may_write = isinstance(config.data, Custom) or getattr(config.data, "download", False)
+    with world.together():
+        data = load() if world.rank == 0 or not may_write else None
+    with world.together():
+        data = data or load()
+    fingerprints = world.gather(data.info.fingerprint)
+    for rank, fingerprint in enumerate(fingerprints):
+        if fingerprint != fingerprints[0]:
+            raise InputError(f"rank {rank} sees other data than rank 0; each must see all of it")
+    return data
+
+
+def _kept(read: Callable[[], Data], descriptor: int, world: World) -> Data:
+    """The file has no name, so its pickle is this launch's own. Its first byte says it is whole."""
+    if os.pread(descriptor, 1, 0) == b"y":
+        with mmap.mmap(descriptor, 0) as memory, memoryview(memory)[1:] as content:
+            return pickle.loads(content)
+    data = read()
+    if not world.local_rank:
+        with contextlib.suppress(OSError, pickle.PicklingError, TypeError, AttributeError):
+            with open(descriptor, "r+b", closefd=False) as file:
+                file.seek(1)
+                pickle.dump(data, file, pickle.HIGHEST_PROTOCOL)
+            os.pwrite(descriptor, b"y", 0)
+    return data
+
+
+def _task(config: Config, given: Any, device: torch.device) -> Task:
+    if given is None and isinstance(config.task, Custom):
+        given = custom.from_config(config.task)
+    return CrossEntropy() if given is None else custom.adapt(given, device)
+
+
+def _copy_from_rank_0(model: nn.Module, world: World) -> None:
+    """A script may have built its model without a seed."""
+    with torch.no_grad():
+        for tensor in (*model.parameters(), *model.buffers()):
+            if world.size > 1 and not tensor.is_meta:
+                tensor.copy_(world.broadcast(tensor.detach().cpu()))

@@ -1,0 +1,1 @@
+"""What a rank does so that a failure costs little. docs/recovery.md describes it."""

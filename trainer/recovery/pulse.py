@@ -1,0 +1,133 @@
+"""How long a rank has made no progress, how long it may, and where it stands."""
+
+import contextlib
+import faulthandler
+import os
+import sys
+import threading
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+
+from trainer.clock import AwakeClock
+
+Phase = Literal["start", "step", "eval", "save"]
+TICK = 0.2
+# For start-up, and for a phase's first passes, which may compile.
+_PATIENT = 1800.0
+_LEAST = {"step": 60.0, "eval": 60.0, "save": 600.0}
+_MARGIN = 10
+_WAITS = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/deepspeed/comm/")
+
+
+@dataclass
+class Reading:
+    step: int = 0
+    phase: str = "start"
+    beats: int = 0
+    idle: float = 0.0
+    allowed: float = _PATIENT
+    # The rest is filled in once a rank has stood still for a moment.
+    place: str = ""
+    waiting: bool = True
+    in_users_code: bool = False
+    # How many collectives it has issued in each of its groups.
+    collectives: dict[str, int] = field(default_factory=dict)
+
+
+class Pulse:
+    def __init__(self, timeout: float | None = None, patience: float = 1.0) -> None:
+        """Without a `timeout`, it is learnt. `patience` multiplies it."""
+        self.timeout, self.patience = timeout, patience
+        self.step, self.phase, self._beats = 0, "start", 0
+        self._passes: Counter[str] = Counter()
+        self._longest: dict[str, float] = defaultdict(float)
+        self._clock, self._seen, self._seen_at, self._seen_in = AwakeClock(), -1, 0.0, ("start", 0)
+
+    def beat(self, phase: Phase) -> None:
+        """A pass of `phase` begins."""
+        self.phase = phase
+        self._passes[phase] += 1
+        self._beats += 1
+
+    def beat_if_saving(self) -> None:
+        if self.phase == "save":
+            self._beats += 1
+
+    def read(self) -> Reading:
+        """For one other thread to call each `TICK`, which keeps all clocks out of the step."""
+        now, beats, phase = self._clock(), self._beats, self.phase
+        if beats != self._seen:
+            before, passes = self._seen_in
+            if passes > 2:
+                self._longest[before] = max(self._longest[before], now - self._seen_at - TICK)
+            self._seen, self._seen_at, self._seen_in = beats, now, (phase, self._passes[phase])
+        reading = Reading(self.step, phase, beats, now - self._seen_at, self._allowed(phase))
+        if reading.idle > 2 * TICK:
+            _locate(reading)
+        return reading
+
+    def _allowed(self, phase: str) -> float:
+        learnt, fixed = _MARGIN * self._longest[phase], self.timeout or 0
+        if phase == "start" or (self._passes[phase] <= 2 and phase != "save"):
+            return self.patience * max(_PATIENT, fixed)
+        if fixed and phase == "step":
+            return self.patience * fixed
+        return self.patience * max(learnt, fixed, 0 if fixed and phase == "eval" else _LEAST[phase])
+
+
+def _locate(reading: Reading) -> None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(frame)]
+    # A GPU's queue can block the host in any call, so there its stack shows nothing.
+    reading.waiting = torch.cuda.is_initialized() or any(part in frames[0][0] for part in _WAITS)
+    file, line = next((f for f in frames if "/torch/" not in f[0]), frames[0])
+    reading.place = f"{file}:{line}"
+    reading.in_users_code = not file.startswith(str(Path(__file__).parents[1]))
+    reading.collectives = collectives_issued()
+
+
+def collectives_issued() -> dict[str, int]:
+    counts = {}
+    with contextlib.suppress(RuntimeError, AttributeError):
+        for group, ranks in list(dist.distributed_c10d._world.pg_group_ranks.items()):
+            counts[f"{group.group_name}/{min(ranks)}"] = group._get_sequence_number_for_group()
+    return counts
+
+
+def dump_flight_record(path: Path) -> None:
+    """NCCL's last collectives, as `torchfrtrace` reads them."""
+    if dist.is_initialized() and dist.get_backend() == "nccl":
+        path.write_bytes(torch._C._distributed_c10d._dump_nccl_trace())
+
+
+@contextlib.contextmanager
+def ending_on_a_hang(pulse: Pulse, stacks: Path) -> Iterator[None]:
+    """For a launcher that restarts ranks which exit, and cannot tell that one hangs."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(TICK):
+            reading = pulse.read()
+            if reading.idle > reading.allowed:
+                with contextlib.suppress(OSError), stacks.open("w") as file:
+                    faulthandler.dump_traceback(file)
+                    dump_flight_record(stacks.with_suffix(".nccl"))
+                os.write(
+                    2,
+                    f"pitstop: rank {dist.get_rank()} has hung for {reading.idle:.0f} s after step "
+                    f"{reading.step}, at {reading.place}; see {stacks}\n".encode(),
+                )
+                os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

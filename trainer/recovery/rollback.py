@@ -1,0 +1,50 @@
+"""Takes a diverged run back to a checkpoint, and past the data in between."""
+
+import contextlib
+
+from trainer.checkpoint.resume import Fallback
+from trainer.errors import Diverged, FatalError
+from trainer.recovery.keeper import Keeper
+from trainer.recovery.start import set_aside_damaged
+
+
+class Rollbacks:
+    def __init__(self, keeper: Keeper) -> None:
+        self.keeper = keeper
+        # Where the last one went, and from where.
+        self._target, self._diverged = 0, 0
+
+    def roll_back(self, error: Diverged) -> None:
+        """All ranks call it together. It raises if there is nowhere to go."""
+        keeper, session = self.keeper, self.keeper.session
+        parts, store, progress = keeper.parts, keeper.saver.store, keeper.parts.progress
+        keeper.supervision.pulse.beat("start")
+        with contextlib.suppress(Diverged):
+            keeper.saver.wait()
+        fallback = Fallback(store, parts.world)
+        every, sound = fallback.steps, [step for step in fallback.steps if step < error.first]
+        if error.first <= self._diverged:  # The harm was done before the last target.
+            sound = [step for step in sound if step < self._target] or sound[:1]
+        if not sound or progress.rollbacks >= parts.config.train.max_rollbacks:
+            why = "train.max_rollbacks is used up" if sound else "there is no earlier checkpoint"
+            raise Diverged(f"{error}, and {why}. Check the data, or lower optimizer.lr")
+        past, rollbacks = session.position(error.last), progress.rollbacks + 1
+        fallback.steps = sound
+        try:
+            fallback.load(parts.load)
+        except FatalError as also:
+            raise Diverged(f"{error}, and {also}") from None
+        set_aside_damaged(fallback, session.reporter)
+        for step in every if parts.world.rank == 0 else ():
+            if step > progress.step and step not in fallback.rejected:
+                store.set_aside(step, "diverged")
+        saved, skipped = progress.age, [progress.samples, past]
+        progress.skipped.append(skipped)
+        progress.samples, progress.rollbacks = past, rollbacks
+        self._target, self._diverged = progress.step, error.last
+        session.reporter.event("rollback", step=progress.step, skipped=skipped, reason=str(error))
+        session.reporter.say(
+            f"{error}; going back to step {progress.step}, past samples {skipped[0]} to {past}"
+        )
+        session.begin()
+        keeper.begin(saved)

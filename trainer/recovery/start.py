@@ -1,0 +1,110 @@
+"""The state that an attempt starts from: a replica or snapshot, a checkpoint, or none."""
+
+import contextlib
+
+from trainer.checkpoint import resume
+from trainer.checkpoint.format import Damaged
+from trainer.checkpoint.locate import locate
+from trainer.checkpoint.reading import Checkpoint, Folder
+from trainer.checkpoint.resume import Fallback
+from trainer.checkpoint.store import CheckpointStore, folder_name
+from trainer.config import Config
+from trainer.errors import InputError
+from trainer.parts import Parts
+from trainer.plain import Plain
+from trainer.recovery.snapshots import Snapshots
+from trainer.run.directory import RunDir
+from trainer.telemetry.reporter import Reporter
+from trainer.world import World
+
+
+class Start:
+    """All ranks use it together. It writes nothing."""
+
+    def __init__(
+        self,
+        config: Config,
+        run: RunDir,
+        store: CheckpointStore,
+        snapshots: Snapshots | None,
+        world: World,
+    ) -> None:
+        self.config, self.fallback = config, Fallback(store, world)
+        self.snapshot = snapshots.newest() if snapshots else None
+        # Of the newest checkpoint.
+        self.saved_age = (0, 0)
+        if self.snapshot:
+            self.saved_age = world.broadcast(self._age_on_disk() if world.rank == 0 else (0, 0))
+            if self.saved_age >= self.snapshot.progress.age:
+                self.snapshot = None
+        self.run_id = world.broadcast(run.id() if world.rank == 0 else None)
+        self._weights: Checkpoint | None = None
+        if self.snapshot:
+            return
+        if checkpoint := self.fallback.newest():
+            resume.check_owner(checkpoint.manifest, config, self.run_id)
+            self.run_id = checkpoint.manifest.run_id if config.checkpoint.dir else None
+            resume.check_config(checkpoint.manifest, config)
+            return
+        with world.together():
+            if world.rank == 0:
+                _refuse_to_forget(run, store)
+            source = locate(config.train.init_from) if config.train.init_from else None
+        if source:
+            self._weights = source[0].open(source[1], world)
+
+    def _age_on_disk(self) -> tuple[int, int]:
+        for step in reversed(self.fallback.steps):
+            with contextlib.suppress(Damaged):
+                return (
+                    Folder(self.fallback.store.storage, folder_name(step)).manifest().progress.age
+                )
+        return 0, 0
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.snapshot or self.fallback.steps or self._weights)
+
+    def check(self, plain: Plain) -> None:
+        info = plain.data.info
+        if self.snapshot:
+            resume.check_samples(self.snapshot.progress.step, self.snapshot.note.fingerprint, info)
+        elif checkpoint := self.fallback.newest():
+            resume.check_samples(
+                checkpoint.progress.step, checkpoint.manifest.data.fingerprint, info
+            )
+            checkpoint.check_fits(plain.model)
+        elif self._weights:
+            resume.check_vocabulary(self._weights.manifest, info)
+            self._weights.check_fits(plain.model)
+
+    def load(self, parts: Parts) -> None:
+        if self.snapshot:
+            parts.load(self.snapshot)
+        elif self._weights:
+            parts.strategy.load(self._weights.weights_only())
+        else:
+            self.fallback.load(parts.load)
+            self.saved_age = parts.progress.age
+
+    @property
+    def source(self) -> str:
+        if self.snapshot:
+            return "replica" if self.snapshot.note.result else "snapshot"
+        return "checkpoint"
+
+
+def set_aside_damaged(fallback: Fallback, reporter: Reporter) -> None:
+    for step, reason in fallback.rejected.items():
+        reporter.event("checkpoint_rejected", step=step, reason=reason)
+        if fallback.world.rank == 0:
+            reporter.say(f"{reason}; set aside as {fallback.store.set_aside(step, 'damaged')}")
+
+
+def _refuse_to_forget(run: RunDir, store: CheckpointStore) -> None:
+    before = run.stored_checkpoints() if run.has_config() else store.url
+    if before != store.url and CheckpointStore(before).steps():
+        raise InputError(
+            f"this run's checkpoints are in {before}, and {store.url} has none; "
+            "set checkpoint.dir as before, or move them"
+        )

@@ -1,0 +1,26 @@
+"""What a rank and its launcher share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from trainer.recovery.pulse import Pulse
+from trainer.recovery.signals import StopFlag
+from trainer.run.lease import Fence
+
+
+@dataclass
+class Supervision:
+    """Without a supervisor, a rank makes one of its own that has no `slots` or `scratch`."""
+
+    fence: Fence
+    pulse: Pulse
+    stop: StopFlag = field(default_factory=StopFlag)
+    # Files in memory, for snapshots.
+    slots: list[int] = field(default_factory=list)
+    # A private file on this node that outlives the ranks.
+    scratch: int | None = None
+    # The run's recent failures, and the training time in which they came.
+    failures: int = 0
+    seconds: float = 0.0
+    # Set by the rank. It keeps the state if that is known to be whole; training cannot go on after.
+    rescue: Callable[[], None] = lambda: None

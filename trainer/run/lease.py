@@ -1,0 +1,208 @@
+"""One writer per run. It needs only exclusive creation, and no lock or common clock.
+
+The holder is whoever created the highest `lease.N` in the run directory. It keeps changing that
+file, and others time those changes on their own clocks.
+"""
+
+import contextlib
+import json
+import re
+import secrets
+import socket
+import threading
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from trainer.clock import AwakeClock
+from trainer.errors import FatalError, InputError
+
+_BEAT_DIGITS = 12
+
+
+class Superseded(FatalError):
+    """Another launch holds the run now."""
+
+
+@dataclass(frozen=True)
+class Holder:
+    number: int
+    token: str = ""
+    host: str = "an unknown host"
+    pid: int = 0
+    # Where `pid` means something, and when that process began.
+    pid_space: str = ""
+    started: float = 0.0
+    # Seconds of silence after which it may be replaced.
+    timeout: float = 0.0
+    # Where the other nodes of its run reach it.
+    endpoint: str | None = None
+    beat: str = ""
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+    def known_dead(self) -> bool:
+        if not self.pid_space or self.pid_space != _pid_space():
+            return False
+        try:
+            process = psutil.Process(self.pid)
+            return process.status() == psutil.STATUS_ZOMBIE or _started(process) != self.started
+        except psutil.NoSuchProcess:
+            return True
+        except psutil.AccessDenied:
+            return False
+
+
+def current_holder(folder: Path) -> Holder | None:
+    numbers = _numbers(folder)
+    if not numbers:
+        return None
+    try:
+        fields = json.loads(_file(folder, numbers[-1]).read_bytes())
+        return Holder(**{key: fields[key] for key in Holder.__dataclass_fields__})
+    except (OSError, ValueError, LookupError, TypeError):  # Just made, or just given up.
+        return Holder(numbers[-1])
+
+
+class Watch:
+    """Tells, when asked again and again, whether the holder lives."""
+
+    def __init__(self, folder: Path, timeout: float) -> None:
+        self.folder, self.timeout = folder, timeout
+        self._clock = AwakeClock()
+        self.holder = current_holder(folder)
+        self._changed_at = self._clock()
+
+    def alive(self) -> bool | None:
+        """None while it is too early to say."""
+        before, self.holder = self.holder, current_holder(self.folder)
+        if not self.holder or self.holder.known_dead():
+            return False
+        if self.holder != before:
+            self._changed_at = self._clock()
+            return bool(self.holder.token) or None
+        silence = self._clock() - self._changed_at
+        return False if silence > (self.holder.timeout or self.timeout) else None
+
+    def wait(self) -> bool:
+        while (alive := self.alive()) is None:
+            time.sleep(0.05)
+        return alive
+
+
+@dataclass
+class Fence:
+    """What any process of a launch asks before it writes something shared."""
+
+    folder: Path
+    holder: Holder
+    _passed_at: float = -float("inf")
+
+    def check(self) -> None:
+        now = current_holder(self.folder)
+        # A read that meets the holder's own beat may be torn; the number then has to do.
+        if not now or now.number != self.holder.number or now.token not in ("", self.holder.token):
+            raise Superseded(f"{self.folder} was taken over{f' by {now}' if now else ''}")
+        self._passed_at = time.monotonic()
+
+    def check_if_due(self) -> None:
+        """Nobody can take over in less than the timeout, and a thawed process is due at once."""
+        if time.monotonic() - self._passed_at > self.holder.timeout / 4:
+            self.check()
+
+
+class Lease:
+    """A held lease. Releasing it leaves no trace, so a refused launch changes nothing."""
+
+    def __init__(self, folder: Path, holder: Holder, made: list[Path], replaced: Holder | None):
+        self.fence, self.replaced, self._made = Fence(folder, holder), replaced, made
+        self._released = threading.Event()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    @classmethod
+    def claim(cls, watch: Watch, endpoint: str | None = None) -> "Lease | None":
+        """Succeeds the holder that `watch` has found dead, unless another is quicker."""
+        folder, me = watch.folder, psutil.Process()
+        number = watch.holder.number + 1 if watch.holder else 1
+        who = (socket.gethostname(), me.pid, _pid_space(), _started(me))
+        holder = Holder(number, secrets.token_hex(8), *who, watch.timeout, endpoint)
+        made = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with _file(folder, number).open("xb") as file:
+                file.write(_encoded(holder, 0))
+        except FileExistsError:
+            return None
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                _file(folder, number).unlink()
+            raise FatalError(f"cannot write to {folder}: {error.strerror}") from None
+        *older, highest = _numbers(folder) or [0]
+        for stale in older if highest == number else [number]:
+            _file(folder, stale).unlink(missing_ok=True)
+        return cls(folder, holder, made, watch.holder) if highest == number else None
+
+    @classmethod
+    def take(cls, folder: Path, timeout: float) -> "Lease":
+        watch = Watch(folder, timeout)
+        while not watch.wait():
+            if lease := cls.claim(watch):
+                return lease
+        raise held_by(watch)
+
+    def release(self) -> None:
+        self._released.set()
+        with contextlib.suppress(OSError, Superseded):
+            self.fence.check()
+            _file(self.fence.folder, self.fence.holder.number).unlink()
+            for folder in self._made:
+                folder.rmdir()
+
+    def _beat(self) -> None:
+        holder, count = self.fence.holder, 0
+        while not self._released.wait(min(1.0, holder.timeout / 10)):
+            count += 1
+            path = _file(self.fence.folder, holder.number)
+            # In place: that needs no free space, and cannot bring a removed file back.
+            with contextlib.suppress(OSError), path.open("r+b") as file:
+                if holder.token.encode() in file.read():
+                    file.seek(0)
+                    file.write(_encoded(holder, count))
+
+
+def held_by(watch: Watch) -> InputError:
+    return InputError(
+        f"{watch.folder} is in use by {watch.holder}; "
+        "end that with pitstop stop, or choose another run.dir"
+    )
+
+
+def _encoded(holder: Holder, beat: int) -> bytes:
+    return json.dumps(asdict(replace(holder, beat=str(beat).zfill(_BEAT_DIGITS)))).encode()
+
+
+def _file(folder: Path, number: int) -> Path:
+    return folder / f"lease.{number}"
+
+
+def _numbers(folder: Path) -> list[int]:
+    names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+    return sorted(int(m[1]) for name in names if (m := re.fullmatch(r"lease\.(\d+)", name)))
+
+
+def _pid_space() -> str:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return ""
+
+
+def _started(process: psutil.Process) -> float:
+    """Since boot, so that setting the clock does not change it."""
+    with contextlib.suppress(OSError):
+        return float(Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[19])
+    return 0.0
