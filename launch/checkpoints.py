@@ -25,7 +25,8 @@ def verify(argv: list[str]) -> int:
 
     store, only = locate(arguments.run_dir, arguments.step)
     found = []
-    for step in [only] if only is not None else store.steps() or [None]:
+    steps: list[int | None] = [*store.steps()] if only is None else [only]
+    for step in steps or [None]:
         try:
             problems = [str(damage) for damage in store.open(step).verify()]
         except Damaged as damage:

@@ -100,9 +100,8 @@ class World:
             yield
         except InputError as error:
             mine = error
-        errors = self.gather(mine)
-        for error in filter(None, errors):
-            raise error from (mine and mine.__cause__)
+        for first in filter(None, self.gather(mine)):
+            raise first from (mine and mine.__cause__)
 
 
 @functools.cache
@@ -126,7 +125,7 @@ def _agree_on_prefix(shared: dist.Store, rank: int, size: int) -> str:
         shared.add(f"{name}/agreed", 1)
         return name
     keys, answered = [f"pitstop/asks/{other}" for other in range(1, size)], set[bytes]()
-    deadline = time.monotonic() + shared.timeout.total_seconds()
+    deadline = time.monotonic() + dist.constants.default_pg_timeout.total_seconds()
     while shared.add(f"{name}/agreed", 0) < size - 1:
         if time.monotonic() > deadline:
             raise dist.DistStoreError("not all ranks have started")

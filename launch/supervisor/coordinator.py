@@ -115,8 +115,8 @@ class Coordinator:
             return
         self.restarts.seconds += self.clock() - self._began
         for report in present:
-            where = {"host": report.host, "node": report.name}
-            self._failures += [Failure(**fields | where) for fields in report.failures]
+            found = [Failure(**fields) for fields in report.failures]
+            self._failures += [replace(one, host=report.host, node=report.name) for one in found]
         done = all(report.state == "done" for report in present) and not self._failures
         self._expected = set(self.reports)
         self.plan = replace(self.plan, action="exit" if done else "wait", round="", hung=False)

@@ -73,7 +73,7 @@ def main(job: Job, pipes: list[Connection], stacks: list[int]) -> NoReturn:
 def _end_with_supervisor() -> None:
     """The fork server ends with the supervisor, unless a rank holds this pipe of its open."""
     signals.die_with_parent()
-    server: Any = multiprocessing.forkserver._forkserver  # type: ignore[attr-defined]
+    server: Any = multiprocessing.forkserver._forkserver
     os.close(server._forkserver_alive_fd)
     server._forkserver_alive_fd = None
 

@@ -67,8 +67,8 @@ class Manifest:
                 f"the checkpoint has format {version}, and this Pitstop reads up to "
                 f"{VERSION}; upgrade Pitstop"
             )
-        typed = {"progress": Progress(**fields["progress"]), "data": DataInfo(**fields["data"])}
-        return cls(**fields | typed)
+        progress, data = Progress(**fields.pop("progress")), DataInfo(**fields.pop("data"))
+        return cls(progress, data=data, **fields)
 
 
 def _sealed(fields: dict[str, Any]) -> bytes:

@@ -67,7 +67,7 @@ class Divider:
         if self.world.any(share.signature != self._signature):
             mine = [((p.key, *p.corner), p.nbytes) for p in share.pieces()]
             held = self.world.collect((self.circle, mine))
-            self._portion = share.portion(*self.world.scatter(held and _deal(held)))
+            self._portion = share.portion(*self.world.scatter(_deal(held) if held else []))
             self._signature = share.signature
         return self._portion
 

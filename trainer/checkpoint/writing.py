@@ -47,7 +47,7 @@ class _Sink(io.RawIOBase):
         while len(rest) and not self.error:
             room = CHUNK - self.length % CHUNK
             part, rest = rest[:room], rest[room:]
-            self.hashes[min(self.length // CHUNK, len(self.hashes) - 1)].update(part)
+            self.hashes[min(self.length // CHUNK, len(self.hashes) - 1)].update(part.data)
             try:
                 self.file.write(part.data)
             except OSError as error:  # Raised through torch's writer, it would lose its reason.

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -96,7 +96,8 @@ def _locate(reading: Reading) -> None:
 def collectives_issued() -> dict[str, int]:
     counts = {}
     with contextlib.suppress(RuntimeError, AttributeError):
-        for group, ranks in list(dist.distributed_c10d._world.pg_group_ranks.items()):
+        groups: dict[Any, Any] = dist.distributed_c10d._world.pg_group_ranks
+        for group, ranks in list(groups.items()):
             counts[f"{group.group_name}/{min(ranks)}"] = group._get_sequence_number_for_group()
     return counts
 
@@ -104,7 +105,8 @@ def collectives_issued() -> dict[str, int]:
 def dump_flight_record(path: Path) -> None:
     """NCCL's last collectives, as `torchfrtrace` reads them."""
     if dist.is_initialized() and dist.get_backend() == "nccl":
-        path.write_bytes(torch._C._distributed_c10d._dump_nccl_trace())
+        c10d: Any = torch._C._distributed_c10d
+        path.write_bytes(c10d._dump_nccl_trace())
 
 
 @contextlib.contextmanager

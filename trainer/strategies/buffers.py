@@ -24,7 +24,7 @@ class BufferKeeper:
 
     def named(self, snapshot: list[Tensor]) -> dict[str, Tensor]:
         """The values in `snapshot`, under every name that their buffers have."""
-        values = {}
+        values: dict[Tensor, Tensor] = {}
         for places, flat in zip(self.places.values(), snapshot, strict=True):
             buffers = _live(places)
             values |= dict(zip(buffers, _shaped(flat, buffers), strict=True))
