@@ -9,10 +9,13 @@ from trainer.errors import FatalError, InputError, suggest
 
 _COMMANDS = {
     "train": ("launch.train:main", "train under the supervisor; the same run.dir again resumes"),
+    "submit": ("launch.submit:main", "check a config and queue it on Slurm or Kubernetes"),
+    "exec": ("launch.exec:main", "supervise a training script of your own"),
+    "status": ("launch.status:main", "show how a run and its job stand"),
+    "stop": ("launch.stop:main", "make a run save and end"),
     "parity": ("launch.parity:main", "compare a layout with one process, step by step"),
     "eval": ("launch.use:evaluate", "score a run's checkpoint on the validation split"),
     "sample": ("launch.use:sample", "generate text with a run's checkpoint"),
-    "stop": ("launch.stop:main", "make a live run save and end"),
     "verify": ("launch.checkpoints:verify", "check every byte of a run's checkpoints"),
     "export": ("launch.checkpoints:export", "write a checkpoint's weights as safetensors"),
 }

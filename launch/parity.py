@@ -10,7 +10,7 @@ from launch.supervisor import fit, warm
 from launch.supervisor.failures import Failure
 from trainer.config import Config, DDPConfig
 from trainer.errors import FatalError, InputError
-from trainer.settings.arguments import Parser, add_config_arguments
+from trainer.settings.arguments import Parser, add_config_arguments, config_sources
 from trainer.settings.compose import compose
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     if arguments.steps < 1 or not 0 <= (arguments.tolerance or 0) < math.inf:
         raise InputError("--steps must be at least 1, and --tolerance 0 or more")
-    config = _comparable(compose(arguments.overrides, arguments.config_dir, arguments.config_name))
+    config = _comparable(compose(arguments.overrides, *config_sources(arguments)))
     tolerance = arguments.tolerance
     if tolerance is None:
         tolerance = 1e-5 if config.train.precision == "fp32" else 2e-2

@@ -1,28 +1,38 @@
-"""`pitstop stop`. It goes through the run directory, so it works from any node that sees that."""
+"""`pitstop stop`. It goes through the run directory, and failing that through the scheduler."""
 
 import time
 
-from trainer.errors import InputError
+from launch.schedulers.lookup import SCHEDULERS, job_of
+from launch.status import run_parser
+from trainer.errors import FatalError, InputError
 from trainer.run.directory import RunDir
 from trainer.run.lease import Watch
-from trainer.settings.arguments import Parser
 
 # For a holder that has not yet said how long it may be silent.
 _TIMEOUT = 30.0
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(
-        prog="pitstop stop", description="Make a run save at the next step boundary, and exit 0."
-    )
-    parser.add_argument("run_dir", metavar="RUN_DIR")
+    parser = run_parser("stop", "Make a run save at the next step boundary, and end its job.")
     parser.add_argument("--no-wait", action="store_true", help="return without waiting for it")
     arguments = parser.parse_args(argv)
-    run = RunDir(arguments.run_dir)
-    watch = Watch(run.path, _TIMEOUT)
-    if not watch.holder:
-        run.identity()
-    asked = ""
+    run, wait = RunDir(arguments.run_dir), not arguments.no_wait
+    asked = _ask(run, wait)
+    if asked and not wait:
+        return 0
+    last = run.events.last()
+    if asked and last.get("event") == "finish":
+        print(f"stopped at step {last['step']}" if last["step"] else "stopped")
+    elif not _cancel(run, arguments.namespace, wait):
+        if not asked and not run.job():
+            run.identity()
+        print(f"{run.path} is not running")
+    return 0
+
+
+def _ask(run: RunDir, wait: bool) -> bool:
+    """Whether there was anybody to ask."""
+    watch, asked = Watch(run.path, _TIMEOUT), ""
     while watch.alive() is not False:
         # Again if another node takes the lease over.
         if watch.holder and watch.holder.token not in ("", asked):
@@ -31,11 +41,27 @@ def main(argv: list[str]) -> int:
             except OSError as error:
                 raise InputError(f"cannot write to {run.path}: {error.strerror}") from None
             print(f"asked {watch.holder} to save and stop", flush=True)
-            if arguments.no_wait:
-                return 0
+            if not wait:
+                return True
         time.sleep(0.1)
-    run.withdraw_stop()
-    last = run.events.last()
-    stopped = asked and last.get("event") == "finish"
-    print(f"stopped at step {last['step']}" if stopped else f"{run.path} is not running")
-    return 0
+    if asked:
+        run.withdraw_stop()
+    return bool(asked)
+
+
+def _cancel(run: RunDir, namespace: str | None, wait: bool) -> bool:
+    """For a job that is queued or starting, or whose volume this machine does not see."""
+    try:
+        job = job_of(run, namespace)
+    except FatalError:
+        if not run.job():
+            run.identity()
+        raise
+    if not job:
+        return False
+    if job.active:
+        SCHEDULERS[job.scheduler].cancel(job)
+    print(f"{job}; {'cancelling it' if job.active else 'nothing to stop'}", flush=True)
+    while wait and (job := job_of(run, namespace)) and job.active:
+        time.sleep(2)
+    return True

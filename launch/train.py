@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from launch.supervisor import fit, warm
 from trainer import main as rank
-from trainer.config import Config, RunConfig
+from trainer.cluster import RunConfig
+from trainer.config import Config
 from trainer.errors import EXIT_INTERRUPTED, FatalError
 from trainer.recovery.signals import StopFlag
 from trainer.run.directory import new_name
-from trainer.settings.arguments import launched, training_parser
+from trainer.settings.arguments import config_sources, launched, training_parser
 from trainer.settings.compose import compose
 from trainer.settings.overrides import sweep
 from trainer.settings.secrets import public_yaml, redact
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> int:
     arguments = training_parser(_PROG).parse_intermixed_args(argv)
     jobs = sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
     # All jobs are checked before the first one starts.
-    configs = [compose(job, arguments.config_dir, arguments.config_name) for job in jobs]
+    configs = [compose(job, *config_sources(arguments)) for job in jobs]
     if arguments.print_config:
         sys.stdout.write("---\n".join(map(public_yaml, configs)))
         return 0
@@ -31,11 +32,11 @@ def main(argv: list[str]) -> int:
     stop = StopFlag()
     with stop.raised_by_signals(impatient=True):
         warm.start(*(name for config in configs for name in warm.needs(config)))
-        from launch.supervisor.node import supervise
+        from launch.supervisor.node import supervise, training
 
         if not arguments.multirun:
             named = RunConfig(configs[0].run.dir or new_name())
-            return supervise(replace(configs[0], run=named), stop)
+            return supervise(training(replace(configs[0], run=named)), stop)
         for config in configs:
             fit.terms(config)
         worst = 0
@@ -44,7 +45,7 @@ def main(argv: list[str]) -> int:
             shown = " ".join(f"{key}={redact(v, key.split('.')[-1])}" for key, v in swept.items())
             print(f"job {number} (of {len(jobs)}): {shown}", flush=True)
             try:
-                if supervise(config, stop) == EXIT_INTERRUPTED:
+                if supervise(training(config), stop) == EXIT_INTERRUPTED:
                     return EXIT_INTERRUPTED
             except FatalError as error:
                 worst = max(worst, error.report())

@@ -1,5 +1,6 @@
 import gzip
 import itertools
+import os
 import random
 import struct
 
@@ -9,6 +10,11 @@ import pytest
 import torch
 
 from launch.supervisor import warm
+from trainer import host
+
+# Tests run side by side, and idle OpenMP threads would spin on each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+host.set_threads(1)
 
 pytest.register_assert_rewrite("helpers")
 from helpers import TINY, Run  # noqa: E402
@@ -21,7 +27,7 @@ hypothesis.settings.load_profile("pitstop")
 
 @pytest.fixture(scope="session", autouse=True)
 def fork_server():
-    """One server starts every rank of the session, so it imports every engine."""
+    """One server starts every rank of all tests, so it imports every engine."""
     warm.start("fsdp", "deepspeed")
 
 

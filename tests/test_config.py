@@ -1,4 +1,5 @@
 import codecs
+import runpy
 import sys
 
 import pytest
@@ -178,6 +179,6 @@ def test_help_and_config_errors_do_not_import_torch(tmp_path):
         assert " torch" not in done.stderr
 
 
-def test_the_reference_matches_the_schema():
-    generated = command(sys.executable, "docs/make_reference.py", cwd=ROOT).stdout
-    assert (ROOT / "docs" / "reference.md").read_text() == generated
+def test_generated_files_are_in_step_with_the_schema_and_the_templates():
+    for name, make in runpy.run_path(str(ROOT / "docs" / "generate.py"))["FILES"].items():
+        assert (ROOT / name).read_text() == make(), f"run make generated for {name}"

@@ -73,9 +73,15 @@ def one_process(tmp_path_factory):
 
 
 def cases(layouts, variants):
-    """Each layout with one variant in `make test`, and with all in `make test-slow`."""
+    """Each layout with one variant in CI, and with all in `make test-soak`."""
+
+    def marks(i, layout, j):
+        if j != i % len(variants):
+            return [pytest.mark.soak]
+        return [pytest.mark.slow] * (LAYOUTS[layout][0] > 4)
+
     return [
-        pytest.param(layout, variant, marks=[pytest.mark.slow] * (j != i % len(variants)))
+        pytest.param(layout, variant, marks=marks(i, layout, j))
         for i, layout in enumerate(layouts)
         for j, variant in enumerate(variants)
     ]
@@ -117,11 +123,12 @@ def test_16_bits_stay_near_fp32(one_process, new_run, layout, precision):
     ("layout", "precision"),
     [
         *[(layout, "bf16") for layout in KINDS],
+        *[pytest.param(layout, "fp32", marks=pytest.mark.slow) for layout in KINDS],
         *[
-            pytest.param(layout, precision, marks=pytest.mark.slow)
+            pytest.param(layout, precision, marks=pytest.mark.soak)
             for layout in LAYOUTS
             for precision in ("fp32", "bf16")
-            if (layout in KINDS, precision) != (True, "bf16")
+            if layout not in KINDS
         ],
     ],
 )
@@ -137,6 +144,7 @@ def test_a_layout_resumes_bit_identically(new_run, layout, precision):
     assert_identical(resumed, train(new_run(), layout, *BASE, *settings))
 
 
+@pytest.mark.slow
 def test_one_run_is_handed_from_layout_to_layout(one_process, new_run):
     overrides, run = (*BASE, *MODELS["gpt_tied"], "eval.every=2", "train.steps=12"), new_run()
     for stop, layout in enumerate(("fsdp4", "zero3", "ds_pp_tp", "pp_tp", "ddp2"), start=1):

@@ -6,7 +6,7 @@ from trainer.config import CNNConfig, GPTConfig, LlamaConfig
 from trainer.data import DataInfo
 from trainer.models import cost, initial
 from trainer.models.llama import Rotary
-from trainer.parts import build_model
+from trainer.plain import build_model
 
 INFO = DataInfo("", vocab_size=50, classes=4, shape=[1, 12, 12])
 DECODERS = [GPTConfig(bias=True), LlamaConfig(kv_heads=2, tie=False)]

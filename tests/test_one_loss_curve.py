@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import TINY, Run, assert_identical, assert_same_curve
 from user_code import REGRESSION
 
-from trainer import parts
+from trainer import plain
 from trainer.data import DataInfo
 from trainer.data.order import SampleOrder
 from trainer.data.text import load
@@ -39,7 +39,7 @@ def test_the_curve_is_that_of_a_hand_written_loop(text, new_run):
     run = new_run().train(*overrides, "train.micro_batch=2", ranks=2)
     config = compose(overrides)
     data = load(config.data, config.context)
-    model = parts.build_model(config.model, DataInfo("", data.info.vocab_size), seed=0)
+    model = plain.build_model(config.model, DataInfo("", data.info.vocab_size), seed=0)
     materialise(model, 0, torch.device("cpu"))
     matrices = [p for p in model.parameters() if p.ndim == 2]
     vectors = [p for p in model.parameters() if p.ndim == 1]

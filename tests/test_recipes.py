@@ -18,6 +18,7 @@ def data(variable, default):
 def test_shakespeare_reaches_its_loss_on_the_whole_validation_split(new_run):
     text = data("TINY_SHAKESPEARE", ROOT.parent / "shared" / "data" / "tinyshakespeare.txt")
     last = new_run().train("experiment=shakespeare", text, "log.every=500").rows("val_loss")[-1]
+    print(last)
     assert (last["step"], last["val_count"]) == (2000, 111_539)
     assert last["val_loss"] <= 1.91
 
@@ -27,6 +28,7 @@ def test_fashion_mnist_reaches_its_accuracy_on_3_ranks(new_run):
     images = data("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
     run = new_run().train("experiment=fashion_mnist", images, "log.every=500", ranks=3)
     last = run.rows("val_loss")[-1]
+    print(last)
     assert last["val_count"] == 10_000
     assert last["val_accuracy"] >= 0.916
 

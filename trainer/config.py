@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from trainer.cluster import ClusterConfig
 from trainer.errors import InputError
 from trainer.settings.fields import option
 
@@ -285,57 +286,13 @@ class WandbConfig:
     name: str | None = option(None, "Null is the run directory's name.")
 
 
-@dataclass
-class RunConfig:
-    dir: str | None = option(None, "The run's identity; null is a new folder under `runs/`.")
-
-
-@dataclass
-class LaunchConfig:
-    nproc: int | None = option(None, "Ranks a node; null is one per GPU, else one.", at_least=1)
-    nodes: int = option(1, "Nodes to train on. Any more that join are spares.", at_least=1)
-    min_nodes: int | None = option(None, "The fewest to go on with; null is all.", at_least=1)
-    spares: int = option(
-        0, "Extra nodes that will be started. With one node, 1 lets them join.", at_least=0
-    )
-    max_restarts: int = option(3, "Restarts allowed without getting further.", at_least=0)
-    max_node_failures: int = option(3, "Failures in a day that shut a node out.", at_least=1)
-    hang_timeout: float | Literal["auto"] = option(
-        "auto", "Seconds that a step may take; `auto` learns it.", above=0
-    )
-    node_timeout: float = option(
-        30.0, "Seconds of silence after which a node is lost.", at_least=0.5
-    )
-    join_timeout: float = option(900.0, "Seconds to wait for `launch.min_nodes`.", above=0)
-    snapshot_gib: float | None = option(
-        None, "A node's memory for snapshots; null is a quarter of it, 0 is off.", at_least=0
-    )
-    address: str | None = option(None, "Where other nodes reach this one; null detects it.")
-    endpoint: str | None = option(None, "`HOST:PORT` to meet at; null meets through `run.dir`.")
-
-    def __post_init__(self) -> None:
-        if (self.min_nodes or 0) > self.nodes:
-            raise InputError(f"launch.min_nodes={self.min_nodes} exceeds launch.nodes={self.nodes}")
-        host, _, port = (self.endpoint or "host:1").rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 65536):
-            raise InputError(f"launch.endpoint={self.endpoint} must be HOST:PORT")
-
-    @property
-    def alone(self) -> bool:
-        return self.nodes + self.spares == 1
-
-    @property
-    def fixed_hang_timeout(self) -> float | None:
-        return None if self.hang_timeout == "auto" else self.hang_timeout
-
-
 ModelConfig = GPTConfig | LlamaConfig | CNNConfig | TorchvisionModelConfig | Custom
 DataConfig = TextConfig | TorchvisionDataConfig | Custom
 StrategyConfig = DDPConfig | FSDPConfig | DeepSpeedConfig
 
 
 @dataclass
-class Config:
+class Config(ClusterConfig):
     model: ModelConfig
     data: DataConfig
     task: CrossEntropyConfig | Custom
@@ -348,10 +305,9 @@ class Config:
     log: LogConfig
     checkpoint: CheckpointConfig
     wandb: WandbConfig
-    run: RunConfig
-    launch: LaunchConfig
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         model, data = self.model, self.data
         text_for_images = isinstance(data, TextConfig) and isinstance(
             model, CNNConfig | TorchvisionModelConfig
@@ -369,8 +325,6 @@ class Config:
                 "data.path is not set; add data.path=PATH, "
                 "or try experiment=demo, which needs no data"
             )
-        if not self.launch.alone and not self.run.dir:
-            raise InputError("run.dir is not set; several nodes need a folder that all of them see")
         if self.checkpoint.keep_best and not self.eval.every:
             raise InputError("checkpoint.keep_best needs evaluation, and eval.every is 0")
         limit = model.context if isinstance(model, DecoderConfig) else None

@@ -7,7 +7,7 @@ import signal
 import sys
 
 from trainer.errors import EXIT_INTERRUPTED, FatalError, InputError, SaveError
-from trainer.settings.arguments import launched, training_parser
+from trainer.settings.arguments import config_sources, launched, training_parser
 from trainer.settings.compose import compose
 from trainer.settings.secrets import public_yaml
 
@@ -36,7 +36,7 @@ def _train(argv: list[str], prog: str) -> int:
         raise InputError(
             "--multirun needs fresh workers for each job; use pitstop train --multirun"
         )
-    config = compose(arguments.overrides, arguments.config_dir, arguments.config_name)
+    config = compose(arguments.overrides, *config_sources(arguments))
     if arguments.print_config:
         if os.environ.get("RANK", "0") == "0":
             sys.stdout.write(public_yaml(config))

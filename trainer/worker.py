@@ -14,7 +14,8 @@ import torch
 
 from trainer import hardware, loop, parts, plain
 from trainer.checkpoint.store import CheckpointStore, folder_name
-from trainer.config import Config, RunConfig
+from trainer.cluster import RunConfig
+from trainer.config import Config
 from trainer.errors import Diverged, FatalError, InputError
 from trainer.parts import Parts
 from trainer.plain import Given

@@ -2,11 +2,13 @@
 
 import contextlib
 import ipaddress
+import os
 import socket
 from pathlib import Path
 
 import psutil
 
+from trainer.cluster import LaunchConfig
 from trainer.errors import InputError
 
 LOOPBACK = "127.0.0.1"
@@ -47,16 +49,33 @@ def local(host: str) -> str | None:
     return None
 
 
+def of_node(launch: LaunchConfig) -> str:
+    return LOOPBACK if launch.alone else advertised(launch.address)
+
+
 def advertised(configured: str | None) -> str:
-    """The host name's address, else the default route's, else any that is not loopback."""
+    """Unless the user says: the host name's, else the default route's, else any but loopback."""
     if configured:
-        if address := local(configured):
+        if address := _matching(configured) or local(configured):
             return address
-        choices = ", ".join(_interfaces())
+        choices = ", ".join(f"{address} ({name})" for address, name in _interfaces().items())
         raise InputError(f"launch.address={configured} is not this node's; it has {choices}")
+    if address := _matching(os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]):
+        return address
     outward = {a: n for a, n in _interfaces().items() if not ipaddress.ip_address(a).is_loopback}
     named, routed = local(socket.gethostname()), _default_interface()
     return min(outward, key=lambda a: (a != named, outward[a] != routed), default=LOOPBACK)
+
+
+def _matching(wanted: str) -> str | None:
+    """An interface's name or a subnet, unlike an address, can be the same for all nodes."""
+    for address, name in _interfaces().items():
+        with contextlib.suppress(ValueError):
+            if name == wanted or ipaddress.ip_address(address) in ipaddress.ip_network(
+                wanted, False
+            ):
+                return address
+    return None
 
 
 def _default_interface() -> str | None:

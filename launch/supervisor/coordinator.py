@@ -16,9 +16,12 @@ from launch.supervisor.failures import Failure
 from launch.supervisor.messages import Plan, Report
 from launch.supervisor.restarts import Restarts
 from launch.supervisor.watchdog import find_hang
-from trainer.config import LaunchConfig
+from trainer.cluster import LaunchConfig
 from trainer.run.directory import RunDir
 from trainer.run.lease import Fence
+
+# A foreign command that has run for so long has made progress.
+_PROGRESS_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Terms:
     counts: list[int]
     ranks_per_node: int
     config: dict[str, Any]
+    # The ranks run somebody else's command, which tells no steps and agrees on no stop.
+    foreign: bool = False
 
     @property
     def digest(self) -> str:
@@ -55,6 +60,7 @@ class Coordinator:
         self._arrival = self._began = self._not_before = clock()
         # Of the round that is ending.
         self._failures: list[Failure] = []
+        self._lasted, self._stopping = 0.0, False
 
     def lose_predecessor(self, host: str) -> None:
         self._failures.append(Failure(None, "node_lost", "node lost", host=host, node=host))
@@ -79,6 +85,8 @@ class Coordinator:
         for node in list(self.reports)[1:]:
             if now - self._heard[node] > timeout:
                 self._drop(node, f"silent for {timeout:g} s")
+        if self.plan.action == "wait" or self.terms.foreign:  # Our own ranks look for themselves.
+            self._stopping = self._stopping or self.run.stop_requested(self.fence.holder.token)
         if self.plan.action in ("run", "pause"):
             members = self._members()
             started = all(report.round == self.plan.round for report in members)
@@ -86,8 +94,6 @@ class Coordinator:
                 owner = members[(hang.rank or 0) // self.terms.ranks_per_node]
                 self._failures.append(replace(hang, host=owner.host, node=owner.name))
                 self.plan = replace(self.plan, action="halt", hung=True)
-        elif self.plan.action == "wait" and self.run.stop_requested(self.fence.holder.token):
-            self.plan = replace(self.plan, action="exit", message="")
 
     def _members(self) -> list[Report]:
         return [self.reports[node] for node in self.plan.members if node in self.reports]
@@ -106,20 +112,28 @@ class Coordinator:
     def _follow_round(self) -> None:
         members = self._members()
         present = [report for report in members if report.round == self.plan.round]
-        if any(report.failures for report in present):
+        # A foreign command's ranks fail when one leaves, and that must not cut a save short.
+        leaving = any(report.leaving for report in members)
+        parting = self.terms.foreign and (leaving or self._stopping)
+        if parting and self.plan.action == "run":
+            self.plan = replace(self.plan, action="pause")
+        if not parting and any(report.failures for report in present):
             self.plan = replace(self.plan, action="halt")
         if len(present) < len(members) or any(report.state == "running" for report in present):
             settled = self.clock() - self._arrival > self.terms.launch.node_timeout / 10
             if self.plan.action == "run" and settled and self._could_grow():
                 self.plan = replace(self.plan, action="pause")
             return
-        self.restarts.seconds += self.clock() - self._began
-        for report in present:
+        self._lasted = self.clock() - self._began
+        self.restarts.seconds += self._lasted
+        for report in [] if parting else present:
             found = [Failure(**fields) for fields in report.failures]
             self._failures += [replace(one, host=report.host, node=report.name) for one in found]
         done = all(report.state == "done" for report in present) and not self._failures
         self._expected = set(self.reports)
         self.plan = replace(self.plan, action="exit" if done else "wait", round="", hung=False)
+        if done and self.terms.foreign:
+            self._write(lambda: self.run.event("finish", step=0, complete=True))
         if done and self.restarts.recent:
             self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
 
@@ -141,6 +155,12 @@ class Coordinator:
             return  # With ranks of the coordinator before.
         if self._failures:
             self._judge()
+        if self._stopping and self.plan.action != "exit":
+            saves = [
+                row["step"] for row, _ in self.run.events.read() if row["event"] == "checkpoint"
+            ]
+            self._write(lambda: self.run.event("finish", step=[0, *saves][-1], complete=False))
+            self._exit(0, "")
         if self.plan.action == "exit" or self.clock() < self._not_before:
             return
         candidates = [report.node for report in self._candidates()]
@@ -149,8 +169,7 @@ class Coordinator:
         settled = all_here or self.clock() - self._arrival > self.terms.launch.node_timeout
         if not count or (count < self.terms.counts[-1] and not settled):
             message = f"{len(candidates)} of the {self.terms.counts[0]} nodes needed are here"
-            message = message if not count else ""
-            self.plan = replace(self.plan, message=message)
+            self.plan = replace(self.plan, message="" if count else message)
             return
         # Survivors keep their ranks where they can, and with them their snapshots.
         fresh = iter([node for node in candidates if node not in self.plan.members])
@@ -199,6 +218,8 @@ class Coordinator:
             return
         others = [report for report in self._candidates() if report.name != failure.node]
         limit = self.terms.launch.max_restarts
+        if self.terms.foreign and self._lasted > _PROGRESS_SECONDS:
+            self.restarts.used = 0
         verdict = self.restarts.judge(failure, limit, bool(self.terms.usable(len(others))))
         self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
         if verdict:

@@ -1,9 +1,11 @@
 """What went wrong on a rank or a node, and which of several failures came first."""
 
+import contextlib
 import re
 import signal
 import traceback
 from dataclasses import dataclass
+from pathlib import Path
 
 from trainer.errors import Diverged, FatalError, SaveError
 from trainer.settings.secrets import scrub
@@ -35,10 +37,16 @@ class Failure:
 
     def __str__(self) -> str:
         who = self.host if self.rank is None else f"rank {self.rank} on {self.host}"
-        return f"{who} failed after step {self.step}: {self.reason}"
+        return f"{who} failed{f' after step {self.step}' if self.step else ''}: {self.reason}"
+
+
+class Reported(Exception):
+    """Carries a failure that the rank has worked out by itself."""
 
 
 def from_exception(rank: int, step: int, error: BaseException) -> Failure:
+    if isinstance(error, Reported):
+        return error.args[0]
     text = scrub("".join(traceback.format_exception(error)))[-_LONGEST_TEXT:]
     if isinstance(error, FatalError):
         cause = "diverged" if isinstance(error, Diverged) else "crash"
@@ -66,12 +74,19 @@ def from_exit(rank: int, step: int, code: int, memory_ran_out: bool) -> Failure:
     return Failure(rank, "crash", f"killed by {name}", step)
 
 
+def oom_kills() -> int:
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path("/proc/vmstat").read_text().partition("\noom_kill ")[2].split()[0])
+    return 0
+
+
 def first(failures: list[Failure]) -> Failure:
     """The nodes' clocks differ, so the kind of failure decides, and then the order of arrival."""
 
     def rank(failure: Failure) -> tuple[bool, ...]:
         # NCCL's watchdog and gloo both abort a rank whose peer has failed.
         aborted = failure.reason.endswith("SIGABRT")
-        return not failure.exit_code, failure.secondary, aborted, bool(failure.traceback)
+        raised = bool(failure.traceback) or failure.reason.startswith("exited")
+        return not failure.exit_code, failure.secondary, aborted, raised
 
     return min(failures, key=rank)

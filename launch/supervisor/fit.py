@@ -1,6 +1,10 @@
 """How many ranks this node starts, and on how many nodes the layout can run."""
 
+import hashlib
+from typing import Any
+
 from launch.supervisor.coordinator import Terms
+from trainer.cluster import ClusterConfig
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.layout import check_ranks, data_ranks
@@ -9,13 +13,32 @@ from trainer.settings.secrets import public_tree
 from trainer.settings.tree import flatten
 
 # These may differ between the nodes of one run.
-_OWN_KEYS = ("run.dir", "checkpoint.dir", "data.path", "launch.address", "launch.endpoint")
+_OWN_KEYS = (
+    *("run.dir", "checkpoint.dir", "data.path", "launch.address", "launch.endpoint"),
+    *("slurm.", "k8s."),
+)
 
 
 def terms(config: Config) -> Terms:
+    ranks = count_ranks(config)
+    return Terms(config.launch, node_counts(config, ranks), ranks, _shared(config, ranks))
+
+
+def command_terms(config: ClusterConfig, command: list[str]) -> Terms:
+    import torch
+
+    launch = config.launch
+    ranks = launch.nproc or torch.cuda.device_count() or 1
+    # A digest, since a node that is refused prints what differs.
+    digest = hashlib.sha256(ascii(command).encode()).hexdigest()[:8]
+    counts = list(range(launch.fewest_nodes, launch.nodes + 1))
+    return Terms(launch, counts, ranks, _shared(config, ranks) | {"the command": digest}, True)
+
+
+def node_counts(config: Config, ranks: int) -> list[int]:
     """It refuses a layout that does not fit `launch.nodes`."""
-    launch, ranks, counts = config.launch, count_ranks(config), []
-    for nodes in range(launch.min_nodes or launch.nodes, launch.nodes + 1):
+    launch, counts = config.launch, []
+    for nodes in range(launch.fewest_nodes, launch.nodes + 1):
         try:
             check_ranks(config, nodes * ranks, ranks)
             deepspeed_json.tuning(config, data_ranks(config, nodes * ranks))
@@ -23,8 +46,12 @@ def terms(config: Config) -> Terms:
         except InputError:
             if nodes == launch.nodes:
                 raise
-    shared = {k: v for k, v in flatten(public_tree(config)).items() if k not in _OWN_KEYS}
-    return Terms(launch, counts, ranks, shared | {"launch.nproc": ranks})
+    return counts
+
+
+def _shared(config: ClusterConfig, ranks: int) -> dict[str, Any]:
+    flat = flatten(public_tree(config)).items()
+    return {k: v for k, v in flat if not k.startswith(_OWN_KEYS)} | {"launch.nproc": ranks}
 
 
 def count_ranks(config: Config) -> int:

@@ -7,81 +7,147 @@ import secrets
 import socket
 import sys
 import tempfile
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from launch.supervisor import address, fit, rank, warm
+from launch.schedulers import allocation
+from launch.supervisor import address, fit, network, rank, warm
 from launch.supervisor.agent import Seat
+from launch.supervisor.coordinator import Terms
 from launch.supervisor.link import Link
 from launch.supervisor.messages import Plan, Report
 from launch.supervisor.rank import Inherited, Job
 from launch.supervisor.ranks import Ranks, run_round
 from trainer.clock import AwakeClock
+from trainer.cluster import ClusterConfig
 from trainer.config import Config
 from trainer.errors import EXIT_INTERRUPTED, FatalError, InputError
 from trainer.recovery.signals import StopFlag
 from trainer.run.directory import RunDir
 from trainer.run.lease import Fence, Holder
 
+# In node timeouts. A node that is cut off has given the lease up to the others by then.
+_HOPE = 4
 
-def supervise(config: Config, stop: StopFlag) -> int:
+
+@dataclass(frozen=True)
+class Work:
+    """What each rank runs: `function(*arguments, supervision)`, which says if it got to its end."""
+
+    config: ClusterConfig
+    terms: Terms
+    function: Callable[..., bool]
+    arguments: tuple
+    preload: list[str]
+
+
+def training(config: Config) -> Work:
+    return Work(config, fit.terms(config), rank.train, (config,), warm.needs(config))
+
+
+def supervise(work: Work, stop: StopFlag) -> int:
     """The exit code, unless it raises."""
-    with contextlib.ExitStack() as stack:
-        return _Node(config, stop, stack).run()
+    node, code = None, 1
+    try:
+        with contextlib.ExitStack() as stack:
+            node = _Node(work, stop, stack)
+            code = node.run()
+            return code
+    finally:
+        if node and node.short_handed:
+            node.allocation.wind_up(requeue=code == EXIT_INTERRUPTED)
 
 
 class _Node:
-    def __init__(self, config: Config, stop: StopFlag, stack: contextlib.ExitStack) -> None:
-        assert config.run.dir
-        self.config, self.launch, self.stop = config, config.launch, stop
-        self.run_dir, self.terms = RunDir(config.run.dir), fit.terms(config)
+    def __init__(self, work: Work, stop: StopFlag, stack: contextlib.ExitStack) -> None:
+        assert work.config.run.dir
+        self.work, self.terms, self.launch, self.stop = work, work.terms, work.config.launch, stop
+        self.run_dir, self.allocation = RunDir(work.config.run.dir), allocation.current()
         self.run_dir.check_usable()
-        alone, host = self.launch.alone, socket.gethostname()
-        self.address = address.LOOPBACK if alone else address.advertised(self.launch.address)
+        self.address, host = address.of_node(self.launch), socket.gethostname()
+        self.variables = network.variables(self.launch, self.address)
         # None of these files has a name, so the kernel frees them however the supervisor ends.
         self.slots = [_memory_file(stack) for _ in range(2 * self.terms.ranks_per_node + 1)]
         self.scratch = Inherited(stack.enter_context(tempfile.TemporaryFile()).fileno())  # noqa: SIM115
         self.listener = address.listen(self.address)
         stack.callback(lambda: self.listener.close())
-        name = f"{host} {self.address}" if self.launch.address else host
-        self.me = secrets.token_hex(8)
+        # A new pod has the host name of the one that it replaces.
+        name = f"{host} {self.address}" if self.launch.address or self.allocation.refills else host
+        self.me, self._last_event = secrets.token_hex(8), self.run_dir.events.last()
         report = Report(self.me, host, name, self.address, self.terms.digest, self._port)
         self.link = stack.enter_context(contextlib.closing(Link(self.terms, self.run_dir, report)))
         self._said: list[Any] = []
+        # How many nodes there were in the latest round, and the latest plan.
+        self._present, self._latest = 0, Plan()
 
     @property
     def _port(self) -> int:
         return self.listener.getsockname()[1]
 
+    @property
+    def short_handed(self) -> bool:
+        """Whether the run is over for now, with a node missing that the scheduler may wait for."""
+        plan = self._latest
+        return bool(plan.nodes and not plan.round) and 0 < self._present < self.launch.all_nodes
+
     def run(self) -> int:
         clock = AwakeClock()
         busy_at = clock()
         while (plan := self._plan(0.1)).action != "exit":
+            idle = 0 if plan.round else clock() - busy_at
             if plan.seats(self.me) and plan.round != self.link.report.round:
                 self._take_part(plan)
             elif self.stop.raised and not plan.seats(self.me):
                 return EXIT_INTERRUPTED
             if plan.round:
                 busy_at = clock()
-            elif not self.launch.alone and self.run_dir.finished(self.config.train.last_step):
-                if not self.link.report.round:
-                    _tell(f"{self.run_dir.path} has finished; nothing to train")
+            elif not self.launch.alone and self._has_ended():
                 return 0
-            elif clock() - busy_at > self.launch.join_timeout:
+            elif self._stranded(plan, idle):
+                _tell(f"{plan.message}, and no more can come; starting again")
+                return EXIT_INTERRUPTED
+            elif idle > self.launch.join_timeout:
                 why = plan.message or "the other nodes cannot be reached"
                 raise FatalError(f"{why}, after launch.join_timeout={self.launch.join_timeout:g} s")
-            elif plan.message and clock() - busy_at > 1:
+            elif plan.message and idle > 1:
                 self._say_once(plan.message, f"waiting: {plan.message}")
         if plan.exit_code:
             sys.stderr.write(plan.traceback)
             raise (InputError if plan.exit_code == 2 else FatalError)(plan.message)
         return 0
 
+    def _has_ended(self) -> bool:
+        """Without this node's hearing of it: it came late, or was cut off."""
+        config, last = self.work.config, self.run_dir.events.last()
+        if last.get("event") != "finish":
+            return False
+        if last != self._last_event:
+            return True
+        if done := isinstance(config, Config) and last["step"] >= config.train.last_step:
+            _tell(f"{self.run_dir.path} has finished; nothing to train")
+        return done
+
+    def _stranded(self, plan: Plan, idle: float) -> bool:
+        """Too few nodes are left of an allocation that cannot grow."""
+        patience = min(_HOPE * self.launch.node_timeout, self.launch.join_timeout)
+        if (
+            self.allocation.fixed
+            and self._present
+            and plan.nodes
+            and plan.message
+            and idle > patience
+        ):
+            self._present = len(plan.nodes)
+            return True
+        return False
+
     def _plan(self, wait: float = 0) -> Plan:
         if self.stop.raised and not self.link.report.leaving:
             self.link.update(leaving=True)
             _tell("saving at the next step boundary; Ctrl-C again stops without saving")
-        plan = self.link.plan(wait)
+        plan = self._latest = self.link.plan(wait)
+        self._present = len(plan.nodes) if plan.round else self._present
         for key, line in plan.news:
             self._say_once(key, line)
         return plan
@@ -97,8 +163,11 @@ class _Node:
             self.link.update(state="ready", **fresh)
             return
         self.link.update(state="running", **fresh)
-        warm.start(*warm.needs(self.config))  # In case the fork server has been killed.
+        warm.start(*self.work.preload)  # In case the fork server has been killed.
         node = plan.members.index(self.me)
+        if plan.nodes[0] == self.me and self.allocation.job:
+            with contextlib.suppress(OSError):
+                self.run_dir.record_job(self.allocation.job)
         where = (plan.address, plan.port, None if node else self.listener)
         seat = Seat(self.terms.ranks_per_node, node, len(plan.members), *where)
         ranks = run_round(seat, self._job(plan), functools.partial(self._watch, plan.round))
@@ -121,15 +190,10 @@ class _Node:
             "failures": plan.failures,
             "seconds": plan.seconds,
         }
-        # So that NCCL keeps a flight record, and gloo uses the address that peers can reach.
-        defaults = {"TORCH_FR_BUFFER_SIZE": "2000"}
-        if interface := address.interface_of(self.address):
-            defaults["GLOO_SOCKET_IFNAME"] = interface
-            if self.launch.alone or self.launch.address:
-                defaults["NCCL_SOCKET_IFNAME"] = f"={interface}"
-        timeout = self.launch.fixed_hang_timeout
-        environment = defaults | dict(os.environ)
-        return Job(rank.train, (self.config,), supervision, timeout, plan.patience, environment)
+        # The first is so that NCCL keeps a flight record.
+        environment = {"TORCH_FR_BUFFER_SIZE": "2000"} | self.variables | dict(os.environ)
+        work, timeout = self.work, self.launch.fixed_hang_timeout
+        return Job(work.function, work.arguments, supervision, timeout, plan.patience, environment)
 
     def _watch(self, round: str, ranks: Ranks) -> None:
         told = False

@@ -44,7 +44,7 @@ class _Rank:
 
 class Ranks:
     def __init__(self, ranks: list[_Rank], clock: AwakeClock) -> None:
-        self._ranks, self._clock, self._oom_kills = ranks, clock, _oom_kills()
+        self._ranks, self._clock, self._oom_kills = ranks, clock, failures.oom_kills()
         self.failures: list[Failure] = []
 
     @property
@@ -69,7 +69,7 @@ class Ranks:
                     self._hear(one, *one.pipe.recv())
             one.ended = code is not None
             if code is not None and (not one.state or (code and one.state == "halting")):
-                ran_out = _oom_kills() > self._oom_kills
+                ran_out = failures.oom_kills() > self._oom_kills
                 self.failures.append(failures.from_exit(one.number, self.step, code, ran_out))
 
     def _hear(self, one: _Rank, kind: str, value: Any) -> None:
@@ -178,9 +178,3 @@ def _is_stopped(one: _Rank) -> bool:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(one.process.pid).status() == psutil.STATUS_STOPPED
     return False
-
-
-def _oom_kills() -> int:
-    with contextlib.suppress(OSError, IndexError):
-        return int(Path("/proc/vmstat").read_text().partition("\noom_kill ")[2].split()[0])
-    return 0

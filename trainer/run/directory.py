@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from trainer.config import Config
+from trainer.cluster import ClusterConfig
 from trainer.errors import InputError
 from trainer.run.files import JsonLines, write_atomically
 from trainer.settings.secrets import public_yaml, redact
@@ -66,13 +66,13 @@ class RunDir:
             )
 
     def begin_attempt(
-        self, config: Config, environment: dict[str, Any], known_id: str | None
+        self, config: ClusterConfig, environment: dict[str, Any], known_id: str | None
     ) -> Attempt:
         """A new directory takes the `known_id` of the checkpoint that it goes on from."""
         fresh = {"format": VERSION, "id": known_id or secrets.token_hex(8), "attempt": -1}
         identity: dict[str, Any] = self.identity() if self.exists() else fresh
         identity["attempt"] += 1
-        (self.path / "logs").mkdir(parents=True, exist_ok=True)
+        self.logs.mkdir(parents=True, exist_ok=True)
         write_atomically(self._identity, json.dumps(identity) + "\n")
         write_atomically(self.path / "config.yaml", public_yaml(config))
         write_atomically(self.path / "environment.json", json.dumps(environment, indent=1) + "\n")
@@ -105,10 +105,6 @@ class RunDir:
         """Where the latest attempt put them."""
         return self.checkpoints(self.config().get("checkpoint", {}).get("dir"))
 
-    def finished(self, step: int) -> bool:
-        last = self.events.last()
-        return last.get("event") == "finish" and last["step"] >= step
-
     def request_stop(self, token: str) -> None:
         """Of the lease holder with `token`, so that a forgotten request stops no later launch."""
         write_atomically(self.path / "stop", token)
@@ -129,11 +125,24 @@ class RunDir:
     def record_restarts(self, record: dict[str, Any]) -> None:
         write_atomically(self.path / "restarts.json", json.dumps(redact(record)) + "\n")
 
+    def job(self) -> dict[str, str]:
+        """The scheduler's latest job for this run, if there has been one."""
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads((self.path / "job.json").read_text())
+        return {}
+
+    def record_job(self, job: dict[str, str]) -> None:
+        write_atomically(self.path / "job.json", json.dumps(job) + "\n")
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
     def stacks(self, rank: int) -> Path:
-        return self.path / "logs" / f"hang_{time.strftime('%Y%m%d-%H%M%S')}_rank{rank}.txt"
+        return self.logs / f"hang_{time.strftime('%Y%m%d-%H%M%S')}_rank{rank}.txt"
 
     def log(self, writer: str, attempt: int) -> Path:
-        return self.path / "logs" / f"attempt{attempt}_{writer}.log"
+        return self.logs / f"attempt{attempt}_{writer}.log"
 
     @property
     def tensorboard(self) -> Path:

@@ -54,13 +54,19 @@ class JsonLines:
         with self.path.open("a+b") as file:
             return _drop_torn_line(file)
 
+    def recent(self) -> list[Row]:
+        """The whole rows near the end."""
+        rows = []
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
+            for line in file.read().split(b"\n")[bool(start) : -1]:
+                with contextlib.suppress(ValueError):
+                    rows.append(json.loads(line))
+        return rows
+
     def last(self) -> Row:
         """The last whole row, or an empty one."""
-        with contextlib.suppress(FileNotFoundError, ValueError), self.path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
-            *_, line, _ = file.read().split(b"\n")
-            return json.loads(line)
-        return {}
+        return [{}, *self.recent()][-1]
 
     def read(self, offset: int = 0) -> Iterator[tuple[Row, int]]:
         """The whole rows from `offset` on, each with the offset behind it."""

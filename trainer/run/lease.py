@@ -93,6 +93,18 @@ class Watch:
         return alive
 
 
+def looks_alive(folder: Path) -> bool:
+    """For display only: it goes by the file's time, and watches for a beat just if that is old."""
+    watch = Watch(folder, 0)
+    if not watch.holder or watch.holder.known_dead():
+        return False
+    with contextlib.suppress(OSError):
+        if abs(time.time() - _file(folder, watch.holder.number).stat().st_mtime) < 3:
+            return True
+    time.sleep(1.5)
+    return bool(watch.alive())
+
+
 @dataclass
 class Fence:
     """What any process of a launch asks before it writes something shared."""

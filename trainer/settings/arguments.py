@@ -28,6 +28,18 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config-name", "-cn", metavar="NAME", help="the file in DIR to start from (config.yaml)"
     )
+    parser.add_argument(
+        "--frozen",
+        action="append",
+        default=[],
+        metavar="SECTION",
+        help="a section of a resolved config, as pitstop submit writes it",
+    )
+
+
+def config_sources(arguments: argparse.Namespace) -> tuple[str | None, str | None, list[str]]:
+    """What `compose` takes beside the overrides."""
+    return arguments.config_dir, arguments.config_name, arguments.frozen
 
 
 def training_parser(prog: str) -> Parser:

@@ -7,39 +7,78 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.cluster import ClusterConfig
 from trainer.config import Config, Custom
 from trainer.errors import InputError
 from trainer.layout import check_model
+from trainer.settings.frozen import thaw
 from trainer.settings.overrides import Override, parse
 from trainer.settings.sources import Sources
-from trainer.settings.tree import SECTIONS, Tree, from_tree, kind_name, schema_of, with_defaults
+from trainer.settings.tree import (
+    CLUSTER_SECTIONS,
+    SECTIONS,
+    Tree,
+    cluster_from_tree,
+    from_tree,
+    kind_name,
+    schema_of,
+    with_defaults,
+)
 
 OmegaConf.register_new_resolver("python_stdlib", lambda: sysconfig.get_path("stdlib"), replace=True)
 
 
 def compose(
-    overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None
+    overrides: Sequence[str],
+    config_dir: str | None = None,
+    config_name: str | None = None,
+    frozen: Sequence[str] = (),
 ) -> Config:
+    return training_config(gather(overrides, config_dir, config_name, frozen))
+
+
+def gather(
+    overrides: Sequence[str],
+    config_dir: str | None = None,
+    config_name: str | None = None,
+    frozen: Sequence[str] = (),
+) -> Tree:
+    """The config before it is resolved. A `frozen` section replaces what the files say."""
     sources = Sources(config_dir, config_name)
     parsed = [parse(text) for text in overrides]
     picks = [o for o in parsed if sources.is_group(o.key) and not isinstance(o.value, dict)]
-    tree = sources.merge({o.key: o.value for o in picks})
+    if frozen and picks:
+        raise InputError(f"{picks[0].key} cannot be chosen anew in a frozen config; submit again")
+    tree = sources.merge({o.key: o.value for o in picks}) | thaw(frozen)
     values = [o for o in parsed if o not in picks]
     for section, schemas in SECTIONS.items():
         if Custom in schemas:
             _make_room_for_target(section, tree, values)
     for override in values:
         override.apply(tree)
+    return tree
+
+
+def training_config(tree: Tree) -> Config:
+    config = from_tree(_resolved(tree))
+    check_model(config)
+    return config
+
+
+def cluster_config(tree: Tree) -> ClusterConfig:
+    """What files say about training is passed over, so that one folder of them serves both."""
+    wanted = {k: v for k, v in tree.items() if k in CLUSTER_SECTIONS or k not in SECTIONS}
+    return cluster_from_tree(_resolved(wanted))
+
+
+def _resolved(tree: Tree) -> Any:
     try:
-        resolved: Any = OmegaConf.to_container(
+        return OmegaConf.to_container(
             OmegaConf.create(with_defaults(tree)), resolve=True, throw_on_missing=True
         )
     except OmegaConfBaseException as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"cannot resolve {error.full_key}: {reason}") from None
-    config = from_tree(resolved)
-    check_model(config)
-    return config
 
 
 def _make_room_for_target(section: str, tree: Tree, overrides: list[Override]) -> None:

@@ -64,6 +64,8 @@ def _convert(value: Any, annotation: Any) -> Any:
             return value
         if origin is list and isinstance(value, list):
             return [_convert(item, arguments[0]) for item in value]
+        if kind == list[str] and isinstance(value, str):
+            return [value]
         if origin is dict and isinstance(value, dict):
             return value
         if kind in (int, float) and _is_number(value):

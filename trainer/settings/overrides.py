@@ -12,13 +12,13 @@ from trainer.errors import InputError
 from trainer.settings.fields import alternatives
 from trainer.settings.tree import SECTIONS, Tree, declared
 
-_TEXT_KEYS = {
-    f"{section}.{key}"
+_TYPES = {
+    f"{section}.{key}": set(alternatives(field.type))
     for section, schemas in SECTIONS.items()
     for schema in schemas
     for key, field in declared(schema).items()
-    if set(alternatives(field.type)) <= {str, type(None)}
 }
+_TEXT_MAPPINGS = ("k8s.env.", "k8s.node_selector.", "k8s.annotations.")
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,11 @@ def parse(text: str) -> Override:
     if not equals or not key:
         raise InputError(f"{text!r} is not an override; write key=value, with no spaces around =")
     # Hydra would read the folder 2024_01 as a number, and reject a path with a comma or a bracket.
-    if key in _TEXT_KEYS and raw != "null" and not raw.startswith(("'", '"')):
-        return Override(key, raw)
+    if raw != "null" and not raw.startswith(("'", '"')):
+        if _TYPES.get(key) in ({str}, {str, type(None)}) or key.startswith(_TEXT_MAPPINGS):
+            return Override(key, raw)
+        if _TYPES.get(key) == {list[str]} and not raw.startswith("["):
+            return Override(key, [raw])
     parsed = _hydra(text)
     if parsed is None:
         return Override(key, raw)

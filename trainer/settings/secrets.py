@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from trainer.config import Config
+from trainer.cluster import ClusterConfig
 from trainer.settings.tree import Tree, to_tree
 
 REDACTED = "<redacted>"
@@ -19,16 +19,22 @@ _URL_SECRET = re.compile(
     r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])[\w-]*(?:token|sig|key|secret|credential)[\w-]*=[^&\s]+",
     re.IGNORECASE,
 )
+# As in a shell line or a flag. A value that starts with `$` only refers to a secret.
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=(?!["']?[$`/~<])[^\s&]{8,}""")
 _SHORTEST_SECRET = 8  # Shorter values of variables are flags such as "true".
 
 
 def scrub(text: str) -> str:
     """`text` without credentials in URLs, and without the values of secret variables."""
     for name, value in os.environ.items():
-        secret = _SECRET_NAME.search(name) or name.upper().endswith(("_TOKEN", "_KEY"))
-        if secret and len(value) >= _SHORTEST_SECRET:
+        if is_secret_variable(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, REDACTED)
+    text = _ASSIGNMENT.sub(lambda m: f"{m[1]}={REDACTED}" if _is_secret(m[1]) else m[0], text)
     return _URL_SECRET.sub(REDACTED, text)
+
+
+def is_secret_variable(name: str) -> bool:
+    return _is_secret(name) or name.upper().endswith(("_TOKEN", "_KEY"))
 
 
 def redact(value: Any, key: str = "") -> Any:
@@ -41,13 +47,13 @@ def redact(value: Any, key: str = "") -> Any:
     return scrub(value) if isinstance(value, str) else value
 
 
-def public_tree(config: Config) -> Tree:
+def public_tree(config: ClusterConfig) -> Tree:
     return redact(to_tree(config))
 
 
-def public_yaml(config: Config) -> str:
+def public_yaml(config: ClusterConfig) -> str:
     return yaml.safe_dump(public_tree(config), sort_keys=False, allow_unicode=True)
 
 
 def _is_secret(key: str) -> bool:
-    return bool(_SECRET_NAME.search(key.replace("-", "_")))
+    return bool(_SECRET_NAME.search(key.replace("-", "_").lstrip("_")))

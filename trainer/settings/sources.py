@@ -1,6 +1,7 @@
 """Merges YAML files with Hydra, the user's ahead of ours. All use of Hydra's internals is here."""
 
 import importlib.resources
+import re
 from pathlib import Path
 from typing import Any
 
@@ -126,7 +127,7 @@ def _load(file: Path) -> DictConfig:
     if file.stat().st_size > _MAX_BYTES:
         raise InputError(f"{file} is larger than 1 MiB, the limit for a config file")
     try:
-        config = OmegaConf.create(read_text(file))
+        config = OmegaConf.create(_with_times_as_text(read_text(file)))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{file}{line}: {error.problem}") from None
@@ -136,3 +137,11 @@ def _load(file: Path) -> DictConfig:
     if not isinstance(config, DictConfig):
         raise InputError(f"{file} is not a valid config: it must map keys to values")
     return config
+
+
+def _with_times_as_text(text: str) -> str:
+    """YAML reads `time: 4:00:00` as the number 14400, which Slurm would take for minutes."""
+    for token in reversed(list(yaml.scan(text)) if re.search(r"\d:\d", text) else []):
+        if isinstance(token, yaml.ScalarToken) and re.fullmatch(r"\d+(:\d+)+", token.value):
+            text = f'{text[: token.start_mark.index]}"{token.value}"{text[token.end_mark.index :]}'
+    return text

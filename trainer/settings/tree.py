@@ -4,15 +4,18 @@ import dataclasses
 import difflib
 from typing import Any
 
+from trainer.cluster import ClusterConfig
 from trainer.config import Config, Custom, either
 from trainer.errors import InputError, suggest
 from trainer.settings.fields import alternatives, checked
 
 Tree = dict[str, Any]
 
+CLUSTER_SECTIONS = [field.name for field in dataclasses.fields(ClusterConfig)]
 # Each section's possible schemas. Where a schema has a class-level `name`, that key picks it.
 SECTIONS: dict[str, tuple[Any, ...]] = {
-    field.name: alternatives(field.type) for field in dataclasses.fields(Config)
+    field.name: alternatives(field.type)
+    for field in sorted(dataclasses.fields(Config), key=lambda f: f.name in CLUSTER_SECTIONS)
 }
 
 
@@ -52,15 +55,24 @@ def with_defaults(tree: Tree) -> Tree:
 
 
 def from_tree(tree: Tree) -> Config:
+    return Config(**_sections(tree, list(SECTIONS)))
+
+
+def cluster_from_tree(tree: Tree) -> ClusterConfig:
+    return ClusterConfig(**_sections(tree, CLUSTER_SECTIONS))
+
+
+def _sections(tree: Tree, names: list[str]) -> dict[str, Any]:
     for section, values in tree.items():
         if section not in SECTIONS:
             key = next(iter(flatten({section: values})))
             raise InputError(f"unknown key {key}; {_hint(key)}")
-    return Config(**{name: _section(name, tree.get(name) or {}) for name in SECTIONS})
+    return {name: _section(name, tree.get(name) or {}) for name in names}
 
 
-def to_tree(config: Config) -> Tree:
-    return {section: _section_tree(getattr(config, section)) for section in SECTIONS}
+def to_tree(config: ClusterConfig) -> Tree:
+    parts = vars(config)
+    return {section: _section_tree(parts[section]) for section in SECTIONS if section in parts}
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:

@@ -1,13 +1,15 @@
-"""Prints docs/reference.md from the schema: python docs/make_reference.py > docs/reference.md"""
+"""Writes the files that derive from the code: `make generated`. A test keeps them in step."""
 
 import json
+from pathlib import Path
 
+from launch.schedulers import k8s, slurm
 from trainer.config import Custom
 from trainer.settings.tree import SECTIONS, declared, kind_name
 
 
-def render() -> str:
-    lines = ["# Config reference", "", "Generated from the schema by `docs/make_reference.py`."]
+def reference() -> str:
+    lines = ["# Config reference", "", "Generated from the schema by `make generated`."]
     for section, schemas in SECTIONS.items():
         for schema in schemas:
             if schema is Custom or not declared(schema):
@@ -21,5 +23,12 @@ def render() -> str:
     return "\n".join(lines) + "\n"
 
 
+FILES = {
+    "docs/reference.md": reference,
+    "slurm/train.sbatch": slurm.ready_file,
+    "k8s/job.yaml": k8s.ready_file,
+}
+
 if __name__ == "__main__":
-    print(render(), end="")
+    for name, make in FILES.items():
+        (Path(__file__).parents[1] / name).write_text(make())

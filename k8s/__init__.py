@@ -1,0 +1,1 @@
+"""The manifests' template. It is installed as `launch.k8s`."""

@@ -1,0 +1,1 @@
+"""Slurm and Kubernetes: render, submit, inspect. None of it imports torch."""

@@ -1,0 +1,242 @@
+"""Kubernetes: the manifests, and the Job that they become."""
+
+import hashlib
+import json
+import posixpath
+import re
+import shlex
+from dataclasses import asdict, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from launch.schedulers import templates
+from launch.schedulers.jobs import Job, Submission
+from launch.schedulers.tools import Refused, call
+from trainer.cluster import ClusterConfig, K8sConfig, LaunchConfig, RunConfig, SlurmConfig
+from trainer.errors import InputError
+from trainer.settings.frozen import one_line
+from trainer.settings.secrets import is_secret_variable
+from trainer.settings.tree import flatten
+
+_RUN_LABEL, _JOB_LABEL = "pitstop/run", "pitstop/job"
+# A pod's host name adds to it, and has 63 characters at most.
+_LONGEST_NAME = 45
+_ENDED = ("Complete", "Completed", "Failed")
+
+
+def run_dir(config: ClusterConfig) -> str:
+    k8s = config.k8s
+    for key in ("image", "volume_claim"):
+        if not getattr(k8s, key):
+            raise InputError(f"k8s.{key} is not set; a job needs k8s.image and k8s.volume_claim")
+    for key, folder in (("mount_path", k8s.mount_path), ("workdir", k8s.workdir or "/")):
+        if not folder.startswith("/") or ":" in folder:
+            raise InputError(f"k8s.{key}={folder} must be an absolute path without a colon")
+    path = posixpath.normpath(posixpath.join(k8s.mount_path, config.run.dir or ""))
+    if not PurePosixPath(path).is_relative_to(k8s.mount_path) and not k8s.template:
+        raise InputError(
+            f"run.dir={path} is not on the shared volume, and would be lost with its pod; "
+            f"put it under k8s.mount_path={k8s.mount_path}"
+        )
+    return path
+
+
+def gpus(config: ClusterConfig) -> int:
+    return config.k8s.gpus
+
+
+def sees_our_files(config: ClusterConfig) -> bool:
+    return False
+
+
+def render(submission: Submission) -> str:
+    return _manifests(submission, asdict(submission.config))
+
+
+def ready_file() -> str:
+    """k8s/job.yaml."""
+    k8s = K8sConfig("localhost/pitstop:dev", "pitstop", name="pitstop-demo")
+    config = ClusterConfig(
+        RunConfig("/shared/runs/demo"), LaunchConfig(nodes=2), SlurmConfig(), k8s
+    )
+    arguments = ["train", "experiment=demo", "launch.nodes=2", f"run.dir={config.run.dir}"]
+    return _manifests(Submission(config, arguments), None)
+
+
+def _manifests(submission: Submission, whole: dict[str, Any] | None) -> str:
+    config = submission.config
+    k8s, launch, name = config.k8s, config.launch, _name(config)
+    selector = {_JOB_LABEL: name}
+    labels = selector | {_RUN_LABEL: _digest(run_dir(config))}
+    metadata = {"name": name} | ({"namespace": k8s.namespace} if k8s.namespace else {})
+    queue = {"kueue.x-k8s.io/queue-name": k8s.queue} if k8s.queue else {}
+    rdma = launch.network in ("infiniband", "roce") or any("rdma" in k for k in k8s.resources)
+    values = {
+        **{"config": whole, "k8s": k8s, "name": name, "selector": selector},
+        "metadata": metadata | {"labels": labels},
+        "job_metadata": metadata | {"labels": labels | queue},
+        "pods": launch.all_nodes,
+        "dispensable": launch.all_nodes - launch.fewest_nodes,
+        "workdir": k8s.workdir or k8s.mount_path,
+        "arguments": [_literal(word) for word in _joined(submission.arguments)],
+        "env": _variables(k8s, name),
+        "env_from": [{"secretRef": {"name": secret}} for secret in k8s.secrets],
+        "resources": _resources(k8s),
+        "annotations": _texts(k8s.annotations),
+        "placement": {
+            "nodeSelector": _texts(k8s.node_selector),
+            "tolerations": k8s.tolerations,
+            "imagePullSecrets": [{"name": secret} for secret in k8s.pull_secrets],
+        },
+        # RDMA pins memory.
+        "capabilities": {"drop": ["ALL"]} | ({"add": ["IPC_LOCK"]} if rdma else {}),
+        "shm": {"medium": "Memory"} | ({"sizeLimit": k8s.shm} if k8s.shm else {}),
+    }
+    file = Path(k8s.template or templates.built_in("k8s", "job.yaml.j2"))
+    text = templates.render(file, _quote, values)
+    try:
+        list(yaml.safe_load_all(text))
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} does not give YAML: {' '.join(str(error).split())}") from None
+    return text
+
+
+def _quote(value: Any) -> str:
+    if re.search("[\0\ud800-\udfff]", value if isinstance(value, str) else ""):
+        raise InputError(f"{value!r} is not text that Kubernetes can hold")
+    return one_line(value)
+
+
+def _joined(arguments: list[str]) -> list[str]:
+    """A section of the config a line."""
+    words, joined = iter(arguments), []
+    for word in words:
+        joined += [f"{word}={next(words)}" if word == "--frozen" else word]
+        joined += words if word == "--" else []
+    return joined
+
+
+def _literal(text: str) -> str:
+    """The kubelet replaces `$(NAME)` and `$$` in arguments and variables."""
+    return text.replace("$", "$$")
+
+
+def _texts(mapping: dict[str, Any]) -> dict[str, str]:
+    """An override splits a key such as `kubernetes.io/arch` at its dots; this joins it again."""
+    flat = flatten(mapping).items()
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in flat}
+
+
+def _variables(k8s: K8sConfig, name: str) -> list[dict[str, str]]:
+    variables = {"PITSTOP_JOB": f"k8s/$(POD_NAMESPACE)/{k8s.kind}/{name}"}
+    for key, value in _texts(k8s.env).items():
+        if is_secret_variable(key) or "${oc.env:" in value:
+            raise InputError(f"k8s.env.{key} is a secret; name a Secret in k8s.secrets instead")
+        variables[key] = _literal(value)
+    return [{"name": key, "value": value} for key, value in variables.items()]
+
+
+def _resources(k8s: K8sConfig) -> dict[str, dict[str, Any]]:
+    """CPUs get no limit: throttling one rank stalls all."""
+    wanted = {"nvidia.com/gpu": k8s.gpus, "memory": k8s.memory} | flatten(k8s.resources)
+    limits = {key: value for key, value in wanted.items() if value}
+    both = {"limits": limits, "requests": limits | ({"cpu": k8s.cpus} if k8s.cpus else {})}
+    return {key: value for key, value in both.items() if value}
+
+
+def _digest(path: str) -> str:
+    return hashlib.sha256(posixpath.normpath(path).encode(errors="replace")).hexdigest()[:16]
+
+
+def _name(config: ClusterConfig) -> str:
+    path = run_dir(config)
+    slug = "-".join(re.findall("[a-z0-9]+", posixpath.basename(path).lower()))[:30].strip("-")
+    name = config.k8s.name or "-".join(filter(None, ["pitstop", slug, _digest(path)[:6]]))
+    if len(name) > _LONGEST_NAME or not re.fullmatch("[a-z]([-a-z0-9]*[a-z0-9])?", name):
+        raise InputError(
+            f"k8s.name={name} must start with a letter, and have up to {_LONGEST_NAME} "
+            "lower-case letters, digits and inner hyphens"
+        )
+    return name
+
+
+def _kubectl(namespace: str | None, *words: str, stdin: str = "") -> str:
+    return call("kubectl", *[f"--namespace={namespace}"] * bool(namespace), *words, stdin=stdin)
+
+
+def submit(submission: Submission, text: str) -> Job:
+    k8s = submission.config.k8s
+    job = Job("k8s", f"{k8s.kind}/{_name(submission.config)}", "submitted", True, "", k8s.namespace)
+    before = inspect({"id": job.id, "namespace": k8s.namespace or ""})
+    for other in (before, find(run_dir(submission.config), k8s.namespace)):
+        if other and other.active:
+            raise InputError(f"the run has a job already: {other}; end it with pitstop stop")
+    _require_references(k8s)
+    if before:  # A Job that has ended never runs again.
+        _kubectl(k8s.namespace, "delete", job.id)
+    # As a whole first, or a refused Job would leave the objects before it behind.
+    _kubectl(k8s.namespace, "apply", "--dry-run=server", "--filename=-", stdin=text)
+    _kubectl(k8s.namespace, "apply", "--filename=-", stdin=text)
+    return job
+
+
+def _require_references(k8s: K8sConfig) -> None:
+    """Without them the pods would be pending for ever. Not everybody may look."""
+    secrets = [("secrets", "secret", name) for name in k8s.secrets]
+    for key, kind, name in [("volume_claim", "pvc", k8s.volume_claim), *secrets]:
+        try:
+            _kubectl(k8s.namespace, "get", f"{kind}/{name}", "--output=name")
+        except Refused as refusal:
+            if "(Forbidden)" not in str(refusal) and not k8s.template:
+                raise InputError(f"k8s.{key}: {refusal}") from None
+
+
+def follow(job: Job, config: ClusterConfig) -> str:
+    namespace = ["-n", job.namespace] if job.namespace else []
+    pods = ["-l", f"{_JOB_LABEL}={_name(config)}", f"--max-log-requests={config.launch.all_nodes}"]
+    return shlex.join(["kubectl", *namespace, "logs", "-f", *pods])
+
+
+def inspect(record: dict[str, str]) -> Job | None:
+    namespace = record["namespace"] or None
+    said = _kubectl(namespace, "get", "--ignore-not-found", "--output=json", "--", record["id"])
+    return _job(json.loads(said)) if said.strip() else None
+
+
+def find(path: str, namespace: str | None) -> Job | None:
+    """By its label, for a machine that does not see the volume."""
+    for kind in ("job", "jobset"):
+        try:
+            label = f"--selector={_RUN_LABEL}={_digest(path)}"
+            items = json.loads(_kubectl(namespace, "get", kind, label, "--output=json"))["items"]
+        except Refused:
+            if kind == "job":
+                raise
+            return None  # Few clusters have JobSets.
+        if items:
+            return max(map(_job, items), key=lambda job: job.active)
+    return None
+
+
+def _job(item: dict[str, Any]) -> Job:
+    metadata, status = item["metadata"], item.get("status", {})
+    name = f"{item['kind'].lower()}/{metadata['name']}"
+    job = Job("k8s", name, "Pending", True, namespace=metadata["namespace"])
+    held = [one for one in status.get("conditions", []) if one["status"] == "True"]
+    if "deletionTimestamp" in metadata:
+        return replace(job, state="Terminating")
+    if held:
+        last = next((one for one in held if one["type"] in _ENDED), held[-1])
+        detail = last.get("message", "") if last["type"].startswith("Fail") else ""
+        return replace(job, state=last["type"], active=last["type"] not in _ENDED, detail=detail)
+    if "parallelism" not in item["spec"]:
+        return replace(job, state="Active")
+    detail = f"{status.get('ready', 0)} of {item['spec']['parallelism']} pods run"
+    return replace(job, state="Running" if status.get("ready") else "Pending", detail=detail)
+
+
+def cancel(job: Job) -> None:
+    """Its pods get SIGTERM, and their grace period to save. It is gone when they are."""
+    _kubectl(job.namespace, "delete", "--cascade=foreground", "--wait=false", "--", job.id)

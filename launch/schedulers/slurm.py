@@ -1,0 +1,222 @@
+"""Slurm: the batch script, and the job that it becomes."""
+
+import datetime
+import os
+import re
+import shlex
+import shutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from launch.schedulers import templates
+from launch.schedulers.jobs import Job, Submission
+from launch.schedulers.templates import Verbatim
+from launch.schedulers.tools import Refused, call
+from trainer.cluster import ClusterConfig, LaunchConfig, SlurmConfig
+from trainer.errors import FatalError, InputError
+from trainer.run.directory import RunDir
+from trainer.run.lease import Watch, held_by
+
+_ENDED = (
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+)
+# Options that would break one supervisor a node, with what to write in their place.
+_OURS = {
+    "nodes": "launch.nodes",
+    "ntasks": "launch.nproc",
+    "ntasks-per-node": "launch.nproc",
+    "ntasks-per-gpu": "launch.nproc",
+    "signal": "slurm.save_seconds",
+    "job-name": "slurm.name",
+    "array": "one submission a run",
+    "wrap": "pitstop submit slurm -- COMMAND",
+}
+# sbatch lets `SBATCH_NAME` override `#SBATCH --name`. For these, the variable is named otherwise.
+_VARIABLES = {"time": ["TIMELIMIT"], "mem": ["MEM_PER_NODE"], "requeue": ["NO_REQUEUE"]}
+
+
+def run_dir(config: ClusterConfig) -> str:
+    return str(RunDir(config.run.dir or "").path.absolute())
+
+
+def gpus(config: ClusterConfig) -> int:
+    return config.slurm.gpus
+
+
+def sees_our_files(config: ClusterConfig) -> bool:
+    """Set-up lines may fetch data, or put a program on PATH."""
+    return not config.slurm.container and not config.slurm.setup
+
+
+def render(submission: Submission) -> str:
+    config, slurm = submission.config, submission.config.slurm
+    logs = str(RunDir(run_dir(config)).logs)
+    if "\\" in logs:
+        raise InputError("run.dir has a backslash, which Slurm drops from the name of a log")
+    options = {"job-name": _name(config), "output": f"{logs.replace('%', '%%')}/slurm_%j.log"}
+    options |= _options(slurm, config.launch, "TERM" if submission.foreign else "USR1")
+    installed = Path(sys.executable).with_name("pitstop")
+    program = str(installed) if installed.exists() and not slurm.container else "pitstop"
+    command = [*_container(config), program, *submission.arguments]
+    return _script(slurm, options, command, config=asdict(config))
+
+
+def ready_file() -> str:
+    """slurm/train.sbatch."""
+    slurm = SlurmConfig(time="1h")
+    options = {"job-name": "pitstop"} | _options(slurm, LaunchConfig(nodes=2), "USR1")
+    rest = ('"launch.nodes=$SLURM_JOB_NUM_NODES"', '"run.dir=runs/$SLURM_JOB_ID"')
+    command = ["pitstop", "train", *map(Verbatim, (*rest, '"${@:-experiment=demo}"'))]
+    return _script(slurm, options, command, config=None)
+
+
+def _script(
+    slurm: SlurmConfig, options: dict[str, Any], command: list[str], config: dict[str, Any] | None
+) -> str:
+    file = Path(slurm.template or templates.built_in("slurm", "train.sbatch.j2"))
+    values = {
+        "directives": [_directive(name, value) for name, value in options.items() if value],
+        "setup": [Verbatim(line) for line in slurm.setup],
+        "command": _lines(command),
+        "config": config,
+    }
+    return templates.render(file, quote, values)
+
+
+def _options(slurm: SlurmConfig, launch: LaunchConfig, signal: str) -> dict[str, Any]:
+    """True stands for a flag."""
+    seconds = slurm.seconds
+    days, rest = divmod(seconds or 0, 86400)
+    lead = slurm.save_seconds or min(300, (seconds or 0) // 4) or 300
+    options: dict[str, Any] = {
+        **{key: getattr(slurm, key) for key in ("partition", "account", "qos", "constraint")},
+        "time": slurm.time and f"{days}-" * bool(days) + str(datetime.timedelta(seconds=rest)),
+        "nodes": launch.all_nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": slurm.cpus or 4 * slurm.gpus or launch.nproc or 1,
+        "gres": slurm.gpus and ":".join(filter(None, ["gpu", slurm.gpu_type, str(slurm.gpus)])),
+        "mem": slurm.memory,
+        # To the tasks and not to the script, which is lost with the batch host.
+        "signal": f"{signal}@{lead}",
+        "requeue": True,
+        "open-mode": "append",
+        # Without it, Slurm requeues the job when it loses a node.
+        "no-kill": launch.fewest_nodes < launch.all_nodes,
+    }
+    for text in slurm.directives:
+        if not (match := re.fullmatch(r"--([a-z][a-z-]*)(?:=(.+))?", text, re.DOTALL)):
+            raise InputError(f"slurm.directives has {text!r}; write each as --name or --name=value")
+        if match[1] in _OURS:
+            raise InputError(f"slurm.directives cannot set --{match[1]}; use {_OURS[match[1]]}")
+        options[match[1]] = match[2] or True
+    return options
+
+
+def _directive(name: str, value: Any) -> Verbatim:
+    """sbatch reads these itself, with quotes and backslashes unlike the shell's."""
+    if value is True:
+        return Verbatim(f"--{name}")
+    if not (text := str(value)).isprintable():
+        raise InputError(f"--{name}={text!r} has a character that no #SBATCH line can hold")
+    if not re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
+        text = '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return Verbatim(f"--{name}={text}")
+
+
+def quote(value: Any) -> str:
+    """One word of bash, on one line: sbatch would take a line in it for a directive."""
+    text = str(value)
+    if text.isascii() and text.isprintable():
+        return shlex.quote(text)
+    if "\0" in text:
+        raise InputError(f"{text!r} has a NUL, which no command can be given")
+    plain = set(range(32, 127)) - set(b"\\'")
+    return (
+        f"$'{''.join(chr(b) if b in plain else f'{chr(92)}x{b:02x}' for b in os.fsencode(text))}'"
+    )
+
+
+def _lines(command: list[str]) -> Verbatim:
+    words = [word if isinstance(word, Verbatim) else quote(word) for word in command]
+    breaks = ("--frozen", "--")
+    return Verbatim(" ".join(f"\\\n  {word}" if word in breaks else word for word in words))
+
+
+def _container(config: ClusterConfig) -> list[str]:
+    slurm, here = config.slurm, str(Path.cwd())
+    if not slurm.container:
+        return []
+    for path in (here, run_dir(config)):
+        if re.search(r'[,:\s"]', path):
+            raise InputError(f"{path!r} cannot be mounted: it has a comma, colon, quote or space")
+    pairs = (mount if ":" in mount else f"{mount}:{mount}" for mount in slurm.mounts)
+    mounts = ",".join([f"{here}:{here}", f"{run_dir(config)}:{run_dir(config)}", *pairs])
+    if slurm.runtime == "pyxis":
+        flags = {"image": slurm.container, "mounts": mounts, "workdir": here}
+        return [f"--container-{name}={value}" for name, value in flags.items()]
+    if slurm.container.startswith("-"):
+        raise InputError(f"slurm.container={slurm.container} is not an image")
+    devices = ["--nv"] * bool(slurm.gpus)
+    where = (f"--bind={mounts}", f"--pwd={here}")
+    return ["apptainer", "exec", "--no-eval", *devices, *where, slurm.container]
+
+
+def _name(config: ClusterConfig) -> str:
+    return config.slurm.name or Path(run_dir(config)).name
+
+
+def submit(submission: Submission, text: str) -> Job:
+    run = RunDir(run_dir(submission.config))
+    run.check_usable()
+    if not shutil.which("sbatch"):
+        raise InputError("sbatch is not on PATH; submit from a login node, or add --dry-run")
+    if run.job().get("scheduler") == "slurm" and (job := inspect(run.job())) and job.active:
+        raise InputError(f"{run.path} has a job already: {job}; end it with pitstop stop")
+    if (watch := Watch(run.path, submission.config.launch.node_timeout)).wait():
+        raise held_by(watch)
+    named = re.findall(r"^#SBATCH\s+--([\w-]+)", text, re.MULTILINE)
+    rivals = {v for n in named for v in (n.upper().replace("-", "_"), *_VARIABLES.get(n, ()))}
+    env = {k: v for k, v in os.environ.items() if k not in {f"SBATCH_{v}" for v in rivals}}
+    made = [path for path in (run.logs, *run.logs.parents) if not path.exists()]
+    run.logs.mkdir(parents=True, exist_ok=True)  # Slurm fails a job whose log it cannot open.
+    try:
+        said = call("sbatch", "--parsable", stdin=text, env=env)
+    except Refused:
+        for folder in made:
+            folder.rmdir()
+        raise
+    if not (match := re.search(r"^(?:Submitted batch job )?(\d+)", said, re.MULTILINE)):
+        raise FatalError(f"sbatch named no job: {said.strip()}")
+    slurm, record = submission.config.slurm, {"scheduler": "slurm", "id": match[1]}
+    run.record_job(record if slurm.template else record | {"name": _name(submission.config)})
+    return Job("slurm", match[1], "submitted", True)
+
+
+def follow(job: Job, config: ClusterConfig) -> str:
+    return f"tail -F {quote(RunDir(run_dir(config)).logs / f'slurm_{job.id}.log')}"
+
+
+def inspect(record: dict[str, str]) -> Job | None:
+    """None once Slurm has forgotten it."""
+    try:
+        line = call(
+            "squeue", "-h", "--states=all", f"--jobs={record['id']}", "--format=%T|%r|%N|%j"
+        )
+    except Refused as refusal:
+        if "Invalid job id" in str(refusal):
+            return None
+        raise
+    if line.count("|") < 3:
+        return None
+    state, reason, nodes, name = line.rstrip("\n").split("|", 3)
+    if name != record.get("name", name):  # The number has been used again, or on another cluster.
+        return None
+    detail = f"on {nodes}" if state == "RUNNING" else "" if reason == "None" else reason
+    return Job("slurm", record["id"], state, state not in _ENDED, detail)
+
+
+def cancel(job: Job) -> None:
+    call("scancel", job.id)

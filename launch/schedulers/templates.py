@@ -1,0 +1,49 @@
+"""Renders a Jinja template. Every `{{ value }}` is quoted, so that text stays text."""
+
+import importlib.resources
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from trainer.errors import InputError
+from trainer.textfile import read_text
+
+_MAX_BYTES = 1 << 20
+
+
+class Verbatim(str):
+    """Text that is in the template's language already."""
+
+
+def built_in(package: str, name: str) -> Path:
+    return Path(str(importlib.resources.files(f"launch.{package}"))) / name
+
+
+def render(file: Path, quote: Callable[[Any], str], values: dict[str, Any]) -> str:
+    def finalize(value: Any) -> str:
+        if isinstance(value, jinja2.Undefined):
+            return str(value)  # It raises.
+        return value if isinstance(value, Verbatim) else quote(value)
+
+    file = file.expanduser()
+    if file.is_file() and file.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{file} is larger than 1 MiB, the limit for a template")
+    environment = jinja2.Environment(
+        finalize=finalize,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # `{#` is bash too.
+        comment_start_string="{##",
+        comment_end_string="##}",
+    )
+    environment.filters["verbatim"] = Verbatim
+    try:
+        return environment.from_string(read_text(file)).render(values).strip() + "\n"
+    except (jinja2.TemplateError, TypeError) as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename[0] == "<"]
+        line = f", line {frames[-1].lineno}" if frames else ""
+        raise InputError(f"{file}{line}: {error}") from None

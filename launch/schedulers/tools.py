@@ -1,0 +1,44 @@
+"""Calls a scheduler's commands, never through a shell."""
+
+import re
+import subprocess
+from collections.abc import Mapping
+
+from trainer.errors import FatalError, InputError
+from trainer.settings.secrets import scrub
+
+_PATIENCE = 120
+
+
+class Refused(InputError):
+    """The scheduler has said no, or could not be reached."""
+
+
+def call(*words: str, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(
+            words,
+            input=stdin,
+            env=env,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            timeout=_PATIENCE,
+            check=False,
+        )
+    except FileNotFoundError:
+        raise InputError(
+            f"{words[0]} is not on PATH; run this where the cluster's tools are"
+        ) from None
+    except OSError as error:
+        raise InputError(f"cannot run {words[0]}: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise FatalError(f"{words[0]} gave no answer in {_PATIENCE} s") from None
+    if done.returncode:
+        # kubectl logs each of its retries before it says what is wrong.
+        lines = [line for line in done.stderr.splitlines() if not re.match(r"[EWI]\d{4} ", line)]
+        said = "; ".join(
+            line.removeprefix(f"{words[0]}: ").removeprefix("error: ") for line in lines
+        )
+        raise Refused(f"{words[0]} refused: {scrub(said)[:1500] or f'exit code {done.returncode}'}")
+    return done.stdout

@@ -1,0 +1,120 @@
+"""`pitstop submit`: checks a config, freezes it into a job, and queues that."""
+
+import json
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from launch.exec import require_program, split_command
+from launch.schedulers.jobs import Scheduler, Submission
+from launch.schedulers.lookup import SCHEDULERS
+from launch.supervisor import fit
+from trainer.cluster import ClusterConfig, RunConfig
+from trainer.config import Config, Custom, DeepSpeedConfig
+from trainer.errors import InputError
+from trainer.run.directory import new_name
+from trainer.settings.arguments import Parser, add_config_arguments, config_sources
+from trainer.settings.compose import cluster_config, gather, training_config
+from trainer.settings.frozen import freeze
+from trainer.settings.overrides import Override
+from trainer.settings.secrets import scrub
+from trainer.settings.tree import Tree
+
+# Linux takes 128 KiB in one argument, and Kubernetes 256 KiB in the record of an `apply`.
+_LONGEST_COMMAND = 100_000
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        prog="pitstop submit",
+        usage="pitstop submit slurm|k8s [--dry-run] [KEY=VALUE ...] [-- COMMAND]",
+        description="Queue a run, or with COMMAND a script of your own. "
+        "The same run.dir again resumes.",
+    )
+    parser.add_argument("scheduler", choices=SCHEDULERS)
+    add_config_arguments(parser)
+    parser.add_argument("--dry-run", action="store_true", help="only print the script or manifests")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments, command = split_command(parser, argv)
+    scheduler = SCHEDULERS[arguments.scheduler]
+    tree = gather(arguments.overrides, *config_sources(arguments))
+    submission = _prepare(arguments.scheduler, tree, command)
+    text, config = scheduler.render(submission), submission.config
+    if arguments.dry_run:
+        sys.stdout.write(text)
+        return 0
+    if scheduler.sees_our_files(config):
+        _require_files(config, command)
+    job = scheduler.submit(submission, text)
+    if arguments.json:
+        print(json.dumps({"scheduler": job.scheduler, "id": job.id, "run_dir": config.run.dir}))
+        return 0
+    gpus = scheduler.gpus(config) or f"no ({job.scheduler}.gpus=0)"
+    where = [config.run.dir or "", *["-n", job.namespace or ""] * bool(job.namespace)]
+    print(f"{job}: {config.launch.all_nodes} node(s) with {gpus} GPUs each")
+    print(f"run directory: {config.run.dir}")
+    print(f"  pitstop status {shlex.join(where)}\n  {scheduler.follow(job, config)}")
+    return 0
+
+
+def _prepare(name: str, tree: Tree, command: list[str] | None) -> Submission:
+    scheduler = SCHEDULERS[name]
+    if command == []:
+        raise InputError("no command follows --")
+    if not isinstance(run := tree.get("run"), dict) or not run.get("dir"):
+        Override("run.dir", new_name()).apply(tree)
+
+    def resolve(tree: Tree) -> ClusterConfig:
+        config = cluster_config(tree) if command else training_config(tree)
+        return replace(config, run=RunConfig(scheduler.run_dir(config)))
+
+    config, sections = freeze(tree, resolve)
+    if isinstance(config, Config):
+        _check_layout(config, name, scheduler)
+    # The job's own section is in its script or manifest already.
+    frozen = [
+        w for key, line in sections.items() if key not in SCHEDULERS for w in ("--frozen", line)
+    ]
+    words = ["exec", *frozen, "--", *command] if command else ["train", *frozen]
+    if sum(map(len, words)) > _LONGEST_COMMAND:
+        raise InputError(
+            f"the config is longer than {_LONGEST_COMMAND:,} characters, a job's limit"
+        )
+    line = " ".join(command or [])
+    for text in (line, line.replace(" ", "=").replace("=-", " -")):  # Also `--api-key VALUE`.
+        if scrub(text) != text:
+            raise InputError(
+                "the command holds a secret, which would be stored with the job; "
+                "let the script read it from a variable"
+            )
+    return Submission(config, words)
+
+
+def _check_layout(config: Config, name: str, scheduler: Scheduler) -> None:
+    """Against the GPUs that are asked for: those of this machine say nothing."""
+    gpus = 0 if config.train.device == "cpu" else scheduler.gpus(config)
+    if 0 < gpus < (config.launch.nproc or 0):
+        raise InputError(f"launch.nproc={config.launch.nproc} exceeds {name}.gpus={gpus}")
+    # GPUs may also come by a directive, a resource or a template of the user's own.
+    slurm, k8s = config.slurm, config.k8s
+    unseen = not gpus and any([slurm.directives, slurm.template, k8s.resources, k8s.template])
+    if config.train.device == "cuda" and not gpus and not unseen:
+        raise InputError(f"train.device=cuda needs GPUs, and {name}.gpus is 0")
+    strategy = config.strategy
+    if isinstance(strategy, DeepSpeedConfig) and not scheduler.sees_our_files(config):
+        config = replace(config, strategy=replace(strategy, config=None))
+    if config.launch.nproc or not unseen:
+        fit.node_counts(config, config.launch.nproc or gpus or 1)
+
+
+def _require_files(config: ClusterConfig, command: list[str] | None) -> None:
+    if command:
+        require_program(command[0])
+    if isinstance(config, Config) and not isinstance(data := config.data, Custom):
+        later = "${" in data.path or getattr(data, "download", False)
+        if not later and not Path(data.path).expanduser().exists():
+            raise InputError(
+                f"data.path={data.path} does not exist; if only the nodes have it, "
+                "test for it in slurm.setup"
+            )

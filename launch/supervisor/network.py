@@ -1,0 +1,64 @@
+"""The variables that point NCCL and gloo at a network. The user's own always win."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from launch.supervisor import address
+from trainer.cluster import LaunchConfig
+from trainer.errors import InputError
+
+_DEVICES = Path("/sys/class/infiniband")
+_LINK_LAYERS = {"infiniband": "InfiniBand", "roce": "Ethernet"}
+
+
+def variables(launch: LaunchConfig, own_address: str) -> dict[str, str]:
+    """Those that the user has not set, in the environment or in NCCL's files."""
+    users, ours = _users_settings(), {}
+    if interface := address.interface_of(own_address):
+        ours["GLOO_SOCKET_IFNAME"] = interface
+        if launch.alone or launch.address or launch.network != "auto":
+            ours["NCCL_SOCKET_IFNAME"] = f"={interface}"
+    # These go together, so one word of the user's on the transport leaves all of it to them.
+    if not launch.alone and not users & {"NCCL_NET", "NCCL_IB_DISABLE"}:
+        ours |= _transport(launch.network, users)
+    return {name: value for name, value in ours.items() if name not in users}
+
+
+def _transport(network: str, users: set[str]) -> dict[str, str]:
+    if network == "auto":
+        return {}
+    if network == "ethernet":
+        return {"NCCL_IB_DISABLE": "1"}
+    ports = _active_ports(_LINK_LAYERS[network])
+    if not ports and "NCCL_IB_HCA" not in users:
+        raise InputError(
+            f"launch.network={network}, but {_DEVICES} shows no active port of that kind; "
+            "check ibstat, and in a container that the RDMA devices are passed in"
+        )
+    # Without NCCL_NET, a fault in the fabric means a silent fall back to slow sockets.
+    chosen = {"NCCL_NET": "IB", "NCCL_IB_HCA": f"={','.join(ports)}"}
+    # NCCL picks the GID index that goes with this version by itself.
+    return chosen | ({"NCCL_IB_ROCE_VERSION_NUM": "2"} if network == "roce" else {})
+
+
+def _active_ports(link_layer: str) -> list[str]:
+    return [
+        f"{port.parents[1].name}:{port.name}"
+        for port in sorted(_DEVICES.glob("*/ports/*"))
+        if "ACTIVE" in _text(port / "state") and _text(port / "link_layer").strip() == link_layer
+    ]
+
+
+def _users_settings() -> set[str]:
+    """A variable of ours would override what NCCL's files say."""
+    files = ("/etc/nccl.conf", os.environ.get("NCCL_CONF_FILE") or "~/.nccl.conf")
+    texts = "\n".join(_text(Path(os.path.expanduser(file))) for file in files)  # noqa: PTH111
+    return {*os.environ, *re.findall(r"^(NCCL_\w+)=", texts, re.MULTILINE)}
+
+
+def _text(file: Path) -> str:
+    with contextlib.suppress(OSError):
+        return file.read_text(errors="replace")
+    return ""

@@ -1,0 +1,1 @@
+"""The batch script's template. It is installed as `launch.slurm`."""

@@ -1,0 +1,33 @@
+#!/bin/bash
+# Trains the demo on two nodes. Options of sbatch go before this file, and overrides behind it:
+#   sbatch --nodes=4 --gres=gpu:8 --cpus-per-task=32 slurm/train.sbatch model=llama data.path=DIR
+# It needs `pitstop` on PATH, and a working folder that all nodes see.
+#SBATCH --job-name=pitstop
+#SBATCH --time=1:00:00
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=1
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# One supervisor a node, which starts and restarts that node's ranks.
+export PITSTOP_JOB=slurm
+srun --export=ALL --kill-on-bad-exit=0 --wait=0 --no-kill \
+  --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+  pitstop train "launch.nodes=$SLURM_JOB_NUM_NODES" "run.dir=runs/$SLURM_JOB_ID" "${@:-experiment=demo}" &
+step=$!
+
+# Stay until the save is done. A signal ends `wait` early.
+trap 'kill -USR1 $step' USR1
+trap : TERM
+while wait $step; status=$?; kill -0 $step 2>/dev/null; do :; done
+
+# 75 means saved and not done; 138 and 143, signalled while starting. A cancelled job stays so.
+if [[ $status =~ ^(75|138|143)$ ]]; then
+  read -r state reason preempted < <(squeue -h -j "$SLURM_JOB_ID" -O State,Reason,PreemptTime)
+  if [[ $state == RUNNING || $reason == TimeLimit || $preempted == [0-9]* ]]; then
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
+fi
+exit $status
