@@ -1,9 +1,12 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow lint bench
+PYTEST := $(BIN)/python -m pytest --numprocesses=2
+
+.PHONY: demo test test-slow test-cluster test-soak test-image test-tensorflow lint generated bench
 
 # Two CPU ranks, so that it runs the same with no GPU, one or many.
 demo: $(VENV)/installed
@@ -11,10 +14,27 @@ demo: $(VENV)/installed
 	$(BIN)/pitstop sample $(DEMO_RUN) --prompt 'def ' --temperature 0.7
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-slow: $(VENV)/installed-test
-	$(BIN)/python -m pytest -m slow
+	$(PYTEST) -m slow
+
+# As root, with the packages that .ci/run lists.
+test-cluster: $(VENV)/installed-test $(VENV)/seaweedfs $(VENV)/kubernetes
+	$(PYTEST) -m cluster
+
+test-soak: $(VENV)/installed-test
+	$(PYTEST) -m soak
+
+# Also needs buildah and debootstrap.
+test-image: $(VENV)/installed-test $(VENV)/kubernetes
+	$(BIN)/python -m pytest -m extra -k dockerfile
+
+test-tensorflow: $(VENV)/installed-test $(VENV)/tensorflow
+	TENSORFLOW_PYTHON=$(abspath $(VENV))/tensorflow/bin/python $(BIN)/python -m pytest -m extra -k tensorflow
+
+generated: $(VENV)/installed
+	$(BIN)/python docs/generate.py
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -22,9 +42,10 @@ lint: $(VENV)/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/installed-bench
+bench: $(VENV)/installed-bench $(VENV)/installed-test
 	@test -f "$(TEXT)" || { echo "usage: make bench TEXT=tinyshakespeare.txt"; exit 2; }
 	$(BIN)/python benchmarks/shakespeare.py "$(TEXT)"
+	for name in engines memory checkpoints recovery; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -34,3 +55,14 @@ $(VENV)/installed: pyproject.toml
 $(VENV)/installed-%: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
+
+$(VENV)/seaweedfs: | $(VENV)/installed
+	$(CONDA) create --quiet --yes --prefix $(abspath $@) --channel conda-forge seaweedfs
+
+$(VENV)/kubernetes: | $(VENV)/installed
+	$(CONDA) create --quiet --yes --prefix $(abspath $@) --channel conda-forge etcd cni-plugins coredns \
+	  $(foreach part,server node client,kubernetes-$(part)=1.34.3)
+
+$(VENV)/tensorflow: | $(VENV)/installed
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet tensorflow-cpu

@@ -92,11 +92,38 @@ class Run:
         }
 
 
-def until(condition, seconds=180):
+class HeldRun(Run):
+    """A run for a scheduler. It crawls until `release` is called, and then runs to its end."""
+
+    def __init__(self, folder, text, name="run"):
+        super().__init__(folder / name)
+        self._release = folder / "release"
+        task = ("task._target_=user_code.Held", f"task.release={self._release}")
+        self.recipe = (*text, *task, "train.steps=200", "eval.every=0", "optimizer.lr=2e-4")
+        quick = ("launch.node_timeout=3", "checkpoint.every=5", f"run.dir={self.path}")
+        self.overrides = (*DEFAULTS, *self.recipe, *quick)
+
+    def release(self):
+        self._release.touch()
+
+    def hosts(self):
+        """Those that take the next steps, in the order of their ranks."""
+        return list(dict.fromkeys(worker["host"] for worker in self.advance()))
+
+    def assert_saved(self):
+        assert int(self.checkpoints()[-1].name[5:]) == self.step < 200
+
+    def assert_as_if_unbroken(self):
+        assert self.events("finish")[-1]["complete"]
+        unbroken = Run(self._release.with_name("unbroken")).train(*self.recipe)
+        assert self.column("loss") == pytest.approx(unbroken.column("loss"), abs=1e-4)
+
+
+def until(condition, seconds=180, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

@@ -8,7 +8,7 @@ from helpers import environment, started, until
 
 class Host:
     def __init__(self, name, folder, stack):
-        self.name, self.folder, self.stack = name, folder, stack
+        self.name, self.folder, self.stack, self.env = name, folder, stack, {}
         spaces = ("--net", "--uts", "--mount", "--pid", "--ipc", "--fork", "--mount-proc")
         # The first process reaps orphans, and its end is that of all the others.
         init = ("catatonit", "-P")
@@ -24,11 +24,12 @@ class Host:
         spaces = ("--net", "--uts", "--mount", "--pid", "--ipc", f"--wdns={self.folder}")
         return ("nsenter", f"--target={self.init.pid}", *spaces)
 
-    def run(self, *arguments, code=0, env=None):
+    def run(self, *arguments, code=0, env=None, stdin=""):
         line = list(map(str, (*self._entering(), *arguments)))
         done = subprocess.run(
             line,
             env=environment(self._with(env)),
+            input=stdin,
             capture_output=True,
             text=True,
             timeout=300,
@@ -44,7 +45,7 @@ class Host:
 
     def _with(self, env):
         # All hosts share this machine's cores, and sums depend on the number of threads.
-        return {"OMP_NUM_THREADS": "1"} | (env or {})
+        return {"OMP_NUM_THREADS": "1"} | self.env | (env or {})
 
     def output(self):
         return (self.folder / f"{self.name}.log").read_text()
@@ -55,19 +56,29 @@ class Host:
 
 
 class Network(contextlib.ExitStack):
-    """Hosts on one switch."""
+    """Hosts on one switch. They know each other by name."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, nameserver="127.0.0.1"):
         super().__init__()
         self.folder, self.count = folder, 0
+        names = "".join(f"10.77.0.{n} n{n}\n" for n in range(1, 100))
+        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+        (folder / "resolv.conf").write_text(f"nameserver {nameserver}\n")
         self.switch = Host("switch", folder, self)
         self.switch.run("ip", "link", "add", "br0", "up", "type", "bridge")
 
-    def add(self):
-        self.count += 1
-        host = Host(f"n{self.count}", self.folder, self)
-        host.address = f"10.77.0.{self.count}"
-        here, there = (host.name, "netns", self.switch.init.pid), ("eth0", "netns", host.init.pid)
+    def add(self, number=None):
+        """With the `number` of one that is off, that one boots again."""
+        self.count += not number
+        number = number or self.count
+        host = Host(f"n{number}", self.folder, self)
+        host.number, host.address = number, f"10.77.0.{number}"
+        host.run("mount", "-t", "tmpfs", "tmpfs", "/run")
+        for name in ("hosts", "resolv.conf"):
+            host.run("mount", "--bind", self.folder / name, f"/etc/{name}", code=None)
+        self.switch.run("ip", "link", "delete", host.name, code=None)
+        here = (host.name, "netns", self.switch.init.pid)
+        there = ("eth0", "address", f"02:00:00:00:00:{number:02}", "netns", host.init.pid)
         cable = ("ip", "link", "add", *here, "type", "veth", "peer", "name", *there)
         subprocess.run(list(map(str, cable)), check=True)
         self.switch.run("ip", "link", "set", host.name, "master", "br0", "up")
@@ -85,3 +96,4 @@ class Network(contextlib.ExitStack):
         """Its peers see nothing, not even a reset."""
         self.cut_off(host)
         host.init.kill()
+        until(lambda: not host.init.is_running())

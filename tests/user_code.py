@@ -146,6 +146,18 @@ class Paced(CrossEntropy):
         return super().loss(outputs, targets)
 
 
+class Held(Paced):
+    """Slow until the file `release` exists, so that a test has time to break things."""
+
+    def __init__(self, release):
+        super().__init__()
+        self.release = Path(release)
+
+    def loss(self, outputs, targets):
+        self.seconds = 0 if self.release.exists() else 0.5
+        return super().loss(outputs, targets)
+
+
 class Meeting(Paced):
     """Has a collective of its own, which the faulty rank skips."""
 
