@@ -31,6 +31,11 @@ def fork_server():
     warm.start("fsdp", "deepspeed")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, so that both workers end together."""
+    items.sort(key=lambda item: item.path.name != "test_recipes.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -168,8 +168,13 @@ def test_activation_checkpointing_keeps_the_curve(one_process, new_run, layout):
     assert_same_curve(run, one_process(*BASE))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", ["tp", "1f1b", "zero2"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param("zero2", marks=pytest.mark.slow),
+        *[pytest.param(layout, marks=pytest.mark.soak) for layout in ("tp", "1f1b")],
+    ],
+)
 def test_compiled_blocks_keep_the_curve(one_process, new_run, layout):
     assert_same_curve(train(new_run(), layout, *BASE, "train.compile=true"), one_process(*BASE))
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
 import subprocess
+import threading
 from typing import Any
 
 import psutil
@@ -35,11 +37,15 @@ def run(config: ClusterConfig, command: list[str], supervision: Supervision) -> 
         return False
     guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0)
     try:
-        child = psutil.Popen(command, env=variables, process_group=guard.pid)
+        child = subprocess.Popen(command, env=variables, process_group=guard.pid)
     except OSError as error:
         raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
 
+    halting = threading.Lock()
+
     def end() -> None:
+        """Only one thread gets past the lock, so a command that we kill is never the culprit."""
+        halting.acquire()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(guard.pid, signal.SIGKILL)
         child.wait()  # The next round needs its GPU.
@@ -50,7 +56,20 @@ def run(config: ClusterConfig, command: list[str], supervision: Supervision) -> 
     )
     if rank == 0:
         _record(config, workers, supervision)
-    return _follow(child, guard.pid, rank, supervision)
+        store.set("recorded", "")
+    store.wait(["recorded"])  # Or a command that fails at once would leave no trace.
+    oom_kills = failures.oom_kills()
+    code = _follow(child, guard.pid, supervision)
+    end()
+    supervision.rescue = lambda: None
+    # A script that saves on a signal often exits 0, and is not done.
+    if supervision.stop.raised or code == 0:
+        return not supervision.stop.raised
+    if code is None:
+        raise Reported(Failure(rank, "hang", "hang: frozen"))
+    if code == InputError.exit_code:
+        raise InputError(f"rank {rank} exited with code 2, which means bad usage or input")
+    raise Reported(failures.from_exit(rank, 0, code, failures.oom_kills() > oom_kills))
 
 
 def _variables(
@@ -86,26 +105,17 @@ def _record(config: ClusterConfig, workers: list[dict[str, Any]], supervision: S
         run_dir.event("worker_start", **worker)
 
 
-def _follow(child: psutil.Popen, group: int, rank: int, supervision: Supervision) -> bool:
-    clock, oom_kills = AwakeClock(), failures.oom_kills()
-    awake_at, told_at = clock(), None
-    while True:
-        with contextlib.suppress(psutil.TimeoutExpired):
-            code = int(child.wait(0.1) or 0)
-            break
+def _follow(child: subprocess.Popen, group: int, supervision: Supervision) -> int | None:
+    """Its exit code, or None if it has to be killed."""
+    clock, process = AwakeClock(), psutil.Process(child.pid)
+    awake_at, deadline = clock(), math.inf
+    while clock() - awake_at < _FROZEN and clock() < deadline:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return child.wait(0.1)
         supervision.pulse.beat("start")  # Nothing tells a long step from a hang.
-        awake_at = clock() if child.status() != psutil.STATUS_STOPPED else awake_at
-        if clock() - awake_at > _FROZEN:
-            raise Reported(Failure(rank, "hang", "hang: frozen"))
-        if supervision.stop.raised and told_at is None:
-            told_at = clock()
+        with contextlib.suppress(psutil.Error):
+            awake_at = clock() if process.status() != psutil.STATUS_STOPPED else awake_at
+        if supervision.stop.raised and deadline == math.inf:
+            deadline = clock() + _GRACE
             os.killpg(group, signal.SIGTERM)
-        if told_at is not None and clock() - told_at > _GRACE:
-            child.kill()
-    supervision.rescue()
-    # A script that saves on a signal often exits 0, and is not done.
-    if supervision.stop.raised or code == 0:
-        return not supervision.stop.raised
-    if code == InputError.exit_code:
-        raise InputError(f"rank {rank} exited with code 2, which means bad usage or input")
-    raise Reported(failures.from_exit(rank, 0, code, failures.oom_kills() > oom_kills))
+    return None

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override as Parsed
 from hydra.errors import HydraException
@@ -59,8 +60,8 @@ def parse(text: str) -> Override:
     if raw != "null" and not raw.startswith(("'", '"')):
         if _TYPES.get(key) in ({str}, {str, type(None)}) or key.startswith(_TEXT_MAPPINGS):
             return Override(key, raw)
-        if _TYPES.get(key) == {list[str]} and not raw.startswith("["):
-            return Override(key, [raw])
+        if _TYPES.get(key) == {list[str]}:
+            return Override(key, _texts(key, raw))
     parsed = _hydra(text)
     if parsed is None:
         return Override(key, raw)
@@ -69,6 +70,14 @@ def parse(text: str) -> Override:
             f"{text} lists several values; add --multirun to sweep them, or write {key}=[{raw}]"
         )
     return Override(key, parsed.value())
+
+
+def _texts(key: str, raw: str) -> list[str]:
+    """As YAML, which unlike Hydra takes `=` and `$` in an item. One item needs no brackets."""
+    try:
+        return yaml.load(raw, yaml.BaseLoader) if raw.startswith("[") else [raw]
+    except yaml.YAMLError:
+        raise InputError(f'{key} is not a list; write it as ["ONE", "OTHER"]') from None
 
 
 def sweep(overrides: list[str]) -> list[list[str]]:
