@@ -75,7 +75,7 @@ spec:
           resources: {}
           securityContext:
             allowPrivilegeEscalation: false
-            capabilities: {"drop": ["ALL"]}
+            capabilities: {drop: [ALL]}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: shared, mountPath: "/shared"}

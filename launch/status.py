@@ -63,9 +63,10 @@ def _state(run: RunDir, events: list[dict[str, Any]], job: Job | None, live: boo
     if last.get("event") == "finish" and last["complete"]:
         return "finished"
     if job and job.active:
-        return "running" if job.state.lower() == "running" else "queued"
+        return "running" if job.state.lower() in ("running", "terminating") else "queued"
     if not run.exists():
-        ends = {"COMPLETED": "finished", "Complete": "finished", "CANCELLED": "stopped"}
+        done = ("COMPLETED", "Complete", "Completed", "SuccessCriteriaMet")
+        ends = dict.fromkeys(done, "finished") | {"CANCELLED": "stopped"}
         return ends.get(job.state, "failed") if job else "not started"
     ends = {"finish": "stopped", "interrupted": "interrupted", "failure": "failed"}
     return ends.get(last.get("event", ""), "dead")

@@ -10,6 +10,7 @@ from trainer.run.lease import Watch
 
 # For a holder that has not yet said how long it may be silent.
 _TIMEOUT = 30.0
+_LONGEST_WAIT = 600.0
 
 
 def main(argv: list[str]) -> int:
@@ -62,6 +63,9 @@ def _cancel(run: RunDir, namespace: str | None, wait: bool) -> bool:
     if job.active:
         SCHEDULERS[job.scheduler].cancel(job)
     print(f"{job}; {'cancelling it' if job.active else 'nothing to stop'}", flush=True)
+    deadline = time.monotonic() + _LONGEST_WAIT
     while wait and (job := job_of(run, namespace)) and job.active:
+        if time.monotonic() > deadline:
+            raise FatalError(f"{job} after {_LONGEST_WAIT:g} s; one of its nodes may be off")
         time.sleep(2)
     return True

@@ -1,5 +1,6 @@
 """`pitstop submit`: checks a config, freezes it into a job, and queues that."""
 
+import itertools
 import json
 import shlex
 import sys
@@ -67,26 +68,33 @@ def _prepare(name: str, tree: Tree, command: list[str] | None) -> Submission:
 
     def resolve(tree: Tree) -> ClusterConfig:
         config = cluster_config(tree) if command else training_config(tree)
-        return replace(config, run=RunConfig(scheduler.run_dir(config)))
+        # So that a node that has lost a GPU stands out, and not the others.
+        on_cpu = isinstance(config, Config) and config.train.device == "cpu"
+        nproc = config.launch.nproc or (None if on_cpu else scheduler.gpus(config) or None)
+        launch = replace(config.launch, nproc=nproc)
+        return replace(config, run=RunConfig(scheduler.run_dir(config)), launch=launch)
 
     config, sections = freeze(tree, resolve)
     if isinstance(config, Config):
         _check_layout(config, name, scheduler)
-    # The job's own section is in its script or manifest already.
-    frozen = [
-        w for key, line in sections.items() if key not in SCHEDULERS for w in ("--frozen", line)
-    ]
+    # The script or manifest has the scheduler's section already. A command needs its time to save.
+    lines = [line for key, line in sections.items() if key not in SCHEDULERS]
+    if command and (
+        grace := config.k8s.grace_seconds if name == "k8s" else config.slurm.save_seconds
+    ):
+        lines.append(f"{name}: {{{'grace' if name == 'k8s' else 'save'}_seconds: {grace}}}")
+    frozen = [word for line in lines for word in ("--frozen", line)]
     words = ["exec", *frozen, "--", *command] if command else ["train", *frozen]
     if sum(map(len, words)) > _LONGEST_COMMAND:
         raise InputError(
             f"the config is longer than {_LONGEST_COMMAND:,} characters, a job's limit"
         )
-    line = " ".join(command or [])
-    for text in (line, line.replace(" ", "=").replace("=-", " -")):  # Also `--api-key VALUE`.
-        if scrub(text) != text:
+    for word, after in itertools.pairwise([*(command or []), ""]):
+        texts = [word, f"{word}={after}" if word.startswith("-") and after[:1] != "-" else ""]
+        if any(scrub(text) != text for text in texts):
             raise InputError(
-                "the command holds a secret, which would be stored with the job; "
-                "let the script read it from a variable"
+                f"the command holds a secret at {scrub(word).partition('=')[0]}, which would be "
+                "stored with the job; let the script read it from a variable"
             )
     return Submission(config, words)
 

@@ -2,6 +2,7 @@
 # Trains the demo on two nodes. Options of sbatch go before this file, and overrides behind it:
 #   sbatch --nodes=4 --gres=gpu:8 --cpus-per-task=32 slurm/train.sbatch model=llama data.path=DIR
 # It needs `pitstop` on PATH, and a working folder that all nodes see.
+# With a --time under 10 minutes, shorten --signal too.
 #SBATCH --job-name=pitstop
 #SBATCH --time=1:00:00
 #SBATCH --nodes=2
@@ -23,11 +24,18 @@ trap 'kill -USR1 $step' USR1
 trap : TERM
 while wait $step; status=$?; kill -0 $step 2>/dev/null; do :; done
 
-# 75 means saved and not done; 138 and 143, signalled while starting. A cancelled job stays so.
-if [[ $status =~ ^(75|138|143)$ ]]; then
-  read -r state reason preempted < <(squeue -h -j "$SLURM_JOB_ID" -O State,Reason,PreemptTime)
-  if [[ $state == RUNNING || $reason == TimeLimit || $preempted == [0-9]* ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+# 75 means saved and not done; 138 and 143, signalled while starting.
+[[ $status =~ ^(75|138|143)$ ]] || exit $status
+for pause in 5 20 60 0; do # The controller may be busy.
+  if read -r state why preempted < <(squeue -h -j "$SLURM_JOB_ID" -O State,Reason,PreemptTime); then
+    if [[ $preempted != [0-9]* ]]; then
+      [[ $state == RUNNING || $why == TimeLimit ]] || break # Cancelled.
+      if ((SECONDS < 120 && ${SLURM_RESTART_COUNT:-0} >= 10)); then
+        echo "pitstop: not requeued again: the time limit leaves no time to train" && break
+      fi
+    fi
+    scontrol requeue "$SLURM_JOB_ID" && break
   fi
-fi
+  sleep $pause
+done
 exit $status

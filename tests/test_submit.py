@@ -111,7 +111,11 @@ def test_a_secret_stays_in_its_variable(scheduler, monkeypatch):
         ("k8s run.dir=/tmp/run", "not on the shared volume"),
         ("k8s k8s.name=My_Run", "lower-case"),
         ("k8s k8s.memory=64", "with a unit"),
-        ("k8s k8s.env.HF_TOKEN=abc", "secret"),
+        ("k8s k8s.env.GITLAB_TOKEN=not-a-real-secret", "secret"),
+        ("k8s checkpoint.dir=/tmp/saves", "not on the shared volume"),
+        ("slurm slurm.setup=PGPASSWORD=not-a-real-secret", "holds a secret"),
+        ("slurm slurm.setup=A=${oc.env:HF_TOKEN}", "use $NAME"),
+        ("slurm slurm.directives=--time=5", "use slurm.time"),
         ("pbs", "invalid choice"),
     ],
     ids=lambda text: text[:40],
@@ -125,6 +129,27 @@ def test_a_bad_job_is_refused_before_anything_is_queued(
     assert cli.main(["submit", scheduler, "experiment=demo", *K8S, *overrides]) == 2
     assert message in the_error(capsys)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "override"),
+    [
+        ("slurm", "slurm.setup=git clone ssh://git@example.invalid/a"),
+        ("slurm", "slurm.setup=[ -d /data ]"),
+        ("slurm", "slurm.setup=export HF_TOKEN=$(cat token.txt)"),
+        ("k8s", "k8s.env.AWS_SHARED_CREDENTIALS_FILE=/shared/aws"),
+        ("k8s", "k8s.env.HF_HUB_DISABLE_IMPLICIT_TOKEN=1"),
+        ("k8s", "k8s.annotations.vault/inject-secret-db=db/creds"),
+    ],
+)
+def test_a_reference_to_a_secret_is_none(scheduler, override):
+    assert override.partition("=")[2] in render(scheduler, "experiment=demo", override)
+
+
+def test_gpus_decide_ranks_and_cpus_however_they_are_asked_for():
+    for gpus in ("slurm.gpus=8", "slurm.directives=--gpus-per-node=h100:8"):
+        assert "--cpus-per-task=32" in render("slurm", "experiment=demo", gpus)
+        assert config_in_the_job("slurm", "experiment=demo", gpus).launch.nproc == 8
 
 
 @pytest.mark.parametrize("flag", ["--hf-token=not-a-real-secret", "--api-key not-a-real-secret"])
@@ -159,9 +184,10 @@ def test_a_time_limit_reads_as_in_slurm_also_from_yaml(time, seconds, tmp_path):
 )
 def test_a_container_gets_the_working_folder_and_the_run(runtime, flag):
     container = ("slurm.container=a#b:1", f"slurm.runtime={runtime}", "slurm.mounts=/data")
+    container += ("checkpoint.dir=/saves",)
     script = render("slurm", "experiment=demo", "run.dir=/runs/a", "slurm.gpus=8", *container)
     assert flag in script
-    assert ",/runs/a:/runs/a,/data:/data" in script
+    assert ",/runs/a:/runs/a,/saves:/saves,/data:/data" in script
     assert " pitstop train" in script
 
 

@@ -3,13 +3,14 @@
 Under a script of the user's own it is absent, and the job is then left alone.
 """
 
-import contextlib
 import os
 import socket
+import time
 from dataclasses import dataclass
 
-from launch.schedulers.tools import call
-from trainer.errors import FatalError
+from launch.schedulers.tools import Refused, call
+from trainer.cluster import LaunchConfig
+from trainer.errors import FatalError, InputError
 
 _PROBE_SECONDS = 5.0
 
@@ -28,21 +29,32 @@ class Allocation:
     def refills(self) -> bool:
         return self.job.get("scheduler") == "k8s"
 
-    def wind_up(self, requeue: bool) -> None:
+    def wind_up(self, requeue: bool, short_handed: bool, no_kill: bool) -> None:
         """Does the batch script's part after the loss of a node.
 
         `srun` waits until Slurm has marked that node down. And if it was the batch host, a job with
         `--no-kill` stays RUNNING, with no script to end it.
         """
-        if not self.fixed:
+        if not (requeue and short_handed) and (not no_kill or _srun_answers()):
             return
-        with contextlib.suppress(FatalError, ValueError):  # A container has no Slurm commands.
-            fields = "--Format=State,Reason,PreemptTime"
-            state, reason, preempted = call("squeue", "-h", "-j", self.job["id"], fields).split()
-            if requeue and (state == "RUNNING" or reason == "TimeLimit" or preempted != "N/A"):
-                call("scontrol", "requeue", self.job["id"])
-            elif state == "RUNNING" and not _srun_answers():
-                call("scancel", self.job["id"])
+        job, fields = self.job["id"], "--Format=State,Reason,PreemptTime"
+        for pause in (5, 20, 0):
+            try:
+                state, reason, preempted = call("squeue", "-h", "-j", job, fields).split()
+                if requeue and (state == "RUNNING" or reason == "TimeLimit" or preempted != "N/A"):
+                    call("scontrol", "requeue", job)
+                elif state == "RUNNING":
+                    call("scancel", job)
+                return
+            except Refused:
+                time.sleep(pause)
+            except (FatalError, ValueError):  # A container has no Slurm commands.
+                return
+
+
+def node_fault(launch: LaunchConfig, message: str) -> FatalError:
+    """In a job of several nodes, one's broken hardware must not pass for a bad config."""
+    return (FatalError if current().job and not launch.alone else InputError)(message)
 
 
 def current() -> Allocation:

@@ -15,15 +15,17 @@ from launch.schedulers import templates
 from launch.schedulers.jobs import Job, Submission
 from launch.schedulers.tools import Refused, call
 from trainer.cluster import ClusterConfig, K8sConfig, LaunchConfig, RunConfig, SlurmConfig
+from trainer.config import Config
 from trainer.errors import InputError
 from trainer.settings.frozen import one_line
-from trainer.settings.secrets import is_secret_variable
+from trainer.settings.secrets import scrub
 from trainer.settings.tree import flatten
 
 _RUN_LABEL, _JOB_LABEL = "pitstop/run", "pitstop/job"
 # A pod's host name adds to it, and has 63 characters at most.
 _LONGEST_NAME = 45
-_ENDED = ("Complete", "Completed", "Failed")
+# The second and the fourth mean that only pods are left to end, which on a lost node they never do.
+_ENDED = ("Complete", "SuccessCriteriaMet", "Failed", "FailureTarget", "Completed")
 
 
 def run_dir(config: ClusterConfig) -> str:
@@ -35,11 +37,16 @@ def run_dir(config: ClusterConfig) -> str:
         if not folder.startswith("/") or ":" in folder:
             raise InputError(f"k8s.{key}={folder} must be an absolute path without a colon")
     path = posixpath.normpath(posixpath.join(k8s.mount_path, config.run.dir or ""))
-    if not PurePosixPath(path).is_relative_to(k8s.mount_path) and not k8s.template:
-        raise InputError(
-            f"run.dir={path} is not on the shared volume, and would be lost with its pod; "
-            f"put it under k8s.mount_path={k8s.mount_path}"
-        )
+    lasting = {"run.dir": path}
+    if isinstance(config, Config) and (store := config.checkpoint.dir) and "://" not in store:
+        workdir = k8s.workdir or k8s.mount_path
+        lasting["checkpoint.dir"] = posixpath.normpath(posixpath.join(workdir, store))
+    for key, folder in lasting.items():
+        if not PurePosixPath(folder).is_relative_to(k8s.mount_path) and not k8s.template:
+            raise InputError(
+                f"{key}={folder} is not on the shared volume, and would be lost with its pod; "
+                f"put it under k8s.mount_path={k8s.mount_path}"
+            )
     return path
 
 
@@ -72,7 +79,6 @@ def _manifests(submission: Submission, whole: dict[str, Any] | None) -> str:
     labels = selector | {_RUN_LABEL: _digest(run_dir(config))}
     metadata = {"name": name} | ({"namespace": k8s.namespace} if k8s.namespace else {})
     queue = {"kueue.x-k8s.io/queue-name": k8s.queue} if k8s.queue else {}
-    rdma = launch.network in ("infiniband", "roce") or any("rdma" in k for k in k8s.resources)
     values = {
         **{"config": whole, "k8s": k8s, "name": name, "selector": selector},
         "metadata": metadata | {"labels": labels},
@@ -90,8 +96,6 @@ def _manifests(submission: Submission, whole: dict[str, Any] | None) -> str:
             "tolerations": k8s.tolerations,
             "imagePullSecrets": [{"name": secret} for secret in k8s.pull_secrets],
         },
-        # RDMA pins memory.
-        "capabilities": {"drop": ["ALL"]} | ({"add": ["IPC_LOCK"]} if rdma else {}),
         "shm": {"medium": "Memory"} | ({"sizeLimit": k8s.shm} if k8s.shm else {}),
     }
     file = Path(k8s.template or templates.built_in("k8s", "job.yaml.j2"))
@@ -132,8 +136,8 @@ def _texts(mapping: dict[str, Any]) -> dict[str, str]:
 def _variables(k8s: K8sConfig, name: str) -> list[dict[str, str]]:
     variables = {"PITSTOP_JOB": f"k8s/$(POD_NAMESPACE)/{k8s.kind}/{name}"}
     for key, value in _texts(k8s.env).items():
-        if is_secret_variable(key) or "${oc.env:" in value:
-            raise InputError(f"k8s.env.{key} is a secret; name a Secret in k8s.secrets instead")
+        if scrub(f"{key}={value}") != f"{key}={value}":
+            raise InputError(f"k8s.env.{key} holds a secret; name a Secret in k8s.secrets instead")
         variables[key] = _literal(value)
     return [{"name": key, "value": value} for key, value in variables.items()]
 
@@ -175,7 +179,7 @@ def submit(submission: Submission, text: str) -> Job:
             raise InputError(f"the run has a job already: {other}; end it with pitstop stop")
     _require_references(k8s)
     if before:  # A Job that has ended never runs again.
-        _kubectl(k8s.namespace, "delete", job.id)
+        _kubectl(k8s.namespace, "delete", job.id)  # Its pods are removed in the background.
     # As a whole first, or a refused Job would leave the objects before it behind.
     _kubectl(k8s.namespace, "apply", "--dry-run=server", "--filename=-", stdin=text)
     _kubectl(k8s.namespace, "apply", "--filename=-", stdin=text)
@@ -200,7 +204,7 @@ def follow(job: Job, config: ClusterConfig) -> str:
 
 
 def inspect(record: dict[str, str]) -> Job | None:
-    namespace = record["namespace"] or None
+    namespace = record.get("namespace") or None
     said = _kubectl(namespace, "get", "--ignore-not-found", "--output=json", "--", record["id"])
     return _job(json.loads(said)) if said.strip() else None
 
@@ -228,11 +232,11 @@ def _job(item: dict[str, Any]) -> Job:
     if "deletionTimestamp" in metadata:
         return replace(job, state="Terminating")
     if held:
-        last = next((one for one in held if one["type"] in _ENDED), held[-1])
+        last = next((one for end in _ENDED for one in held if one["type"] == end), held[-1])
         detail = last.get("message", "") if last["type"].startswith("Fail") else ""
         return replace(job, state=last["type"], active=last["type"] not in _ENDED, detail=detail)
     if "parallelism" not in item["spec"]:
-        return replace(job, state="Active")
+        return replace(job, state="Running")
     detail = f"{status.get('ready', 0)} of {item['spec']['parallelism']} pods run"
     return replace(job, state="Running" if status.get("ready") else "Pending", detail=detail)
 

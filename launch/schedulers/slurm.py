@@ -1,5 +1,6 @@
 """Slurm: the batch script, and the job that it becomes."""
 
+import contextlib
 import datetime
 import os
 import re
@@ -15,8 +16,9 @@ from launch.schedulers.jobs import Job, Submission
 from launch.schedulers.templates import Verbatim
 from launch.schedulers.tools import Refused, call
 from trainer.cluster import ClusterConfig, LaunchConfig, SlurmConfig
+from trainer.config import Config
 from trainer.errors import FatalError, InputError
-from trainer.run.directory import RunDir
+from trainer.run.directory import RunDir, require_writable
 from trainer.run.lease import Watch, held_by
 
 _ENDED = (
@@ -31,6 +33,7 @@ _OURS = {
     "ntasks-per-gpu": "launch.nproc",
     "signal": "slurm.save_seconds",
     "job-name": "slurm.name",
+    "time": "slurm.time",
     "array": "one submission a run",
     "wrap": "pitstop submit slurm -- COMMAND",
 }
@@ -43,7 +46,15 @@ def run_dir(config: ClusterConfig) -> str:
 
 
 def gpus(config: ClusterConfig) -> int:
-    return config.slurm.gpus
+    return _gpus(config.slurm)
+
+
+def _gpus(slurm: SlurmConfig) -> int:
+    """Some sites want them asked for by another option."""
+    pattern = r"--(?:gpus-per-node=|gres=(?:\S*,)?gpu:)(?:[\w.-]+:)?([0-9]+)"
+    return (
+        int(found[1]) if (found := re.search(pattern, " ".join(slurm.directives))) else slurm.gpus
+    )
 
 
 def sees_our_files(config: ClusterConfig) -> bool:
@@ -96,7 +107,7 @@ def _options(slurm: SlurmConfig, launch: LaunchConfig, signal: str) -> dict[str,
         "time": slurm.time and f"{days}-" * bool(days) + str(datetime.timedelta(seconds=rest)),
         "nodes": launch.all_nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": slurm.cpus or 4 * slurm.gpus or launch.nproc or 1,
+        "cpus-per-task": slurm.cpus or 4 * _gpus(slurm) or launch.nproc or 1,
         "gres": slurm.gpus and ":".join(filter(None, ["gpu", slurm.gpu_type, str(slurm.gpus)])),
         "mem": slurm.memory,
         # To the tasks and not to the script, which is lost with the batch host.
@@ -149,19 +160,26 @@ def _container(config: ClusterConfig) -> list[str]:
     slurm, here = config.slurm, str(Path.cwd())
     if not slurm.container:
         return []
-    for path in (here, run_dir(config)):
+    own = [here, *_folders(config)]
+    for path in own:
         if re.search(r'[,:\s"]', path):
             raise InputError(f"{path!r} cannot be mounted: it has a comma, colon, quote or space")
-    pairs = (mount if ":" in mount else f"{mount}:{mount}" for mount in slurm.mounts)
-    mounts = ",".join([f"{here}:{here}", f"{run_dir(config)}:{run_dir(config)}", *pairs])
+    mounts = ",".join(path if ":" in path else f"{path}:{path}" for path in [*own, *slurm.mounts])
     if slurm.runtime == "pyxis":
         flags = {"image": slurm.container, "mounts": mounts, "workdir": here}
         return [f"--container-{name}={value}" for name, value in flags.items()]
     if slurm.container.startswith("-"):
         raise InputError(f"slurm.container={slurm.container} is not an image")
-    devices = ["--nv"] * bool(slurm.gpus)
+    devices = ["--nv"] * bool(_gpus(slurm))
     where = (f"--bind={mounts}", f"--pwd={here}")
     return ["apptainer", "exec", "--no-eval", *devices, *where, slurm.container]
+
+
+def _folders(config: ClusterConfig) -> list[str]:
+    """Those that the job writes to."""
+    store = config.checkpoint.dir if isinstance(config, Config) else None
+    local = [str(Path(store).expanduser().absolute())] if store and "://" not in store else []
+    return [run_dir(config), *local]
 
 
 def _name(config: ClusterConfig) -> str:
@@ -180,13 +198,19 @@ def submit(submission: Submission, text: str) -> Job:
     named = re.findall(r"^#SBATCH\s+--([\w-]+)", text, re.MULTILINE)
     rivals = {v for n in named for v in (n.upper().replace("-", "_"), *_VARIABLES.get(n, ()))}
     env = {k: v for k, v in os.environ.items() if k not in {f"SBATCH_{v}" for v in rivals}}
-    made = [path for path in (run.logs, *run.logs.parents) if not path.exists()]
-    run.logs.mkdir(parents=True, exist_ok=True)  # Slurm fails a job whose log it cannot open.
+    # Slurm fails a job whose log it cannot open, and a container one whose mount is missing.
+    needed = [run.logs, *map(Path, _folders(submission.config))]
+    made = sorted({p for one in needed for p in (one, *one.parents) if not p.exists()})
+    for folder in needed:
+        require_writable("the folder", folder)
+    for folder in made:
+        folder.mkdir(parents=True, exist_ok=True)
     try:
         said = call("sbatch", "--parsable", stdin=text, env=env)
     except Refused:
-        for folder in made:
-            folder.rmdir()
+        for folder in reversed(made):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
         raise
     if not (match := re.search(r"^(?:Submitted batch job )?(\d+)", said, re.MULTILINE)):
         raise FatalError(f"sbatch named no job: {said.strip()}")

@@ -23,8 +23,8 @@ from trainer.recovery.supervision import Supervision
 from trainer.run import environment
 from trainer.run.directory import RunDir
 
-# Seconds that a command gets to end after SIGTERM, and that it may be stopped.
-_GRACE, _FROZEN = 300.0, 5.0
+# Seconds for which a command may be stopped.
+_FROZEN = 5.0
 # Ends its process group, the command's, once the rank has gone, even by SIGKILL.
 _GUARD = "trap '' TERM USR1 INT HUP; read -r _; kill -s KILL 0"
 
@@ -59,7 +59,8 @@ def run(config: ClusterConfig, command: list[str], supervision: Supervision) -> 
         store.set("recorded", "")
     store.wait(["recorded"])  # Or a command that fails at once would leave no trace.
     oom_kills = failures.oom_kills()
-    code = _follow(child, guard.pid, supervision)
+    grace = max(config.k8s.grace_seconds, config.slurm.save_seconds or 0)
+    code = _follow(child, guard.pid, grace, supervision)
     end()
     supervision.rescue = lambda: None
     # A script that saves on a signal often exits 0, and is not done.
@@ -105,7 +106,9 @@ def _record(config: ClusterConfig, workers: list[dict[str, Any]], supervision: S
         run_dir.event("worker_start", **worker)
 
 
-def _follow(child: subprocess.Popen, group: int, supervision: Supervision) -> int | None:
+def _follow(
+    child: subprocess.Popen, group: int, grace: float, supervision: Supervision
+) -> int | None:
     """Its exit code, or None if it has to be killed."""
     clock, process = AwakeClock(), psutil.Process(child.pid)
     awake_at, deadline = clock(), math.inf
@@ -116,6 +119,6 @@ def _follow(child: subprocess.Popen, group: int, supervision: Supervision) -> in
         with contextlib.suppress(psutil.Error):
             awake_at = clock() if process.status() != psutil.STATUS_STOPPED else awake_at
         if supervision.stop.raised and deadline == math.inf:
-            deadline = clock() + _GRACE
+            deadline = clock() + grace
             os.killpg(group, signal.SIGTERM)
     return None

@@ -45,7 +45,7 @@ class Terms:
 
 
 class Coordinator:
-    """It writes to the run directory only between rounds, when no rank does."""
+    """It writes events only between rounds, when no rank does."""
 
     def __init__(
         self, terms: Terms, run: RunDir, fence: Fence, clock: Callable[[], float], last: Plan
@@ -60,7 +60,7 @@ class Coordinator:
         self._arrival = self._began = self._not_before = clock()
         # Of the round that is ending.
         self._failures: list[Failure] = []
-        self._lasted, self._stopping = 0.0, False
+        self._stopping = False
 
     def lose_predecessor(self, host: str) -> None:
         self._failures.append(Failure(None, "node_lost", "node lost", host=host, node=host))
@@ -88,6 +88,9 @@ class Coordinator:
         if self.plan.action == "wait" or self.terms.foreign:  # Our own ranks look for themselves.
             self._stopping = self._stopping or self.run.stop_requested(self.fence.holder.token)
         if self.plan.action in ("run", "pause"):
+            if self.terms.foreign and self.restarts.used and now - self._began > _PROGRESS_SECONDS:
+                self.restarts.used = self.restarts.hangs = 0
+                self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
             members = self._members()
             started = all(report.round == self.plan.round for report in members)
             if started and (hang := find_hang([r for m in members for r in m.readings])):
@@ -124,8 +127,7 @@ class Coordinator:
             if self.plan.action == "run" and settled and self._could_grow():
                 self.plan = replace(self.plan, action="pause")
             return
-        self._lasted = self.clock() - self._began
-        self.restarts.seconds += self._lasted
+        self.restarts.seconds += self.clock() - self._began
         for report in [] if parting else present:
             found = [Failure(**fields) for fields in report.failures]
             self._failures += [replace(one, host=report.host, node=report.name) for one in found]
@@ -218,8 +220,6 @@ class Coordinator:
             return
         others = [report for report in self._candidates() if report.name != failure.node]
         limit = self.terms.launch.max_restarts
-        if self.terms.foreign and self._lasted > _PROGRESS_SECONDS:
-            self.restarts.used = 0
         verdict = self.restarts.judge(failure, limit, bool(self.terms.usable(len(others))))
         self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
         if verdict:

@@ -3,6 +3,7 @@
 import hashlib
 from typing import Any
 
+from launch.schedulers.allocation import node_fault
 from launch.supervisor.coordinator import Terms
 from trainer.cluster import ClusterConfig
 from trainer.config import Config
@@ -59,11 +60,12 @@ def count_ranks(config: Config) -> int:
 
     gpus = 0 if config.train.device == "cpu" else torch.cuda.device_count()
     if config.train.device == "cuda" and not gpus:
-        raise InputError("train.device=cuda, but this node shows no GPU")
+        raise node_fault(config.launch, "train.device=cuda, but this node shows no GPU")
     ranks = config.launch.nproc or gpus or 1
     if 0 < gpus < ranks:
-        raise InputError(
+        raise node_fault(
+            config.launch,
             f"launch.nproc={ranks} needs {ranks} GPUs and this node shows {gpus}; "
-            "lower it, or set train.device=cpu"
+            "lower it, or set train.device=cpu",
         )
     return ranks

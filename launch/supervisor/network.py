@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
+from launch.schedulers.allocation import node_fault
 from launch.supervisor import address
 from trainer.cluster import LaunchConfig
-from trainer.errors import InputError
 
 _DEVICES = Path("/sys/class/infiniband")
 _LINK_LAYERS = {"infiniband": "InfiniBand", "roce": "Ethernet"}
@@ -22,20 +22,21 @@ def variables(launch: LaunchConfig, own_address: str) -> dict[str, str]:
             ours["NCCL_SOCKET_IFNAME"] = f"={interface}"
     # These go together, so one word of the user's on the transport leaves all of it to them.
     if not launch.alone and not users & {"NCCL_NET", "NCCL_IB_DISABLE"}:
-        ours |= _transport(launch.network, users)
+        ours |= _transport(launch, users)
     return {name: value for name, value in ours.items() if name not in users}
 
 
-def _transport(network: str, users: set[str]) -> dict[str, str]:
-    if network == "auto":
+def _transport(launch: LaunchConfig, users: set[str]) -> dict[str, str]:
+    if (network := launch.network) == "auto":
         return {}
     if network == "ethernet":
         return {"NCCL_IB_DISABLE": "1"}
     ports = _active_ports(_LINK_LAYERS[network])
     if not ports and "NCCL_IB_HCA" not in users:
-        raise InputError(
+        raise node_fault(
+            launch,
             f"launch.network={network}, but {_DEVICES} shows no active port of that kind; "
-            "check ibstat, and in a container that the RDMA devices are passed in"
+            "check ibstat, and in a container that the RDMA devices are passed in",
         )
     # Without NCCL_NET, a fault in the fabric means a silent fall back to slow sockets.
     chosen = {"NCCL_NET": "IB", "NCCL_IB_HCA": f"={','.join(ports)}"}

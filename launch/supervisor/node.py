@@ -25,7 +25,7 @@ from trainer.config import Config
 from trainer.errors import EXIT_INTERRUPTED, FatalError, InputError
 from trainer.recovery.signals import StopFlag
 from trainer.run.directory import RunDir
-from trainer.run.lease import Fence, Holder
+from trainer.run.lease import Fence, Holder, looks_alive
 
 # In node timeouts. A node that is cut off has given the lease up to the others by then.
 _HOPE = 4
@@ -55,8 +55,8 @@ def supervise(work: Work, stop: StopFlag) -> int:
             code = node.run()
             return code
     finally:
-        if node and node.short_handed:
-            node.allocation.wind_up(requeue=code == EXIT_INTERRUPTED)
+        if node:
+            node.wind_up(code)
 
 
 class _Node:
@@ -78,18 +78,20 @@ class _Node:
         report = Report(self.me, host, name, self.address, self.terms.digest, self._port)
         self.link = stack.enter_context(contextlib.closing(Link(self.terms, self.run_dir, report)))
         self._said: list[Any] = []
-        # How many nodes there were in the latest round, and the latest plan.
-        self._present, self._latest = 0, Plan()
+        # How many nodes there were in the latest round.
+        self._present = 0
 
     @property
     def _port(self) -> int:
         return self.listener.getsockname()[1]
 
-    @property
-    def short_handed(self) -> bool:
-        """Whether the run is over for now, with a node missing that the scheduler may wait for."""
-        plan = self._latest
-        return bool(plan.nodes and not plan.round) and 0 < self._present < self.launch.all_nodes
+    def wind_up(self, code: int) -> None:
+        """It falls to the last node that leaves."""
+        launch = self.launch
+        if self.allocation.fixed and not launch.alone and not looks_alive(self.run_dir.path):
+            short_handed = 0 < self._present < launch.all_nodes
+            no_kill = launch.fewest_nodes < launch.all_nodes
+            self.allocation.wind_up(code == EXIT_INTERRUPTED, short_handed, no_kill)
 
     def run(self) -> int:
         clock = AwakeClock()
@@ -146,7 +148,7 @@ class _Node:
         if self.stop.raised and not self.link.report.leaving:
             self.link.update(leaving=True)
             _tell("saving at the next step boundary; Ctrl-C again stops without saving")
-        plan = self._latest = self.link.plan(wait)
+        plan = self.link.plan(wait)
         self._present = len(plan.nodes) if plan.round else self._present
         for key, line in plan.news:
             self._say_once(key, line)

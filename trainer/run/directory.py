@@ -128,7 +128,9 @@ class RunDir:
     def job(self) -> dict[str, str]:
         """The scheduler's latest job for this run, if there has been one."""
         with contextlib.suppress(OSError, ValueError):
-            return json.loads((self.path / "job.json").read_text())
+            match json.loads((self.path / "job.json").read_text()):
+                case {"scheduler": "slurm" | "k8s", "id": str()} as record:
+                    return dict(record)
         return {}
 
     def record_job(self, job: dict[str, str]) -> None:

@@ -37,7 +37,11 @@ def freeze(tree: Tree, resolve: Callable[[Tree], C]) -> tuple[C, dict[str, str]]
     resolved = to_tree(config)
     public = flatten(redact(resolved))
     for key, value in flatten(resolved).items():
-        if repr(value) != repr(public[key]) and not any(one in str(value) for one in deferred):
+        later = any(one in str(value) for one in deferred)
+        if later and key.startswith(("slurm.", "k8s.")):
+            raise InputError(f"{key} cannot take a secret variable; use $NAME, or k8s.secrets")
+        # An annotation is named for the secret that it refers to.
+        if repr(value) != repr(public[key]) and not later and ".annotations." not in key:
             raise InputError(
                 f"{key} holds a secret, which would be stored with the job; "
                 "keep it in a variable, and write ${oc.env:NAME} or, in a shell line, $NAME"

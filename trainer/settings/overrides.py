@@ -75,7 +75,8 @@ def parse(text: str) -> Override:
 def _texts(key: str, raw: str) -> list[str]:
     """As YAML, which unlike Hydra takes `=` and `$` in an item. One item needs no brackets."""
     try:
-        return yaml.load(raw, yaml.BaseLoader) if raw.startswith("[") else [raw]
+        shell_test = raw.startswith(("[ -", "[ !", "[[ "))
+        return yaml.load(raw, yaml.BaseLoader) if raw[:1] == "[" and not shell_test else [raw]
     except yaml.YAMLError:
         raise InputError(f'{key} is not a list; write it as ["ONE", "OTHER"]') from None
 

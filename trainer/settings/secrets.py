@@ -11,16 +11,16 @@ from trainer.settings.tree import Tree, to_tree
 
 REDACTED = "<redacted>"
 _SECRET_NAME = re.compile(
-    r"(^|_)(secret|password|passwd|passphrase|credentials?|authorization|api_?key)(_|$)"
-    r"|(access|private|account)_?key|(^|(auth|access|api|hf|hub|session|bearer)_?)token$",
+    r"(^|_)(secret|passphrase|credentials?|authorization|api_?key)(_|$)|(password|passwd)(_|$)"
+    r"|(access|private|account|wandb)_?key|(^|(auth|access|api|hf|hub|session|bearer)_?)token$",
     re.IGNORECASE,
 )
 _URL_SECRET = re.compile(
-    r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])[\w-]*(?:token|sig|key|secret|credential)[\w-]*=[^&\s]+",
+    r"(?<=://)(?<!ssh://)[^/@\s]+(?=@)|(?<=[?&])[\w-]*(?:token|sig|key|secret|credential)[\w-]*=[^&\s]+",
     re.IGNORECASE,
 )
-# As in a shell line or a flag. A value that starts with `$` only refers to a secret.
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=(?!["']?[$`/~<])[^\s&]{8,}""")
+# As in a shell line or a flag. A value that starts with `$` refers to a secret, as does a path.
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=(?!["']?[$`/~<]|\S+\.json\b)[^\s&]{8,}""")
 _SHORTEST_SECRET = 8  # Shorter values of variables are flags such as "true".
 
 
@@ -29,8 +29,14 @@ def scrub(text: str) -> str:
     for name, value in os.environ.items():
         if is_secret_variable(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, REDACTED)
-    text = _ASSIGNMENT.sub(lambda m: f"{m[1]}={REDACTED}" if _is_secret(m[1]) else m[0], text)
-    return _URL_SECRET.sub(REDACTED, text)
+    return _URL_SECRET.sub(REDACTED, _ASSIGNMENT.sub(_without_secret, text))
+
+
+def _without_secret(assignment: re.Match[str]) -> str:
+    """Of names in lower case, too many end in `_key` or `_token` without being secret."""
+    name = assignment[1]
+    secret = is_secret_variable(name) if name.isupper() else _is_secret(name)
+    return f"{name}={REDACTED}" if secret else assignment[0]
 
 
 def is_secret_variable(name: str) -> bool:
@@ -56,4 +62,5 @@ def public_yaml(config: ClusterConfig) -> str:
 
 
 def _is_secret(key: str) -> bool:
-    return bool(_SECRET_NAME.search(key.replace("-", "_").lstrip("_")))
+    key = key.replace("-", "_").lstrip("_")
+    return bool(_SECRET_NAME.search(key)) and not key.lower().endswith(("_file", "_path", "_dir"))

@@ -18,7 +18,8 @@ def start() -> None:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
     # Otherwise the CPU backend compiles a C++ extension: a minute's wait, or no compiler at all.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Set whole, because reading it probes every op, for over a second of each restart.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     deepspeed.init_distributed(dist_backend=dist.get_backend(), verbose=False)
 
 
