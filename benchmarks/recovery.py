@@ -13,8 +13,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from helpers import PITSTOP, Run, started, torchrun, until
 from hosts import Network
@@ -30,7 +28,7 @@ STRATEGIES = {
     "ZeRO-2": ("strategy=deepspeed", "strategy.zero=2"),
 }
 FAST_TIMEOUT = "launch.node_timeout=2"
-PERIOD = 15.0
+PERIOD, TURN = 15.0, 0.5
 
 
 @contextlib.contextmanager
@@ -41,7 +39,7 @@ def training(*overrides: str, supervised: bool = True) -> Iterator[tuple]:
         if not supervised:
             tuned = ("--max-restarts=99", "--monitor-interval=0.01", "-m", "trainer")
             line = torchrun(2, *tuned, *run.arguments(*overrides, "checkpoint.every=20")[1:])
-        with started(*line, log=Path(scratch, "log")) as process:
+        with started(*line, log=Path(scratch, "log"), process_group=0) as process:
             yield run, process
 
 
@@ -112,39 +110,48 @@ def node(rounds: int) -> None:
         print(f"| {which} | {spread(seconds)} |", flush=True)
 
 
-def timed_run(overrides: tuple[str, ...], kills: bool) -> tuple[float, float]:
-    """Seconds from the first step to the last, and those of them spent getting back to a step."""
-    with training(*overrides) as (run, process):
-        run.advance()
-        draw, start = random.Random(0), time.time()
-        for count in itertools.count():
-            with contextlib.suppress(psutil.TimeoutExpired):
-                process.wait(max(0, start + PERIOD * (count + 0.5) - time.time()))
-                break
-            if kills:
-                kill_one(run, draw)
-        assert process.returncode == 0
-        reached = {row["step"]: row for row in reversed(trained(run))}
-    rows = [reached[step] for step in sorted(reached)]
-    gaps = [
-        (b["time"] - a["time"], b["attempt"] > a["attempt"]) for a, b in itertools.pairwise(rows)
-    ]
-    step = statistics.median(gap for gap, _ in gaps)
-    return rows[-1]["time"] - rows[0]["time"], sum(gap - step for gap, broken in gaps if broken)
+def in_turns(overrides: tuple[str, ...]) -> tuple[float, int]:
+    """An unbroken run's wall time over that of one with kills, and the number of kills.
+
+    The machine's speed drifts by more than the kills cost. So both runs exist at once, and each is
+    suspended while the other has its turn. A run's wall time is the sum of its turns.
+    """
+    with contextlib.ExitStack() as stack:
+        runs, draw, kills = [], random.Random(0), 0
+        for _ in range(2):
+            run, process = stack.enter_context(training(*overrides))
+            run.advance(1)
+            os.killpg(process.pid, signal.SIGSTOP)
+            runs.append((run, process, []))
+        while live := [one for one in runs if one[1].poll() is None]:
+            for run, process, turns in live:
+                awake, start = sum(b - a for a, b in turns), time.time()
+                os.killpg(process.pid, signal.SIGCONT)
+                if run is runs[1][0] and awake > PERIOD * (kills + 0.5):
+                    kill_one(run, draw)
+                    kills += 1
+                time.sleep(TURN)
+                os.killpg(process.pid, signal.SIGSTOP)
+                turns.append((start, time.time()))
+        seconds = []
+        for run, process, turns in runs:
+            assert process.returncode == 0
+            rows = trained(run)
+            last = max(rows, key=lambda row: row["step"])
+            seconds.append(sum(max(0, min(b, last["time"]) - a) for a, b in turns))
+    return seconds[0] / seconds[1], kills
 
 
 def goodput(rounds: int) -> None:
-    print("| | Goodput | Share of the run lost to kills |\n|---|---|---|")
+    print("| | Goodput (%) | Kills a run |\n|---|---|---|")
     for name, strategy in STRATEGIES.items():
-        trial, _ = timed_run((*RECIPE, *strategy, "train.steps=100"), kills=False)
-        overrides = (*RECIPE, *strategy, f"train.steps={round(100 * 3 * PERIOD / trial)}")
-        ratios, shares = [], []
-        for number in range(rounds):
-            order = (False, True) if number % 2 else (True, False)
-            runs = {kills: timed_run(overrides, kills) for kills in order}
-            ratios.append(runs[False][0] / runs[True][0])
-            shares.append(runs[True][1] / runs[True][0])
-        print(f"| {name} | {spread(ratios)} | {statistics.median(shares):.1%} |", flush=True)
+        with training(*ENDLESS, *strategy) as (run, _):
+            run.advance(40)
+            pairs = itertools.pairwise(row["time"] for row in trained(run))
+        steps = round(2.9 * PERIOD / statistics.median(b - a for a, b in pairs))
+        results = [in_turns((*RECIPE, *strategy, f"train.steps={steps}")) for _ in range(rounds)]
+        percent, kills = [100 * one for one, _ in results], ", ".join(str(n) for _, n in results)
+        print(f"| {name} | {spread(percent)} | {kills} |", flush=True)
 
 
 def main() -> None:

@@ -38,6 +38,8 @@ def main(argv: list[str] | None = None) -> int:
         return getattr(importlib.import_module(module), function)(rest)
     except FatalError as error:
         return error.report()
+    except OSError as error:  # Outside the ranks, that is storage or a pipe, and no bug of ours.
+        return FatalError(error).report()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

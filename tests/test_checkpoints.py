@@ -97,6 +97,31 @@ def test_with_no_sound_checkpoint_the_run_stops_and_touches_nothing(run, text, c
     assert "set aside" in the_error(capsys)
 
 
+def test_a_run_whose_checkpoints_are_gone_does_not_start_again(run, text, capsys):
+    shutil.rmtree(run.path / "checkpoints")
+    run.train(*text, *SIX_STEPS, code=2)
+    assert "has saved step 6" in the_error(capsys)
+
+
+def test_a_run_stops_before_it_prunes_another_runs_checkpoints(run, text, new_run, tmp_path):
+    second, place = new_run(), tmp_path / "shared"
+
+    def another_run_saves():
+        second.advance(1)
+        shutil.copytree(run.checkpoints()[0], place / "step_00000002")
+
+    with meanwhile(another_run_saves):
+        slow = ("task._target_=user_code.Paced", "task.seconds=0.3", "train.steps=5")
+        second.train(*text, *slow, "checkpoint.keep=1", f"checkpoint.dir={place}", code=2)
+    assert [path.name for path in place.iterdir()] == ["step_00000002"]
+
+
+def test_keep_every_saves_by_itself_and_a_lost_save_is_made_up():
+    assert cadence.due_by_step(CheckpointConfig(keep_every=100), 200, saved=170)
+    assert cadence.due_by_step(CheckpointConfig(every=100), 203, saved=100)
+    assert not cadence.due_by_step(CheckpointConfig(every=100), 203, saved=200)
+
+
 def test_verify_lists_each_checkpoint(run, capsys):
     assert cli.main(["verify", str(run.path)]) == 0
     assert capsys.readouterr().out.count("sound") == 3

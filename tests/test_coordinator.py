@@ -95,6 +95,29 @@ def test_an_error_that_repeats_on_one_node_is_tried_without_it_once():
     assert restarts.unreliable(LaunchConfig()) == {"a"}
 
 
+def test_failed_saves_and_starts_with_checkpoints_between_them_do_not_add_up():
+    restarts = Restarts()
+    for saved in range(100, 1000, 100):
+        assert not restarts.judge(Failure(0, "save", "", saved + 50), 1, False, saved)
+    for saved in range(1000, 1500, 100):
+        assert not restarts.judge(Failure(0, "crash", "", error="RuntimeError"), 1, False, saved)
+    assert restarts.judge(Failure(0, "crash", "", error="RuntimeError"), 9, False, 1400)
+
+
+def test_a_node_whose_supervisor_is_stuck_leaves_so_that_the_others_go_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("launch.supervisor.link._STUCK", 1.0)
+    terms = Terms(LaunchConfig(nodes=2, min_nodes=1, node_timeout=1), [1, 2], 1, {})
+    with contextlib.ExitStack() as stack:
+        links = {}
+        for name in ("stuck", "sound"):
+            report = Report(name, name, name, "127.0.0.1", terms.digest)
+            links[name] = Link(terms, RunDir(tmp_path), report)
+            stack.callback(links[name].close)
+            until(lambda name=name: name in links[name].plan().nodes)
+        until(lambda: links["sound"].plan().members == ["sound"], 30)
+        assert links["sound"].plan().nodes == ["sound"]
+
+
 def test_on_gpus_the_rank_behind_in_its_collectives_is_the_culprit():
     def reading(rank, **counts):
         fields = vars(Reading(idle=99, allowed=60, place=str(rank), collectives=counts))
@@ -120,7 +143,7 @@ def test_the_timeout_is_learnt_from_steps_and_not_from_compilation():
         pulse.beat("step")
         allowed.append(pulse.read().allowed)
         now[0] += seconds
-    assert allowed == [1800, 1800, 60, 60, pytest.approx(200, abs=3)]
+    assert allowed == [1800, 1800, pytest.approx(1000, abs=3), 60, pytest.approx(200, abs=3)]
 
 
 def test_an_address_must_be_this_nodes_own():

@@ -55,6 +55,7 @@ RELAY = {
     "ds_pp_tp": (4, "deepspeed pp=2 tp=2"),
     "pp_tp": (4, "fsdp pp=2 tp=2"),
     "ddp2": (2, "ddp"),
+    "ds_pp_dp": (4, "deepspeed pp=2"),
 }
 # One of each way to hold state.
 KINDS = ["fsdp3", "tp", "interleaved", "zero2", "zero3", "ds_pp", "ds_tp"]
@@ -151,6 +152,19 @@ def test_one_run_is_handed_from_layout_to_layout(one_process, new_run):
         train(run, layout, *overrides, f"train.stop_at={2 * stop}")
     assert_same_curve(run.train(*overrides), one_process(*overrides))
     assert run.column("world_size")[::2] == [4, 3, 4, 4, 2, 1]
+
+
+def test_a_tied_weight_that_two_stages_cut_differently_is_restored(
+    one_process, new_run, text, tmp_path
+):
+    # The embedding is over half of each stage, so ZeRO's partitions end inside it.
+    overrides = (*text, "data.tokenizer=byte", "task._target_=user_code.Paced", "train.steps=12")
+    overrides += ("train.micro_batch=2", "eval.every=0")
+    fault = ("task.seconds=0.05", "task.how=kill", "task.at=17", "task.rank=3")
+    fault += (f"task.marker={tmp_path}/struck",)
+    run = train(new_run(), "ds_pp_dp", *overrides, *fault, "train.stop_at=10")
+    assert_same_curve(run.train(*overrides), one_process(*overrides))
+    assert [event["source"] for event in run.events("resume")] == ["snapshot", "checkpoint"]
 
 
 @pytest.mark.parametrize("layout", ["tp", "zero3", "ds_pp"])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from helpers import (
     DEFAULTS,
     PITSTOP,
@@ -25,6 +26,12 @@ from helpers import (
 from user_code import REGRESSION
 
 from launch import cli
+from launch.supervisor.rank import Inherited
+from launch.supervisor.ranks import run_ranks
+from trainer import world
+from trainer.checkpoint.format import Progress
+from trainer.checkpoint.staging import Share
+from trainer.recovery.snapshots import Note, Snapshots
 
 PACED = ("task._target_=user_code.Paced", "model.dropout=0.1", "train.steps=40", "eval.every=10")
 
@@ -128,6 +135,49 @@ def test_a_replica_has_the_buffers_from_before_the_broken_step(images, new_run, 
     run = new_run().train(*overrides, *fault("kill", at=3, rank=0), ranks=2)
     assert sources(run) == ["replica"]
     assert_identical(run, new_run().train(*overrides, ranks=2))
+
+
+def killed_in_mid_copy(slots):
+    here = world.join("cpu")
+    snapshots, weights = Snapshots(slots, here, 2**30), torch.zeros(2, 1000)
+    for step in (1, 2, 3):
+        share = Share({"a": weights[0].fill_(step), "b": weights[1].fill_(step)})
+        assert snapshots.prepare(share)
+        if step == 3:
+            snapshots._mine[0]._buffer.tensors[0].fill_(step)
+            os.kill(os.getpid(), signal.SIGKILL)
+        snapshots.take(share, Note(Progress(step), 0, "", 0))
+
+
+def newest_snapshot(slots):
+    snapshot, state = Snapshots(slots, world.join("cpu"), 2**30).newest(), torch.zeros(2, 1000)
+    snapshot.read({"a": state[0], "b": state[1]})
+    return snapshot.progress.step, state.unique().tolist()
+
+
+def test_a_kill_in_mid_copy_leaves_the_snapshot_before_whole():
+    slots = [Inherited(os.memfd_create("slot")) for _ in range(3)]
+    assert run_ranks(1, killed_in_mid_copy, slots).reason == "killed by SIGKILL"
+    assert run_ranks(1, newest_snapshot, slots) == [(2, [2])]
+
+
+def test_a_file_that_is_away_during_a_restart_is_retried(text, new_run, tmp_path):
+    run, place = new_run(), tmp_path / "mount"
+    place.mkdir()
+
+    def unmount_for_a_moment():
+        pid = run.advance()[0]["pid"]
+        place.rename(tmp_path / "away")
+        place.touch()
+        os.kill(pid, signal.SIGKILL)
+        until(lambda: len(run.failures()) == 2)
+        place.unlink()
+        (tmp_path / "away").rename(place)
+
+    with meanwhile(unmount_for_a_moment):
+        run.train(*text, *PACED, "task.seconds=0.05", f"checkpoint.dir={place}/saves", ranks=2)
+    assert "not a writable folder" in run.events("failure")[1]["reason"]
+    assert run.step == 40
 
 
 def newest_ranks(known):

@@ -254,7 +254,7 @@ class CheckpointConfig:
         "auto", "Steps (0: only at the end), a duration (`90s`, `10m`, `2h`) or `auto`.", at_least=0
     )
     keep: int = option(3, "How many of the newest to keep.", at_least=1)
-    keep_every: int = option(0, "Also keep those at multiples of this step.", at_least=0)
+    keep_every: int = option(0, "Also save and keep the multiples of this step.", at_least=0)
     keep_best: int = option(0, "Also keep so many best; each evaluation then saves.", at_least=0)
     best_metric: Literal["val_loss", "val_accuracy"] = option(
         "val_loss", "What best means: the lowest `val_loss`, or the highest `val_accuracy`."

@@ -22,6 +22,12 @@ class InputError(FatalError):
     """Bad config or input."""
 
     exit_code = 2
+    # Whether another rank found it, and this one was only told.
+    from_peer = False
+
+
+class Unavailable(InputError):
+    """A file cannot be reached. Once training has been under way, that is worth a restart."""
 
 
 class Diverged(FatalError):

@@ -92,9 +92,12 @@ def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = Non
         if parameter.dtype in (torch.float16, torch.bfloat16):
             parameter.data = parameter.data.float()
     try:
-        json.dumps([v for v in model_state(model).values() if not isinstance(v, Tensor)])
+        values = [v for v in model_state(model).values() if not isinstance(v, Tensor)]
+        back = json.loads(json.dumps(values))
     except TypeError as error:
         raise InputError(f"the model's extra state must be a tensor or JSON: {error}") from None
+    if back != values and "nan" not in repr(values):
+        raise InputError("the model's extra state is stored as JSON: use lists, and text as keys")
     return model
 
 

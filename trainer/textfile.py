@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from trainer.errors import InputError
+from trainer.errors import InputError, Unavailable
 
 # UTF-32's little-endian mark starts with UTF-16's, so it has to come first.
 _MARKS = [
@@ -20,7 +20,7 @@ def read_text(path: Path, encoding: str = "utf-8", advice: str = "save it as UTF
     try:
         raw = path.read_bytes()
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise Unavailable(f"cannot read {path}: {error.strerror}") from None
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), encoding)
     try:
         text = raw.decode(encoding)

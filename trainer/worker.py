@@ -56,6 +56,10 @@ def run(
     world = join(config.train.device)
     run_dir = RunDir(config.run.dir or _default_run_dir(world))
     config = replace(config, run=RunConfig(str(run_dir.path)))
+    if (place := config.checkpoint.dir) and "://" not in place:
+        # It is stored, and must mean the same from any working folder.
+        place = str(Path(place).expanduser().absolute())
+        config = replace(config, checkpoint=replace(config.checkpoint, dir=place))
     with world.together():
         run_dir.check_usable()
         store = CheckpointStore(run_dir.checkpoints(config.checkpoint.dir))

@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import functools
 import os
+import resource
 import secrets
 import time
 from collections.abc import Iterator
@@ -101,6 +102,7 @@ class World:
         except InputError as error:
             mine = error
         for first in filter(None, self.gather(mine)):
+            first.from_peer = mine is None
             raise first from (mine and mine.__cause__)
 
 
@@ -150,6 +152,9 @@ def join(device_choice: str) -> World:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         if device.type == "cpu" and size > 1:
             host.stop_preempting()
+        if size > 1:
+            allow_many_sockets()
+            _leave_timeouts_to_the_watchdog()
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=store(),
@@ -160,6 +165,22 @@ def join(device_choice: str) -> World:
         atexit.register(leave)
     control: Any = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
     return World(rank, size, local_rank, local_size, device, control)
+
+
+def allow_many_sockets() -> None:
+    """A store, and each gloo group, has one for every peer. The usual limit is 1,024 in all."""
+    with contextlib.suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _leave_timeouts_to_the_watchdog() -> None:
+    """NCCL would abort a rank after 10 minutes of a peer's compiling, and name no culprit.
+
+    The engines' groups take torch's default, and not the world's timeout.
+    """
+    defaults = {"default_pg_timeout": _PATIENCE, "default_pg_nccl_timeout": _PATIENCE}
+    vars(dist.distributed_c10d).update(defaults)
 
 
 def leave() -> None:

@@ -53,7 +53,7 @@ class Coordinator:
         """`last` is the plan that this node had from the coordinator before."""
         self.terms, self.run, self.fence, self.clock = terms, run, fence, clock
         self.restarts, self._digest = Restarts(**run.restarts()), terms.digest
-        self.plan = Plan(members=last.members, holder=asdict(fence.holder))
+        self.plan = Plan(members=last.members, holder=asdict(fence.holder), proven=last.proven)
         self.reports: dict[str, Report] = {}
         self._heard: dict[str, float] = {}
         self._expected = set(last.nodes[1:])
@@ -158,10 +158,8 @@ class Coordinator:
         if self._failures:
             self._judge()
         if self._stopping and self.plan.action != "exit":
-            saves = [
-                row["step"] for row, _ in self.run.events.read() if row["event"] == "checkpoint"
-            ]
-            self._write(lambda: self.run.event("finish", step=[0, *saves][-1], complete=False))
+            step = self._saved()
+            self._write(lambda: self.run.event("finish", step=step, complete=False))
             self._exit(0, "")
         if self.plan.action == "exit" or self.clock() < self._not_before:
             return
@@ -192,6 +190,7 @@ class Coordinator:
             seconds=restarts.seconds - restarts.since,
             # A hang that comes back may be a step that is just slow.
             patience=2.0**restarts.hangs,
+            proven=self.plan.proven or any(report.step for report in self.reports.values()),
             message="",
         )
 
@@ -220,7 +219,8 @@ class Coordinator:
             return
         others = [report for report in self._candidates() if report.name != failure.node]
         limit = self.terms.launch.max_restarts
-        verdict = self.restarts.judge(failure, limit, bool(self.terms.usable(len(others))))
+        dispensable = bool(self.terms.usable(len(others)))
+        verdict = self.restarts.judge(failure, limit, dispensable, self._saved())
         self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
         if verdict:
             self._exit(1, f"{failure}; {verdict}", failure.traceback)
@@ -229,6 +229,11 @@ class Coordinator:
         if failure.cause == "save" or (failure.traceback and not failure.error):
             # Storage or the network may need a moment.
             self._not_before = self.clock() + min(60, 2 ** (self.restarts.used - 1) - 1)
+
+    def _saved(self) -> int:
+        with contextlib.suppress(OSError):
+            return self.run.last_saved()
+        return 0
 
     def _exit(self, code: int, message: str, traceback: str = "") -> None:
         self.plan = replace(

@@ -14,6 +14,9 @@ from trainer.errors import InputError
 from trainer.run.directory import RunDir
 from trainer.run.lease import Holder, Lease, Superseded, Watch, held_by
 
+# Seconds after which a supervisor that has not looked at its plan is stuck, as on a hung mount.
+_STUCK = 300.0
+
 
 class Link:
     """It has a thread of its own, so that nothing the supervisor waits for silences the node."""
@@ -27,6 +30,7 @@ class Link:
         self._plan = self._last = Plan()
         self._error: Exception | None = None
         self._heard_at, self._has_trained = self._clock(), False
+        self._looked_at = self._heard_at
         self._to_send, self._news, self._closing = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -39,6 +43,7 @@ class Link:
     def plan(self, wait: float = 0) -> Plan:
         if self._news.wait(wait):
             self._news.clear()
+        self._looked_at = self._clock()
         if self._error:
             raise self._error
         return self._plan
@@ -52,7 +57,7 @@ class Link:
         try:
             watch = Watch(self.run.path, self._timeout)
             while not self._closing.is_set():
-                if self._meet(watch):
+                if not self._stuck() and self._meet(watch):
                     watch = Watch(self.run.path, self._timeout)
                 if self._plan.round and self._clock() - self._heard_at > self._timeout:
                     self._plan = Plan(message="the other nodes cannot be reached")
@@ -60,6 +65,13 @@ class Link:
         except Exception as error:
             self._error = error
             self._news.set()
+
+    def _stuck(self) -> bool:
+        """Then the node leaves, or the others would wait for it. A slow start is the watchdog's."""
+        starting = self._plan.action in ("run", "pause") and self.report.round == self._plan.round
+        return (
+            not (starting or self.terms.launch.alone) and self._clock() - self._looked_at > _STUCK
+        )
 
     def _meet(self, watch: Watch) -> bool:
         """Leads or follows for as long as that lasts. False if it could do neither."""
@@ -126,7 +138,7 @@ class Link:
 
     def _converse(self, end: Hub | Spoke) -> None:
         trained_at = self._clock()
-        while not self._closing.is_set():
+        while not self._closing.is_set() and not self._stuck():
             steady = self._plan.action == "run" and self.report.state == "running"
             self._to_send.wait(min(0.25, self._timeout / 10) if steady else 0.05)
             self._to_send.clear()

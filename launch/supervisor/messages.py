@@ -44,6 +44,8 @@ class Plan:
     seconds: float = 0.0
     patience: float = 1.0
     hung: bool = False
+    # Whether any round has taken a step.
+    proven: bool = False
     # The latest lines for the console, each with an id.
     news: list[list[str]] = field(default_factory=list)
     # Why it waits or exits.

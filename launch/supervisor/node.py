@@ -26,6 +26,7 @@ from trainer.errors import EXIT_INTERRUPTED, FatalError, InputError
 from trainer.recovery.signals import StopFlag
 from trainer.run.directory import RunDir
 from trainer.run.lease import Fence, Holder, looks_alive
+from trainer.world import allow_many_sockets
 
 # In node timeouts. A node that is cut off has given the lease up to the others by then.
 _HOPE = 4
@@ -65,6 +66,7 @@ class _Node:
         self.work, self.terms, self.launch, self.stop = work, work.terms, work.config.launch, stop
         self.run_dir, self.allocation = RunDir(work.config.run.dir), allocation.current()
         self.run_dir.check_usable()
+        allow_many_sockets()
         self.address, host = address.of_node(self.launch), socket.gethostname()
         self.variables = network.variables(self.launch, self.address)
         # None of these files has a name, so the kernel frees them however the supervisor ends.
@@ -191,6 +193,7 @@ class _Node:
             "scratch": self.scratch,
             "failures": plan.failures,
             "seconds": plan.seconds,
+            "proven": plan.proven,
         }
         # The first is so that NCCL keeps a flight record.
         environment = {"TORCH_FR_BUFFER_SIZE": "2000"} | self.variables | dict(os.environ)

@@ -9,13 +9,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
 from launch.supervisor import failures
 from trainer.config import Config
+from trainer.errors import Unavailable
 from trainer.recovery import pulse, signals
 from trainer.recovery.supervision import Supervision
 from trainer.world import leave
@@ -122,4 +123,10 @@ def train(config: Config, supervision: Supervision) -> bool:
     """False if a signal has ended it."""
     from trainer import worker
 
-    return worker.run(config, None, supervision) is not None
+    try:
+        return worker.run(config, None, supervision) is not None
+    except Unavailable as error:
+        if not supervision.proven:
+            raise
+        failure = failures.from_exception(int(os.environ["RANK"]), 0, OSError(str(error)))
+        raise failures.Reported(replace(failure, secondary=error.from_peer)) from None

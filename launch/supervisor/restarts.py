@@ -23,23 +23,31 @@ class Restarts:
     recent: list[dict[str, Any]] = field(default_factory=list)
     since: float = 0.0
 
-    def judge(self, failure: Failure, limit: int, dispensable: bool) -> str | None:
-        """Why to give up, if so. A `dispensable` node is one that the run can do without."""
+    def judge(self, failure: Failure, limit: int, dispensable: bool, saved: int = 0) -> str | None:
+        """Why to give up, if so. A `dispensable` node is one that the run can do without.
+
+        `saved` is the step of the last checkpoint.
+        """
         earlier = self.recent[-1] if self.recent else {}
-        unsaved = failure.cause == earlier.get("cause") == "save"
-        if failure.step > self.furthest and not unsaved:
+        stalled = saved <= earlier.get("saved", 0)
+        # Steps that cannot be saved are no progress.
+        unsaved = stalled and failure.cause == earlier.get("cause") == "save"
+        # A rank that fails as it starts tells step 0, however far the run has come.
+        reached = max(failure.step, saved)
+        if reached > self.furthest and not unsaved:
             self.used = self.hangs = 0
-        self.furthest = max(self.furthest, failure.step)
+        self.furthest = max(self.furthest, reached)
         self.hangs += failure.cause == "hang"
         same = [(one["error"], one["step"]) == (failure.error, failure.step) for one in self.recent]
         repeats = len(same) - max((n + 1 for n, s in enumerate(same) if not s), default=0)
-        repeats *= bool(failure.error)
+        repeats *= bool(failure.error and (failure.step or stalled))
         # Twice on one node may be that node's hardware, so the others get one try.
         local = repeats == 1 and dispensable and earlier["node"] == failure.node
         blamed = not failure.secondary and failure.cause != "save"
         entry = {key: getattr(failure, key) for key in ("cause", "error", "step", "node")}
         self.recent.append(
-            entry | {"at": self.seconds, "strikes": _REMEMBERED if local else blamed}
+            entry
+            | {"at": self.seconds, "saved": saved, "strikes": _REMEMBERED if local else blamed}
         )
         if len(self.recent) > _REMEMBERED:
             self.since = self.recent.pop(0)["at"]

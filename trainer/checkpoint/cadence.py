@@ -60,5 +60,7 @@ class Huddle:
         return Wishes(*map(bool, wishes))
 
 
-def due_by_step(config: CheckpointConfig, step: int) -> bool:
-    return isinstance(config.every, int) and config.every > 0 and step % config.every == 0
+def due_by_step(config: CheckpointConfig, step: int, saved: int) -> bool:
+    """Also if the save at the last multiple has been lost, and the state came from memory."""
+    periods = (config.every if isinstance(config.every, int) else 0, config.keep_every)
+    return any(period and step // period > saved // period for period in periods)

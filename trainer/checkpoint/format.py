@@ -13,6 +13,8 @@ from trainer.errors import InputError
 VERSION = 1
 MANIFEST, INDEX, DCP_METADATA = "manifest.json", "index.json", ".metadata"
 MODEL, OPTIMIZER, GROUPS = "model.", "optimizer.", "groups."
+# Behind a name. A snapshot keeps such a copy, so that each node has its own; a checkpoint does not.
+SECOND_COPY = "..copy"
 CHUNK = 4 << 20
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import secrets
 import threading
 import time
@@ -12,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from trainer.checkpoint import writing
-from trainer.checkpoint.format import DCP_METADATA, INDEX, Manifest, checksum
+from trainer.checkpoint.format import DCP_METADATA, INDEX, SECOND_COPY, Manifest, checksum
 from trainer.checkpoint.saved import Piece
 from trainer.checkpoint.shards import Pieces
 from trainer.checkpoint.staging import Buffer, Divider, Share
@@ -48,7 +49,8 @@ class Saver:
         self.wait()
         # A thread cannot share a group with the training that goes on beside it.
         self._background = self._background or self.world.with_own_group()
-        start, share = time.monotonic(), Share(state)
+        start = time.monotonic()
+        share = Share({key: value for key, value in state.items() if SECOND_COPY not in key})
         portion = self._divider.portion(share)
         if not self._buffer or self._buffer.portion is not portion:
             self._buffer = None  # Or there would be two copies for a moment.
@@ -100,7 +102,7 @@ class Saver:
             except FatalError as error:
                 return error
 
-        outcome = world.broadcast(attempt(self.store.begin, step) if lead else None)
+        outcome = world.broadcast(attempt(self._begin, manifest) if lead else None)
         if not isinstance(outcome, Exception):
             place = outcome
             parts = world.collect((attempt(self._write_mine, place, step, strict), manifest.values))
@@ -113,6 +115,11 @@ class Saver:
             outcome = world.broadcast(outcome)
         if outcome:
             raise outcome
+
+    def _begin(self, manifest: Manifest) -> str:
+        if self.config.dir:
+            self.store.require_own(manifest.run_id)
+        return self.store.begin(manifest.progress.step)
 
     def _write_mine(self, place: str, step: int, strict: set[str]) -> list[Piece]:
         assert self._buffer
@@ -129,12 +136,22 @@ class Saver:
 
     def _commit(self, place: str, manifest: Manifest, parts: list[tuple[list[Piece], Any]]) -> None:
         pieces = [piece for written, _ in parts for piece in written]
+        _require_whole(pieces)
         manifest.values = {key: value for _, values in parts[::-1] for key, value in values.items()}
         for name, encode in ((INDEX, writing.index), (DCP_METADATA, writing.dcp_metadata)):
             with self.store.storage.create(f"{place}/{name}") as file:
                 file.write(content := encode(pieces))
             manifest.checksums = manifest.checksums | {name: checksum(content)}
         self.store.storage.commit(folder_name(manifest.progress.step), manifest.encode())
+
+
+def _require_whole(pieces: list[Piece]) -> None:
+    """A checkpoint with gaps or overlaps would pass every checksum, and never load."""
+    left = {piece.key: math.prod(piece.shape) for piece in pieces}
+    for piece in pieces:
+        left[piece.key] -= math.prod(piece.size)
+    if key := next((key for key, count in left.items() if count), None):
+        raise FatalError(f"cannot save {key}: the ranks' pieces of it do not add up to one tensor")
 
 
 def _is_broken(tensor: Tensor, strict: bool) -> bool:

@@ -74,6 +74,7 @@ class FileSystem:
         old = list(self.path.glob(f"{_DESK}*"))
         self._desk = self.path / f"{_DESK}{secrets.token_hex(8)}"
         self._desk.mkdir()
+        self._fence = fence
         # Now either our successor will see this desk, or we see that there is a successor.
         fence.check()
         for desk in old:
@@ -98,6 +99,7 @@ class FileSystem:
         with self.create(f"{self._desk.name}/{folder}/{MANIFEST}") as file:
             file.write(manifest)
         sync_folder(self._desk / folder)
+        self._fence.check()  # A successor takes the desk only once it has built its model.
         (self._desk / folder).rename(self.path / folder)
         sync_folder(self.path)
 

@@ -49,6 +49,17 @@ class CheckpointStore:
         self._scores.pop(step, None)
         return new
 
+    def require_own(self, run_id: str) -> None:
+        """Two runs that began on one empty folder would prune each other's checkpoints."""
+        for step in self.steps()[-1:]:
+            with contextlib.suppress(Damaged):
+                newest = Folder(self.storage, folder_name(step)).manifest()
+                if newest.run_id != run_id:
+                    raise InputError(
+                        f"checkpoint.dir={self.url} belongs to the run in "
+                        f"{newest.config['run']['dir']}; choose another"
+                    )
+
     def begin(self, step: int) -> str:
         """The place for the files of a new checkpoint."""
         if step in self.steps():

@@ -58,7 +58,8 @@ class Keeper:
             wishes = self._huddle.meet(progress.step, self._my_wishes())
         ends = progress.step == session.last_step or wishes.signalled or wishes.asked_to_stop
         scored = bool(self.config.keep_best and session.scores)
-        due = wishes.save or scored or cadence.due_by_step(self.config, progress.step)
+        stepped = cadence.due_by_step(self.config, progress.step, self._saved[1])
+        due = wishes.save or scored or stepped
         if progress.rollbacks > self._saved[0]:
             # A rollback is on record only once there is a checkpoint after its target.
             due = progress.step > self._origin.step

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,7 +47,9 @@ class Pulse:
         self.timeout, self.patience = timeout, patience
         self.step, self.phase, self._beats = 0, "start", 0
         self._passes: Counter[str] = Counter()
-        self._longest: dict[str, float] = defaultdict(float)
+        # Of each phase: its longest pass, and until that is known the shorter of the first two.
+        self._longest: dict[str, float] = {}
+        self._early: dict[str, float] = {}
         self._clock, self._seen, self._seen_at, self._seen_in = AwakeClock(), -1, 0.0, ("start", 0)
 
     def beat(self, phase: Phase) -> None:
@@ -65,8 +67,11 @@ class Pulse:
         now, beats, phase = self._clock(), self._beats, self.phase
         if beats != self._seen:
             before, passes = self._seen_in
+            took = now - self._seen_at - TICK
             if passes > 2:
-                self._longest[before] = max(self._longest[before], now - self._seen_at - TICK)
+                self._longest[before] = max(self._longest.get(before, 0), took)
+            elif passes:
+                self._early[before] = min(self._early.get(before, took), took)
             self._seen, self._seen_at, self._seen_in = beats, now, (phase, self._passes[phase])
         reading = Reading(self.step, phase, beats, now - self._seen_at, self._allowed(phase))
         if reading.idle > 2 * TICK:
@@ -74,7 +79,8 @@ class Pulse:
         return reading
 
     def _allowed(self, phase: str) -> float:
-        learnt, fixed = _MARGIN * self._longest[phase], self.timeout or 0
+        learnt = _MARGIN * self._longest.get(phase, self._early.get(phase, 0))
+        fixed = self.timeout or 0
         if phase == "start" or (self._passes[phase] <= 2 and phase != "save"):
             return self.patience * max(_PATIENT, fixed)
         if fixed and phase == "step":

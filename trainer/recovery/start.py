@@ -108,3 +108,8 @@ def _refuse_to_forget(run: RunDir, store: CheckpointStore) -> None:
             f"this run's checkpoints are in {before}, and {store.url} has none; "
             "set checkpoint.dir as before, or move them"
         )
+    if step := run.last_saved():
+        raise InputError(
+            f"this run has saved step {step}, and {store.url} holds no checkpoint; "
+            "restore or mount it, or choose a new run.dir to start again"
+        )

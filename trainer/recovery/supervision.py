@@ -22,5 +22,7 @@ class Supervision:
     # The run's recent failures, and the training time in which they came.
     failures: int = 0
     seconds: float = 0.0
+    # Whether this launch has taken a step, which shows that its config and files are sound.
+    proven: bool = False
     # Set by the rank. It keeps the state if that is known to be whole; training cannot go on after.
     rescue: Callable[[], None] = lambda: None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from trainer.cluster import ClusterConfig
-from trainer.errors import InputError
+from trainer.errors import InputError, Unavailable
 from trainer.run.files import JsonLines, write_atomically
 from trainer.settings.secrets import public_yaml, redact
 
@@ -46,7 +46,8 @@ class RunDir:
             identity = json.loads(self._identity.read_text())
             newer = identity["format"] > VERSION
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise InputError(f"cannot read {self._identity}: {error!r}") from None
+            kind = Unavailable if isinstance(error, OSError) else InputError
+            raise kind(f"cannot read {self._identity}: {error!r}") from None
         if newer:
             raise InputError(f"{self.path} was written by a newer Pitstop; upgrade to open it")
         return identity
@@ -105,6 +106,11 @@ class RunDir:
         """Where the latest attempt put them."""
         return self.checkpoints(self.config().get("checkpoint", {}).get("dir"))
 
+    def last_saved(self) -> int:
+        """The step of the latest checkpoint on record, or 0."""
+        saves = (row["step"] for row, _ in self.events.read() if row["event"] == "checkpoint")
+        return [0, *saves][-1]
+
     def request_stop(self, token: str) -> None:
         """Of the lease holder with `token`, so that a forgotten request stops no later launch."""
         write_atomically(self.path / "stop", token)
@@ -155,4 +161,4 @@ def require_writable(key: str, path: Path) -> None:
     path = path.absolute()
     nearest = next(p for p in (path, *path.parents) if os.path.lexists(p))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"{key}={path} cannot be used: {nearest} is not a writable folder")
+        raise Unavailable(f"{key}={path} cannot be used: {nearest} is not a writable folder")

@@ -78,7 +78,11 @@ class JsonLines:
                 if not line.endswith(b"\n"):
                     return
                 offset += len(line)
-                yield json.loads(line), offset
+                try:
+                    row = json.loads(line)
+                except ValueError:  # A node that loses power can leave zeros in a shared file.
+                    continue
+                yield row, offset
 
 
 def _drop_torn_line(file: BinaryIO) -> int:

@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.checkpoint.format import GROUPS, MODEL, optimizer_key
+from trainer.checkpoint.format import GROUPS, MODEL, SECOND_COPY, optimizer_key
 from trainer.checkpoint.saved import Saved
 from trainer.checkpoint.shards import Pieces
 from trainer.models.plan import plan_of
@@ -24,6 +24,14 @@ class Share:
     master: Tensor
     # Picks this parameter out of `master`, or out of optimizer state that is shaped like it.
     select: Callable[[Tensor], Pieces] = Pieces.whole
+    # Another stage holds the same values, cut in other places.
+    second_copy: bool = False
+
+    def stored(self, saved: Saved | None = None) -> "Share":
+        """With the name under which it is collected, or under which `saved` has it."""
+        name = self.name + SECOND_COPY
+        apart = self.second_copy and (not saved or MODEL + name in saved.tensors)
+        return replace(self, name=name) if apart else self
 
 
 class State:
@@ -47,11 +55,12 @@ class State:
         return cls(model, model, optimizer, [Share(*item) for item in model.named_parameters()])
 
     def weights(self) -> dict[str, Pieces]:
-        return {share.name: share.select(share.master) for share in self.shares}
+        return _weights(self.shares)
 
     def collect(self) -> dict[str, Any]:
-        state = {MODEL + name: value for name, value in (self.weights() | self._rest()).items()}
-        for share in self.shares:
+        shares = [share.stored() for share in self.shares]
+        state = {MODEL + name: value for name, value in (_weights(shares) | self._rest()).items()}
+        for share in shares:
             for key, value in self.optimizer.state.get(share.master, {}).items():
                 per_weight = key != "step" and getattr(value, "shape", None) == share.master.shape
                 state[optimizer_key(share.name, key)] = share.select(value) if per_weight else value
@@ -61,9 +70,9 @@ class State:
         return state
 
     def restore(self, saved: Saved) -> None:
-        rest = self._rest()
-        wanted = {MODEL + name: value for name, value in (self.weights() | rest).items()}
-        for share in self.shares:
+        shares, rest = [share.stored(saved) for share in self.shares], self._rest()
+        wanted = {MODEL + name: value for name, value in (_weights(shares) | rest).items()}
+        for share in shares:
             # The checkpoint says which state exists, so no optimizer needs a step to create it.
             for key in saved.optimizer_keys(share.name):
                 wanted[optimizer_key(share.name, key)] = self._room_for(share, key, saved)
@@ -113,3 +122,7 @@ class State:
         on_device = len(shape) > 0 or defaults.get("fused") or defaults.get("capturable")
         device = share.master.device if on_device else None
         return state.setdefault(key, torch.empty(shape, dtype=dtype, device=device))
+
+
+def _weights(shares: list[Share]) -> dict[str, Pieces]:
+    return {share.name: share.select(share.master) for share in shares}

@@ -1,5 +1,6 @@
 """Builds the DeepSpeed engine for a layout, and steps it."""
 
+from dataclasses import replace
 from typing import Any
 
 import deepspeed
@@ -70,7 +71,9 @@ class DeepSpeed:
         if config.zero == 3:
             zero.drop_spare_copy(self.zero)
         shares = [zero.share_of(self.zero, name, p, boxes[p]) for name, p in named.items()]
-        self._state = State(model, self.objective, self.zero.optimizer, [s for s in shares if s])
+        again = {name for name, p in named.items() if grid.stage_id and p in set(tied)}
+        mine = [replace(share, second_copy=share.name in again) for share in shares if share]
+        self._state = State(model, self.objective, self.zero.optimizer, mine)
         if not setup.resuming:
             for name, pieces in self._state.weights().items():
                 initial.fill(model, setup.train.seed, name, pieces, given.get(name))
