@@ -72,7 +72,8 @@ spec:
           env:
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {"name": "PITSTOP_JOB", "value": "k8s/$(POD_NAMESPACE)/job/pitstop-demo"}
-          resources: {}
+            - {"name": "OMP_NUM_THREADS", "value": "1"}
+          resources: {"requests": {"cpu": 1}}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

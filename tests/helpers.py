@@ -163,6 +163,14 @@ def family(process):
     return []
 
 
+def gone(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
+
+
 def environment(extra=None):
     base = {key: value for key, value in os.environ.items() if not key.startswith("WANDB_")}
     paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), base.get("PYTHONPATH")]))

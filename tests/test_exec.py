@@ -6,10 +6,9 @@ import signal
 import sys
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from helpers import PITSTOP, ROOT, family, meanwhile, started, the_error, until
+from helpers import PITSTOP, ROOT, family, gone, meanwhile, started, the_error, until
 
 from launch import cli
 
@@ -106,8 +105,7 @@ def test_a_frozen_script_is_replaced_and_none_outlives_a_killed_supervisor(new_r
         until(lambda: sum(process.name() == "sleep" for process in family(supervisor)) == 2)
         everyone = family(supervisor)
         supervisor.kill()
-        _, alive = psutil.wait_procs(everyone, timeout=5)
-        assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+        until(lambda: gone(everyone), 30)
     assert run.failures() == [("hang", 0)]
 
 

@@ -18,6 +18,7 @@ from helpers import (
     assert_identical,
     command,
     family,
+    gone,
     meanwhile,
     started,
     torchrun,
@@ -244,11 +245,6 @@ def test_pitstop_stop_saves_and_exits_0(text, new_run, unbroken, capsys):
     assert f"stopped at step {run.step}" in capsys.readouterr().out
     assert int(run.checkpoints()[-1].name[5:]) == run.step < 40
     assert_identical(run.train(*text, *PACED, ranks=2), unbroken())
-
-
-def gone(processes):
-    _, alive = psutil.wait_procs(processes, timeout=0)
-    return all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
 def test_a_killed_supervisor_leaves_nothing_behind(text, new_run, unbroken, tmp_path):

@@ -128,7 +128,9 @@ class K8sConfig:
     namespace: str | None = option(None, "Null is kubectl's current one.")
     kind: Literal["job", "jobset"] = option("job", "`job`, or `jobset` for a JobSet.")
     gpus: int = option(0, "GPUs a pod, as `nvidia.com/gpu`.", at_least=0)
-    cpus: float | None = option(None, "CPUs to request for a pod.", above=0)
+    cpus: float | None = option(
+        None, "CPUs to request for a pod; its ranks share them out.", above=0
+    )
     memory: str | None = option(None, "A pod's request and limit, such as `500Gi`.")
     shm: str | None = option(None, "A limit for `/dev/shm`, which counts as memory.")
     resources: dict[str, Any] = option({}, "More resources a pod, such as `{rdma/ib: 1}`.")

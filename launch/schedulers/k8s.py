@@ -64,7 +64,7 @@ def render(submission: Submission) -> str:
 
 def ready_file() -> str:
     """k8s/job.yaml."""
-    k8s = K8sConfig("localhost/pitstop:dev", "pitstop", name="pitstop-demo")
+    k8s = K8sConfig("localhost/pitstop:dev", "pitstop", name="pitstop-demo", cpus=1)
     config = ClusterConfig(
         RunConfig("/shared/runs/demo"), LaunchConfig(nodes=2), SlurmConfig(), k8s
     )
@@ -87,7 +87,7 @@ def _manifests(submission: Submission, whole: dict[str, Any] | None) -> str:
         "dispensable": launch.all_nodes - launch.fewest_nodes,
         "workdir": k8s.workdir or k8s.mount_path,
         "arguments": [_literal(word) for word in _joined(submission.arguments)],
-        "env": _variables(k8s, name),
+        "env": _variables(k8s, name, launch.nproc or 1),
         "env_from": [{"secretRef": {"name": secret}} for secret in k8s.secrets],
         "resources": _resources(k8s),
         "annotations": _texts(k8s.annotations),
@@ -133,8 +133,10 @@ def _texts(mapping: dict[str, Any]) -> dict[str, str]:
     return {key: value if isinstance(value, str) else json.dumps(value) for key, value in flat}
 
 
-def _variables(k8s: K8sConfig, name: str) -> list[dict[str, str]]:
+def _variables(k8s: K8sConfig, name: str, ranks: int) -> list[dict[str, str]]:
     variables = {"PITSTOP_JOB": f"k8s/$(POD_NAMESPACE)/{k8s.kind}/{name}"}
+    if k8s.cpus:  # A pod sees all cores of its node, whatever it has requested.
+        variables["OMP_NUM_THREADS"] = str(max(1, int(k8s.cpus // ranks)))
     for key, value in _texts(k8s.env).items():
         if scrub(f"{key}={value}") != f"{key}={value}":
             raise InputError(f"k8s.env.{key} holds a secret; name a Secret in k8s.secrets instead")
