@@ -17,7 +17,7 @@ test: $(VENV)/installed-test
 	$(PYTEST)
 
 test-slow: $(VENV)/installed-test
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not soak'
 
 # As root, with the packages that .ci/run lists.
 test-cluster: $(VENV)/installed-test $(VENV)/seaweedfs $(VENV)/kubernetes

@@ -172,7 +172,9 @@ def gone(processes):
 
 
 def environment(extra=None):
-    base = {key: value for key, value in os.environ.items() if not key.startswith("WANDB_")}
+    base = {
+        key: value for key, value in os.environ.items() if not key.startswith(("WANDB_", "GLOO_"))
+    }
     paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), base.get("PYTHONPATH")]))
     return base | {"PYTHONPATH": paths, "NETRC": os.devnull} | (extra or {})
 

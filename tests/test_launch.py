@@ -20,6 +20,7 @@ from trainer import hardware, host, parts, plain, world
 from trainer.settings.compose import compose
 
 
+@pytest.mark.slow
 def test_every_launcher_trains_the_same_run(text, new_run, tmp_path):
     overrides = (*text, *DEFAULTS, "train.steps=9", "eval.every=3", "run.dir=run")
     command(sys.executable, "-m", "trainer", *overrides, "train.stop_at=3", cwd=tmp_path)
@@ -32,6 +33,7 @@ def test_every_launcher_trains_the_same_run(text, new_run, tmp_path):
 
 
 @pytest.mark.parametrize("mistake", ["train.stepz=1", "data.path=missing.txt"])
+@pytest.mark.slow
 def test_torchrun_prints_bad_input_once(text, tmp_path, mistake):
     done = command(*torchrun(3, "-m", "trainer", *text, *DEFAULTS, mistake), cwd=tmp_path, code=1)
     assert done.stderr.count("pitstop: error:") == 1

@@ -79,7 +79,7 @@ def cases(layouts, variants):
     def marks(i, layout, j):
         if j != i % len(variants):
             return [pytest.mark.soak]
-        return [pytest.mark.slow] * (LAYOUTS[layout][0] > 4)
+        return [pytest.mark.slow] * (LAYOUTS[layout][0] > 3 or "offload" in layout)
 
     return [
         pytest.param(layout, variant, marks=marks(i, layout, j))
@@ -104,6 +104,7 @@ def test_a_layout_matches_one_process(one_process, new_run, layout, model):
 
 
 @pytest.mark.parametrize("layout", ["fsdp3", "zero1", "zero3"])
+@pytest.mark.slow
 def test_a_convolutional_model_matches_one_process(one_process, new_run, images, layout):
     overrides = (*images, "model=cnn", "model.channels=[5,7]", "train.steps=10", "train.clip=0.1")
     run = train(new_run(), layout, *overrides, "train.micro_batch=2")
@@ -111,6 +112,7 @@ def test_a_convolutional_model_matches_one_process(one_process, new_run, images,
     torch.testing.assert_close(run.state(), one_process(*overrides).state(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "precision"), cases(KINDS, ["bf16", "fp16"]))
 def test_16_bits_stay_near_fp32(one_process, new_run, layout, precision):
     overrides = (*BASE, *MODELS["llama_tied"])
@@ -123,8 +125,9 @@ def test_16_bits_stay_near_fp32(one_process, new_run, layout, precision):
 @pytest.mark.parametrize(
     ("layout", "precision"),
     [
-        *[(layout, "bf16") for layout in KINDS],
-        *[pytest.param(layout, "fp32", marks=pytest.mark.slow) for layout in KINDS],
+        *[pytest.param(k, "bf16", marks=[pytest.mark.slow] * ("tp" in k)) for k in KINDS],
+        *[pytest.param(k, "fp32", marks=pytest.mark.slow) for k in ("fsdp3", "zero3")],
+        *[pytest.param(k, "fp32", marks=pytest.mark.soak) for k in KINDS if "3" not in k],
         *[
             pytest.param(layout, precision, marks=pytest.mark.soak)
             for layout in LAYOUTS
@@ -154,6 +157,7 @@ def test_one_run_is_handed_from_layout_to_layout(one_process, new_run):
     assert run.column("world_size")[::2] == [4, 3, 4, 4, 2, 1]
 
 
+@pytest.mark.slow
 def test_a_tied_weight_that_two_stages_cut_differently_is_restored(
     one_process, new_run, text, tmp_path
 ):
@@ -168,6 +172,7 @@ def test_a_tied_weight_that_two_stages_cut_differently_is_restored(
 
 
 @pytest.mark.parametrize("layout", ["tp", "zero3", "ds_pp"])
+@pytest.mark.slow
 def test_initial_weights_are_exactly_those_of_one_process(one_process, new_run, layout):
     overrides = (*BASE, "optimizer.lr=0", "train.steps=1", "train.precision=bf16", "eval.every=0")
     states = (train(new_run(), layout, *overrides).state(), one_process(*overrides).state())
@@ -175,8 +180,13 @@ def test_initial_weights_are_exactly_those_of_one_process(one_process, new_run, 
     torch.testing.assert_close(ours, expected, atol=0, rtol=0)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", [*KINDS, "zero_bubble"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param(layout, marks=pytest.mark.slow if "3" in layout else pytest.mark.soak)
+        for layout in (*KINDS, "zero_bubble")
+    ],
+)
 def test_activation_checkpointing_keeps_the_curve(one_process, new_run, layout):
     run = train(new_run(), layout, *BASE, "train.activation_checkpointing=true")
     assert_same_curve(run, one_process(*BASE))

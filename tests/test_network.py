@@ -16,6 +16,7 @@ def preset(tmp_path, monkeypatch):
         (port := tmp_path / f"mlx5_{number}" / "ports" / "1").mkdir(parents=True)
         for name, value in zip(("state", "link_layer"), values, strict=True):
             (port / name).write_text(f"{value}\n")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     monkeypatch.setattr(network, "_DEVICES", tmp_path)
     monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
     return lambda name: network.variables(LaunchConfig(nodes=2, network=name), "127.0.0.1")

@@ -64,6 +64,7 @@ def test_a_mistake_in_plugging_in_gets_one_message(new_run, capsys, overrides, m
     assert message in the_error(capsys)
 
 
+@pytest.mark.slow
 def test_the_target_example_runs_beside_files_named_like_our_packages(tmp_path):
     folder = shutil.copytree(ROOT / "examples" / "own_model", tmp_path / "project")
     for name in ("trainer.py", "launch.py"):
@@ -77,6 +78,7 @@ def test_the_target_example_runs_beside_files_named_like_our_packages(tmp_path):
     assert "on 500 targets" in command(PITSTOP, "eval", run.path, cwd=folder).stdout
 
 
+@pytest.mark.slow
 def test_the_python_example_gives_one_curve_alone_and_under_torchrun(tmp_path):
     script = (ROOT / "examples" / "python_api.py", "train.device=cpu", "log.every=1")
     alone = command(sys.executable, *script, "run.dir=one", cwd=tmp_path)

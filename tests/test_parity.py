@@ -151,6 +151,7 @@ def test_a_conflict_with_a_deepspeed_json_is_named(text, tmp_path, content, mess
         deepspeed_json.tuning(compose(with_json(tmp_path, text, content)), 2)
 
 
+@pytest.mark.slow
 def test_deepspeed_starts_quietly_without_a_compiler(corpus, tmp_path):
     tools = tmp_path / "bin"
     tools.mkdir()

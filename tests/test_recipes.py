@@ -14,7 +14,7 @@ def data(variable, default):
     return f"data.path={path}"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_shakespeare_reaches_its_loss_on_the_whole_validation_split(new_run):
     text = data("TINY_SHAKESPEARE", ROOT.parent / "shared" / "data" / "tinyshakespeare.txt")
     last = new_run().train("experiment=shakespeare", text, "log.every=500").rows("val_loss")[-1]
@@ -23,7 +23,7 @@ def test_shakespeare_reaches_its_loss_on_the_whole_validation_split(new_run):
     assert last["val_loss"] <= 1.91
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_fashion_mnist_reaches_its_accuracy_on_3_ranks(new_run):
     images = data("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
     run = new_run().train("experiment=fashion_mnist", images, "log.every=500", ranks=3)

@@ -247,6 +247,7 @@ def test_pitstop_stop_saves_and_exits_0(text, new_run, unbroken, capsys):
     assert_identical(run.train(*text, *PACED, ranks=2), unbroken())
 
 
+@pytest.mark.slow
 def test_a_killed_supervisor_leaves_nothing_behind(text, new_run, unbroken, tmp_path):
     run, settings = new_run(), ("task.seconds=0.1", "loader.workers=1", "checkpoint.every=5")
     arguments = run.arguments(*text, *PACED, *settings, ranks=2)

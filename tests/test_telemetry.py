@@ -75,6 +75,7 @@ def test_wandb_and_tensorboard_record_both_parts_of_a_run(text, new_run):
     assert {scalar.step: scalar.value for scalar in scalars} == pytest.approx(dict(expected))
 
 
+@pytest.mark.slow
 def test_a_silent_wandb_server_neither_stalls_nor_fails_training(text, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         env = {
@@ -127,6 +128,7 @@ def test_no_secret_is_written_or_printed(tmp_path):
     assert "swordfish" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar_and_a_log_gets_plain_lines(text, tmp_path):
     arguments = [PITSTOP, "train", *text, *DEFAULTS, "train.steps=3"]
     plain = command(*arguments, cwd=tmp_path).stdout
