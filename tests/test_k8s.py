@@ -104,8 +104,12 @@ def test_the_shipped_manifest_runs_and_status_and_stop_need_no_volume(k8s):
     run.advance(1)
     assert status(k8s, inside)["job"]["state"] == "Running"
     pitstop(k8s, "stop", inside)
-    assert int(run.checkpoints()[-1].name[5:]) == run.events("interrupted")[0]["step"]
-    k8s.kubectl("apply", "--filename", ROOT / "k8s" / "job.yaml")
+    saved = int(run.checkpoints()[-1].name[5:])
+    assert saved == run.events("interrupted")[0]["step"]
+    # Shortened. `make test-image` runs it to its end unchanged.
+    *others, job = yaml.safe_load_all((ROOT / "k8s" / "job.yaml").read_text())
+    job["spec"]["template"]["spec"]["containers"][0]["args"].append(f"train.steps={saved + 10}")
+    k8s.kubectl("apply", "--filename=-", stdin=yaml.safe_dump_all([*others, job]))
     reaches(k8s, "job/pitstop-demo", "Complete")
     assert run.events("finish")[0]["complete"]
     assert status(k8s, inside)["state"] == "finished"

@@ -74,10 +74,10 @@ def one_process(tmp_path_factory):
 
 
 def cases(layouts, variants):
-    """Each layout with one variant in CI, and with all in `make test-soak`."""
+    """Each common layout with one variant in CI, and all pairs in `make test-soak`."""
 
     def marks(i, layout, j):
-        if j != i % len(variants):
+        if j != i % len(variants) or layout in ("pp_hsdp", "hsdp_tp", "ds_pp3_offload"):
             return [pytest.mark.soak]
         return [pytest.mark.slow] * (LAYOUTS[layout][0] > 3 or "offload" in layout)
 
@@ -192,13 +192,8 @@ def test_activation_checkpointing_keeps_the_curve(one_process, new_run, layout):
     assert_same_curve(run, one_process(*BASE))
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        pytest.param("zero2", marks=pytest.mark.slow),
-        *[pytest.param(layout, marks=pytest.mark.soak) for layout in ("tp", "1f1b")],
-    ],
-)
+@pytest.mark.soak
+@pytest.mark.parametrize("layout", ["tp", "1f1b", "zero2"])
 def test_compiled_blocks_keep_the_curve(one_process, new_run, layout):
     assert_same_curve(train(new_run(), layout, *BASE, "train.compile=true"), one_process(*BASE))
 

@@ -109,7 +109,7 @@ def test_a_slow_start_a_slow_step_and_a_long_evaluation_cause_no_restart(text, n
         pytest.param("strategy=deepspeed strategy.zero=2", marks=pytest.mark.slow),
         pytest.param("strategy=deepspeed strategy.pp=2", marks=pytest.mark.slow),
         pytest.param("strategy=fsdp strategy.pp=2", marks=pytest.mark.slow),
-        pytest.param("strategy=fsdp strategy.tp=2", marks=pytest.mark.slow),
+        pytest.param("strategy=fsdp strategy.tp=2", marks=pytest.mark.soak),
     ],
 )
 def test_shards_come_back_from_snapshots(text, new_run, unbroken, fault, layout):
