@@ -113,7 +113,7 @@ def _check_layout(config: Config, name: str, scheduler: Scheduler) -> None:
     if isinstance(strategy, DeepSpeedConfig) and not scheduler.sees_our_files(config):
         config = replace(config, strategy=replace(strategy, config=None))
     if config.launch.nproc or not unseen:
-        fit.node_counts(config, config.launch.nproc or gpus or 1)
+        fit.node_counts(config, config.launch.nproc or 1)
 
 
 def _require_files(config: ClusterConfig, command: list[str] | None) -> None:

@@ -59,6 +59,10 @@ class LaunchConfig:
         return self.min_nodes or self.nodes
 
     @property
+    def dispensable_nodes(self) -> int:
+        return self.all_nodes - self.fewest_nodes
+
+    @property
     def alone(self) -> bool:
         return self.all_nodes == 1
 

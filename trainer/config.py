@@ -271,6 +271,11 @@ class CheckpointConfig:
             raise InputError("checkpoint.dir must be a folder, or s3://BUCKET/FOLDER")
 
     @property
+    def folder(self) -> str | None:
+        """`dir`, unless that is a URL."""
+        return self.dir if self.dir and "://" not in self.dir else None
+
+    @property
     def seconds(self) -> float | None:
         match = re.fullmatch(r"(\d+(?:\.\d+)?)([smh])", str(self.every))
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]] if match else None

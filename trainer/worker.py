@@ -56,7 +56,7 @@ def run(
     world = join(config.train.device)
     run_dir = RunDir(config.run.dir or _default_run_dir(world))
     config = replace(config, run=RunConfig(str(run_dir.path)))
-    if (place := config.checkpoint.dir) and "://" not in place:
+    if place := config.checkpoint.folder:
         # It is stored, and must mean the same from any working folder.
         place = str(Path(place).expanduser().absolute())
         config = replace(config, checkpoint=replace(config.checkpoint, dir=place))

@@ -38,7 +38,7 @@ def run_dir(config: ClusterConfig) -> str:
             raise InputError(f"k8s.{key}={folder} must be an absolute path without a colon")
     path = posixpath.normpath(posixpath.join(k8s.mount_path, config.run.dir or ""))
     lasting = {"run.dir": path}
-    if isinstance(config, Config) and (store := config.checkpoint.dir) and "://" not in store:
+    if isinstance(config, Config) and (store := config.checkpoint.folder):
         workdir = k8s.workdir or k8s.mount_path
         lasting["checkpoint.dir"] = posixpath.normpath(posixpath.join(workdir, store))
     for key, folder in lasting.items():
@@ -84,7 +84,7 @@ def _manifests(submission: Submission, whole: dict[str, Any] | None) -> str:
         "metadata": metadata | {"labels": labels},
         "job_metadata": metadata | {"labels": labels | queue},
         "pods": launch.all_nodes,
-        "dispensable": launch.all_nodes - launch.fewest_nodes,
+        "dispensable": launch.dispensable_nodes,
         "workdir": k8s.workdir or k8s.mount_path,
         "arguments": [_literal(word) for word in _joined(submission.arguments)],
         "env": _variables(k8s, name, launch.nproc or 1),

@@ -115,7 +115,7 @@ def _options(slurm: SlurmConfig, launch: LaunchConfig, signal: str) -> dict[str,
         "requeue": True,
         "open-mode": "append",
         # Without it, Slurm requeues the job when it loses a node.
-        "no-kill": launch.fewest_nodes < launch.all_nodes,
+        "no-kill": launch.dispensable_nodes > 0,
     }
     for text in slurm.directives:
         if not (match := re.fullmatch(r"--([a-z][a-z-]*)(?:=(.+))?", text, re.DOTALL)):
@@ -177,8 +177,8 @@ def _container(config: ClusterConfig) -> list[str]:
 
 def _folders(config: ClusterConfig) -> list[str]:
     """Those that the job writes to."""
-    store = config.checkpoint.dir if isinstance(config, Config) else None
-    local = [str(Path(store).expanduser().absolute())] if store and "://" not in store else []
+    store = config.checkpoint.folder if isinstance(config, Config) else None
+    local = [str(Path(store).expanduser().absolute())] if store else []
     return [run_dir(config), *local]
 
 
@@ -197,7 +197,8 @@ def submit(submission: Submission, text: str) -> Job:
         raise held_by(watch)
     named = re.findall(r"^#SBATCH\s+--([\w-]+)", text, re.MULTILINE)
     rivals = {v for n in named for v in (n.upper().replace("-", "_"), *_VARIABLES.get(n, ()))}
-    env = {k: v for k, v in os.environ.items() if k not in {f"SBATCH_{v}" for v in rivals}}
+    overriding = {f"SBATCH_{name}" for name in rivals}
+    env = {k: v for k, v in os.environ.items() if k not in overriding}
     # Slurm fails a job whose log it cannot open, and a container one whose mount is missing.
     needed = [run.logs, *map(Path, _folders(submission.config))]
     made = sorted({p for one in needed for p in (one, *one.parents) if not p.exists()})

@@ -92,7 +92,7 @@ class _Node:
         launch = self.launch
         if self.allocation.fixed and not launch.alone and not looks_alive(self.run_dir.path):
             short_handed = 0 < self._present < launch.all_nodes
-            no_kill = launch.fewest_nodes < launch.all_nodes
+            no_kill = launch.dispensable_nodes > 0
             self.allocation.wind_up(code == EXIT_INTERRUPTED, short_handed, no_kill)
 
     def run(self) -> int:
