@@ -6,7 +6,17 @@ DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 PYTEST := $(BIN)/python -m pytest --numprocesses=2
 
-.PHONY: demo test test-slow test-cluster test-soak test-image test-tensorflow lint generated bench gpu-check
+# The oldest torch that pyproject.toml allows. The main environment gets the newest.
+OLDEST_TORCH := 2.11
+# For a GPU machine with no network: the wheels to take there, its Python, and the environment there.
+WHEELS ?= .wheels
+GPU_PYTHON_VERSION ?= 3.12
+GPU_VENV ?= .venv-gpu
+# Other files may import what that machine lacks.
+GPU_TESTS := $(shell grep -lE 'mark\.(gpu|emulated)' tests/test_*.py)
+
+.PHONY: demo test test-slow test-cluster test-emulated test-soak test-image test-tensorflow lint \
+  generated bench gpu-wheels gpu-check gpu-mfu
 
 # Two CPU ranks, so that it runs the same with no GPU, one or many.
 demo: $(VENV)/installed
@@ -22,6 +32,12 @@ test-slow: $(VENV)/installed-test
 # As root, with the packages that .ci/run lists.
 test-cluster: $(VENV)/installed-test $(VENV)/seaweedfs $(VENV)/kubernetes
 	$(PYTEST) -m 'cluster and not soak'
+
+test-emulated: $(VENV)/installed-test $(VENV)/oldest/installed
+	for python in $(BIN)/python $(VENV)/oldest/bin/python; do \
+	  $$python -m tests.emulated_gpu $$python -m pytest --numprocesses=2 \
+	    -m '(gpu or emulated) and not (real_gpu or soak)' $(GPU_TESTS) || exit; \
+	done
 
 test-soak: $(VENV)/installed-test
 	$(PYTEST) -m soak
@@ -47,12 +63,27 @@ bench: export FIGURES := docs/figures
 bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers
 	@test -f "$(TEXT)" || { echo "usage: make bench TEXT=tinyshakespeare.txt"; exit 2; }
 	for name in shakespeare startup monitoring data recovery; do $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
-	for name in engines memory checkpoints planner published; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in engines memory checkpoints planner published gpu_counts; do $(BIN)/python benchmarks/$$name.py || exit; done
 
-gpu-check: $(VENV)/installed-test
-	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "this machine shows no GPU")'
-	$(BIN)/python -m pytest --numprocesses=4 -m gpu
-	$(BIN)/python benchmarks/mfu.py
+gpu-wheels: $(VENV)/installed-gpu-test
+	rm -f $(WHEELS)/*.whl
+	$(BIN)/python tests/gpu_wheels.py $(WHEELS) $(GPU_PYTHON_VERSION)
+
+gpu-check: $(GPU_VENV)/installed
+	@$(GPU_VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "this machine shows no GPU")'
+	$(GPU_VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=6 -m 'gpu and not soak' $(GPU_TESTS)
+
+gpu-mfu: $(GPU_VENV)/installed
+	$(GPU_VENV)/bin/python benchmarks/mfu.py $(OVERRIDES)
+
+# It sees the packages of $(PYTHON), torch and pip among them, and adds only what they lack.
+$(GPU_VENV)/installed: pyproject.toml
+	@test -d $(WHEELS) || { echo "run make gpu-wheels where there is a network, and bring $(WHEELS) here"; exit 2; }
+	$(PYTHON) -m venv --without-pip $(GPU_VENV)
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
+	  > "$$(echo $(GPU_VENV)/lib/python*/site-packages)/machine.pth"
+	$(GPU_VENV)/bin/python -m pip install --quiet --no-index --find-links $(WHEELS) --editable '.[gpu-test]'
+	touch $@
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -61,6 +92,11 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/installed-%: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(VENV)/oldest/installed: pyproject.toml | $(VENV)/installed
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'torch==$(OLDEST_TORCH).*' --editable '.[gpu-test,emulator]'
 	touch $@
 
 $(VENV)/seaweedfs: | $(VENV)/installed

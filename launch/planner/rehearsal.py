@@ -46,8 +46,8 @@ class Rehearsal:
     collectives: list[dict[str, Any]]
 
 
-class _LoneWorld(World):
-    """The other ranks would say the same."""
+class LoneWorld(World):
+    """A world of which only this rank runs. The other ranks would say the same."""
 
     def broadcast(self, value: Any) -> Any:
         return value
@@ -80,7 +80,7 @@ def rehearse(subject: Subject, layout: Layout) -> Rehearsal:
     train = replace(train, global_batch=batch, precision=precision, compile=False, float8=False)
     short_job = replace(job, config=replace(job.config, train=train))
     short = Layout(short_job, layout.strategy, layout.micro_batch, layout.recompute)
-    world = _LoneWorld(rank, job.ranks, rank % job.per_node, job.per_node, torch.device("cpu"))
+    world = LoneWorld(rank, job.ranks, rank % job.per_node, job.per_node, torch.device("cpu"))
     model, tracker = subject.model, Tracker()
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=job.ranks)
     try:

@@ -1,0 +1,29 @@
+"""Turns off the parts of torch that the emulator cannot run, and puts CPU kernels in place."""
+
+import ctypes
+import functools
+
+import torch
+
+from . import is_dry, kernels, library
+
+_CYCLES_A_SECOND = 1.98e9
+
+
+def install():
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if is_dry():
+        return
+    kernels.install()
+    # These have no CPU kernel of the same name, so attention takes the plain path.
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.cuda._sleep = _sleep
+    # Triton's kernels cannot run. Dynamo and AOTAutograd still trace and partition every graph.
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
+
+
+def _sleep(cycles):
+    """Keeps the current stream busy while the host runs ahead, as torch's own kernel does."""
+    library().emulatedSleep(kernels.current_stream(), ctypes.c_double(cycles / _CYCLES_A_SECOND))
