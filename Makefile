@@ -71,10 +71,10 @@ gpu-wheels: $(VENV)/installed-gpu-test
 
 gpu-check: $(GPU_VENV)/installed
 	@$(GPU_VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "this machine shows no GPU")'
-	$(GPU_VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=6 -m 'gpu and not soak' $(GPU_TESTS)
+	$(GPU_VENV)/bin/python -m pytest --numprocesses=auto --maxprocesses=6 -m 'gpu and not (emulated or soak)' $(GPU_TESTS)
 
 gpu-mfu: $(GPU_VENV)/installed
-	$(GPU_VENV)/bin/python benchmarks/mfu.py $(OVERRIDES)
+	$(GPU_VENV)/bin/python benchmarks/mfu.py $(ARGS)
 
 # It sees the packages of $(PYTHON), torch and pip among them, and adds only what they lack.
 $(GPU_VENV)/installed: pyproject.toml

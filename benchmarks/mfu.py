@@ -9,6 +9,7 @@ import itertools
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,30 +17,41 @@ import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from figures import spread
-from helpers import PITSTOP, Run, started, torchrun, until
+from helpers import Run, started, torchrun, until
 
 from trainer.settings.compose import compose
 
 PLAIN = Path(__file__).with_name("mfu_plain.py")
+PITSTOP = (sys.executable, "-m", "launch")
 SEQUENCES_A_GPU, LOG_EVERY, ROWS = 32, 2, 9
+# For all contenders together, so that the command ends within 10 minutes.
+SECONDS = 560
 
 
-def rows_of(line, run):
-    """It is ended once it has logged enough, before it would save."""
+def rows_of(line, run, deadline):
+    """None if it fails or time runs out. It is ended once it has logged enough, before it saves."""
     log = run.path.with_suffix(".log")
+
+    def ended():
+        return len(run.rows()) >= ROWS or process.poll() is not None or time.monotonic() > deadline
+
     with contextlib.redirect_stdout(None), started(*line, log=log) as process:
-        until(lambda: len(run.rows()) >= ROWS or process.poll() is not None, 300, pause=0.5)
+        until(ended, 2 * SECONDS, pause=0.5)
     if len(run.rows()) < ROWS:
-        sys.exit(log.read_text())
+        print(log.read_text(), file=sys.stderr)
+        return None
     return run.rows()[2:ROWS]  # The first ones compile.
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "overrides", nargs="*", help="for a smaller model; with them, a CPU will do"
+        "overrides", nargs="*", help="of the recipe; with a smaller model, a CPU will do"
     )
-    extra, gpus = parser.parse_args().overrides, torch.cuda.device_count()
+    parser.add_argument("--alone", action="store_true", help="only Pitstop, for tuning")
+    parser.add_argument("--keep", help="a folder to leave the runs in, with their logs and traces")
+    arguments, deadline = parser.parse_intermixed_args(), time.monotonic() + SECONDS
+    extra, gpus = arguments.overrides, torch.cuda.device_count()
     if not gpus and not extra:
         sys.exit("this machine shows no GPU")
     ranks = gpus or 1
@@ -59,7 +71,7 @@ def main():
         )
 
         def ours(*more):
-            return lambda run: [PITSTOP, *run.arguments(*recipe, *more, ranks=ranks)]
+            return lambda run: [*PITSTOP, *run.arguments(*recipe, *more, ranks=ranks)]
 
         def plain(mode):
             return lambda run: torchrun(ranks, PLAIN, mode, run.path / "metrics.jsonl", *recipe)
@@ -72,8 +84,13 @@ def main():
         print(f"{ranks} x {torch.cuda.get_device_name() if gpus else 'CPU'}\n")
         print("| | Tokens/s a GPU | MFU, of the 16-bit peak |\n|---|---|---|")
         share = None
-        for name, line in contenders.items():
-            rows = rows_of(line(run := Run(tempfile.mkdtemp(dir=scratch))), run)
+        for name, line in itertools.islice(contenders.items(), 1 if arguments.alone else None):
+            run = Run(tempfile.mkdtemp(prefix="run-", dir=arguments.keep or scratch))
+            if not (rows := rows_of(line(run), run, deadline)):
+                print(f"| {name} | did not finish | |", flush=True)
+                if not share:
+                    sys.exit(1)
+                continue
             share = share or rows[0]["mfu"] / rows[0]["tokens_per_s"] * ranks
             rates = [
                 LOG_EVERY * tokens / ranks / (b["time"] - a["time"])

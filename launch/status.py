@@ -124,9 +124,8 @@ def _describe(found: dict[str, Any], job: Job | None) -> str:
     if found["checkpoint_step"]:
         lines.append(f"last checkpoint at step {found['checkpoint_step']}")
     if last := found["last_failure"]:
-        lines.append(
-            f"{found['failure_count']} failure(s), the last on {last['host']}: {last['reason']}"
-        )
+        where = f" on {last['host']}" if last["host"] else ""
+        lines.append(f"{found['failure_count']} failure(s), the last{where}: {last['reason']}")
     lines += [f"{event['event']}: {wording.alert(event)}" for event in found["alerts"]]
     if job or found["job_error"]:
         lines.append(str(job or f"its job is unknown: {found['job_error']}"))

@@ -4,6 +4,7 @@ import os
 import random
 import struct
 
+import emulated_gpu
 import hypothesis
 import numpy as np
 import pytest
@@ -38,8 +39,13 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if gpu := item.get_closest_marker("gpu"):
+        count = gpu.kwargs.get("count", 1)
+        if torch.cuda.device_count() < count:
+            # The emulator is there so that these never skip.
+            (pytest.fail if emulated_gpu.is_active() else pytest.skip)(f"needs {count} GPU(s)")
+    if (real := item.get_closest_marker("real_gpu")) and emulated_gpu.is_active():
+        pytest.skip(f"needs a real GPU: {real.kwargs['reason']}")
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import emulated_gpu
 import numpy as np
-from helpers import command
+from helpers import ROOT, command
 
 GPUS_PER_NODE = 8
 # The recipes, with the numbers of GPUs that the docs plan them for.
@@ -26,14 +26,14 @@ def measure(ranks, *overrides, steps=3):
         np.save(f"{folder}/tokens.npy", np.zeros(1 << 20, dtype="i4"))
         data = ("data=tokens", "data.path=tokens.npy", "data.vocab_size=256", "eval.every=0")
         line = (sys.executable, __file__, ranks, steps, *data, *overrides)
-        command(*line, cwd=folder, env=emulated)
-        return json.loads(Path(folder, "counts.json").read_text())
+        done = command(*line, cwd=folder, env=emulated)
+        return json.loads(Path(folder, "counts.json").read_text()) | {"stderr": done.stderr}
 
 
 def planned_gib(ranks, *overrides):
     """The peak that `pitstop plan` gives for its first layout."""
     line = (sys.executable, "-m", "launch", "plan", "--json", "cluster=h100")
-    done = command(*line, f"cluster.gpus={ranks}", *overrides, cwd=tempfile.gettempdir())
+    done = command(*line, f"cluster.gpus={ranks}", *overrides, cwd=ROOT)
     return json.loads(done.stdout)["layouts"][0]["memory_gib"]
 
 
@@ -63,6 +63,7 @@ def _run(ranks, steps, overrides):
     found = {
         "layout": layout,
         "splits": emulated_gpu.counters()["splits"],
+        "notices": built.notices,
         "blocks": len(blocks),
         "passes": len(built.strategy.slicing.ranges(config.train.global_batch)),
         "steps": [],

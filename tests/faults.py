@@ -1,5 +1,6 @@
 """Plug-ins that slow, kill or corrupt a rank on cue."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -7,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from user_code import Points, Regressor
@@ -35,6 +37,8 @@ class Fault:
             return
         if self.how in ("kill", "freeze"):
             os.kill(os.getpid(), signal.SIGKILL if self.how == "kill" else signal.SIGSTOP)
+        elif self.how == "stall":  # The GPU, while the host runs ahead.
+            torch.cuda._sleep(1 << 50)
         elif self.how == "oom":
             torch.empty(1 << 50)
         elif self.how == "raise":
@@ -66,6 +70,25 @@ class Held(Paced):
     def loss(self, outputs, targets):
         self.seconds = 0 if self.release.exists() else 0.5
         return super().loss(outputs, targets)
+
+
+class Forking(Paced):
+    """Its first start forks a process that stays, as a data set's own loader may.
+
+    A later start raises if that process is still there.
+    """
+
+    def __init__(self, pid_file, **options):
+        super().__init__(**options)
+        if Path(pid_file).exists():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                status = psutil.Process(int(Path(pid_file).read_text())).status()
+                assert status == psutil.STATUS_ZOMBIE, "the fork has outlived its round"
+        elif pid := os.fork():
+            Path(pid_file).write_text(str(pid))
+        else:
+            time.sleep(60)
+            os._exit(0)
 
 
 class Meeting(Paced):

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -72,6 +73,10 @@ class Run:
 
     def events(self, name):
         return [event for event in self.lines("events.jsonl") if event["event"] == name]
+
+    def log(self):
+        """What rank 0 has said, in all attempts."""
+        return "".join(f.read_text() for f in sorted(self.path.glob("logs/attempt*_rank0.log")))
 
     def checkpoints(self):
         return sorted((self.path / "checkpoints").glob("step_*"))
@@ -189,6 +194,12 @@ def assert_identical(run, reference):
     assert run.column("loss") == reference.column("loss")
     assert run.column("grad_norm") == reference.column("grad_norm")
     torch.testing.assert_close(run.state(), reference.state(), rtol=0, atol=0)
+
+
+def assert_compiled(run):
+    """A run on a GPU says so if it does not compile."""
+    assert "parameters" in run.log()
+    assert not re.search(r"uncompiled|compiling needs", run.log())
 
 
 def on_ranks(ranks, function, *arguments):

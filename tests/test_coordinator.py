@@ -17,10 +17,9 @@ from launch.supervisor.fit import Terms
 from launch.supervisor.link import Link
 from launch.supervisor.messages import Report
 from launch.supervisor.restarts import Restarts
-from launch.supervisor.watchdog import find_hang
 from trainer.config.placement import LaunchConfig
 from trainer.errors import InputError
-from trainer.recovery.pulse import Pulse, Reading
+from trainer.recovery.pulse import Pulse
 from trainer.run.directory import RunDir
 from trainer.run.lease import current_holder
 from trainer.settings.compose import compose
@@ -116,23 +115,6 @@ def test_a_node_whose_supervisor_is_stuck_leaves_so_that_the_others_go_on(tmp_pa
             until(lambda name=name: name in links[name].plan().nodes)
         until(lambda: links["sound"].plan().members == ["sound"], 30)
         assert links["sound"].plan().nodes == ["sound"]
-
-
-def test_on_gpus_the_rank_behind_in_its_collectives_is_the_culprit():
-    def reading(rank, **counts):
-        fields = vars(Reading(idle=99, allowed=60, place=str(rank), collectives=counts))
-        return fields | {"rank": rank, "silent": False, "frozen": False}
-
-    # Rank 2 waits for 3 in their tensor group, and rank 0 for 2 in their data group.
-    ranks = [
-        reading(0, t0=8, d0=5),
-        reading(1, t0=8, d1=5),
-        reading(2, t1=8, d0=4),
-        reading(3, t1=7, d1=4),
-    ]
-    assert find_hang(ranks).rank == 3
-    ranks[1]["idle"] = 1
-    assert find_hang(ranks) is None
 
 
 def test_the_timeout_is_learnt_from_steps_and_not_from_compilation():

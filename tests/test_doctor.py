@@ -102,7 +102,10 @@ def test_every_node_is_tried_with_at_least_two_others(count):
         assert len(set(partners.values()) - {None}) >= 2
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
+ON_GPUS = (pytest.mark.gpu, pytest.mark.real_gpu(reason="it holds the speed to the data sheet's"))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=ON_GPUS)])
 def test_alone_it_measures_this_node_and_describes_it(tmp_path, capsys, device):
     place = (f"run.dir={tmp_path}/run", "-o", f"{tmp_path}/cluster/mine.yaml")
     assert cli.main(["doctor", "--json", "launch.nproc=2", f"train.device={device}", *place]) == 0

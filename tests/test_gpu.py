@@ -1,4 +1,4 @@
-"""The CUDA path. One GPU is enough, except where a test says otherwise."""
+"""The CUDA path on one GPU, real or emulated."""
 
 import json
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_identical, assert_same_curve, on_ranks
+from helpers import assert_compiled, assert_identical, assert_same_curve, on_ranks, the_error
 from user_code import REGRESSION
 
 from trainer import parts, plain, world
@@ -29,6 +29,7 @@ def test_the_tuned_path_stays_near_fp32(text, new_run, precision):
     assert_same_curve(tuned, new_run().train(*overrides), 5e-2)
     assert json.loads((tuned.path / "environment.json").read_text())["hardware"]["cuda"]
     assert all(0 < mfu < 1 for mfu in tuned.column("mfu"))
+    assert_compiled(tuned)
 
 
 def test_a_deterministic_resume_is_bit_identical(text, new_run):
@@ -67,13 +68,6 @@ def test_a_step_over_nccl_never_makes_the_host_wait(text, precision):
     assert losses[-1] < losses[0]
 
 
-def test_two_gpus_give_the_curve_of_one(text, new_run):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    overrides = (*text, *CUDA, "train.steps=10", "train.precision=fp32")
-    assert_same_curve(new_run().train(*overrides, ranks=2), new_run().train(*overrides))
-
-
 @pytest.mark.parametrize("offload", ["false", "true"])
 @pytest.mark.parametrize(
     "engine", ["fsdp", "deepspeed strategy.zero=2", "deepspeed strategy.zero=3"]
@@ -83,16 +77,6 @@ def test_each_engine_trains_and_resumes_on_one_gpu(text, new_run, engine, offloa
     layout = (*f"strategy={engine} strategy.offload={offload}".split(), *CUDA)
     run = new_run().train(*overrides, *layout, "train.stop_at=3").train(*overrides, *layout)
     assert_same_curve(run, new_run().train(*overrides), 5e-2)
-
-
-@pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
-@pytest.mark.parametrize("degree", ["tp", "pp"])
-def test_a_model_split_over_two_gpus_gives_the_curve_of_one(text, new_run, engine, degree):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    overrides = (*text, *CUDA, "train.steps=10", "train.precision=fp32")
-    split = new_run().train(*overrides, f"strategy={engine}", f"strategy.{degree}=2", ranks=2)
-    assert_same_curve(split, new_run().train(*overrides))
 
 
 def test_a_killed_rank_goes_on_from_its_pinned_snapshot(text, new_run, tmp_path):
@@ -118,3 +102,46 @@ def test_float8_kernels_stay_near_fp32(text, new_run):
     overrides = (*text, "model=llama", "model.width=64", "model.hidden=128", "train.steps=6")
     run = new_run().train(*overrides, "train.device=cuda", "train.float8=true")
     assert_same_curve(run, new_run().train(*overrides), 0.1)
+
+
+def test_recomputed_blocks_draw_the_same_dropout_again(text, new_run):
+    overrides = (*text, *CUDA, "model.dropout=0.3", "train.precision=fp32", "train.steps=4")
+    recomputed = new_run().train(*overrides, "train.activation_checkpointing=true")
+    assert_same_curve(recomputed, new_run().train(*overrides))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed"])
+def test_a_compilation_that_yields_no_graph_says_so(new_run, strategy):
+    model = ("model._target_=user_code.Uncompilable", f"strategy={strategy}", "train.steps=2")
+    run = new_run().train(*REGRESSION, *model, "train.device=cuda")
+    assert run.log().count("made no graph") == 1
+
+
+@pytest.fixture
+def without_python_headers(tmp_path, monkeypatch):
+    """A C compiler that is not told where Python's headers are."""
+    compiler = tmp_path / "cc"
+    compiler.write_text(
+        '#!/bin/bash\nfor a; do [[ $a = -I* ]] || kept+=("$a"); done\nexec gcc "${kept[@]}"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", str(compiler))
+
+
+def test_without_pythons_headers_it_says_why_it_cannot_compile(
+    text, new_run, without_python_headers, capsys
+):
+    overrides = (*text, "train.device=cuda", "train.steps=2")
+    assert "compiling needs Python.h" in new_run().train(*overrides).log()
+    capsys.readouterr()
+    new_run().train(*overrides, "train.compile=true", code=2)
+    assert "train.compile=true needs Python.h" in the_error(capsys)
+
+
+@pytest.mark.parametrize("copies", [2.5, 3.5])
+def test_the_copy_for_a_save_is_pinned_only_within_the_budget(text, new_run, copies):
+    overrides = (*text, *CUDA, "model.width=128", "train.steps=2", "checkpoint.every=1")
+    state = sum(tensor.nbytes for tensor in new_run().train(*overrides).state().values())
+    run = new_run().train(*overrides, f"launch.snapshot_gib={copies * state / 2**30}")
+    assert run.log().count("does not fit launch.snapshot_gib") == (copies < 3)
+    assert not run.events("snapshots_off")

@@ -50,7 +50,7 @@ def test_gpt_has_the_size_of_gpt2():
 
 def test_rotary_scores_depend_on_distance_alone():
     rotary = Rotary(LlamaConfig())
-    q, k = (rotary(torch.randn(32).expand(20, 32)) for _ in range(2))
+    q, k = (rotary(torch.randn(32).expand(1, 20, 1, 32)).squeeze() for _ in range(2))
     scores = q @ k.T
     torch.testing.assert_close(scores[1:, 1:], scores[:-1, :-1], atol=1e-4, rtol=0)
     assert not torch.allclose(scores[0, 0], scores[0, 1])

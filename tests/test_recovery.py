@@ -94,6 +94,14 @@ def test_the_rank_that_skips_a_collective_is_named(text, new_run, unbroken, faul
     assert_identical(run, unbroken(ranks=ranks))
 
 
+def test_what_a_killed_rank_has_forked_is_gone_before_the_next_round(
+    text, new_run, fault, tmp_path
+):
+    forking = ("task._target_=faults.Forking", f"task.pid_file={tmp_path}/pid")
+    run = new_run().train(*text, *PACED, *forking, *fault("kill", rank=0))
+    assert run.failures() == [("crash", 0)]
+
+
 def test_a_slow_start_a_slow_step_and_a_long_evaluation_cause_no_restart(text, new_run, fault):
     overrides = (*text, *PACED, "train.steps=6", "train.micro_batch=4", "eval.samples=48")
     slow = ("task.scoring=0.4", "launch.hang_timeout=1", *fault(2.5, at=1))

@@ -135,6 +135,7 @@ def test_a_sick_gpu_is_named_and_a_hung_sensor_stops_nothing(text, new_run, tmp_
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu(reason="the emulator has no sensors")
 def test_the_real_nvml_reads_the_device_that_torch_uses():
     room = torch.ones(1 << 28, device="cuda")
     read = Gpu(hardware.gpu_uuid(room.device)).read()
@@ -145,6 +146,7 @@ def test_the_real_nvml_reads_the_device_that_torch_uses():
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu(reason="the emulator draws no power")
 def test_the_governor_on_a_real_gpu_changes_no_result_and_no_limit(text, new_run):
     gpu = Gpu(hardware.gpu_uuid(torch.device("cuda", 0)))
     before = gpu.power_limits()

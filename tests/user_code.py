@@ -69,6 +69,13 @@ class Regressor(nn.Module):
         return self.layers(x)
 
 
+class Uncompilable(Regressor):
+    def __init__(self):
+        super().__init__()
+        for layer in self.layers:
+            layer.forward = torch.compiler.disable(layer.forward)
+
+
 class Routed(Regressor):
     """Few samples reach `expert`, and none `spare`."""
 

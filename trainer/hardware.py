@@ -124,13 +124,22 @@ def peak_flops(world: World, dtype: torch.dtype) -> float:
     device = world.device
     if device.type == "cuda":
         known = data_sheet_tflops(device) if dtype != torch.float32 else None
-        return known * 1e12 if known else _measure(4096, dtype, device)
+        return known * 1e12 if known else _measure_gpu(dtype, device)
     # One thread, because a pool that has just woken gives a tenth of its speed at random.
     threads = torch.get_num_threads()
     host.set_threads(1)
     per_core = _measure(384, torch.float32, device)
     host.set_threads(threads)
     return per_core * min(threads, cores() / world.local_size)
+
+
+def _measure_gpu(dtype: torch.dtype, device: torch.device) -> float:
+    """On larger and larger matrices, until a product takes long enough to hide its launch."""
+    for size in (512, 1024, 2048, 4096, 8192):
+        rate = _measure(size, dtype, device)
+        if 2 * size**3 / rate > 2e-3:
+            break
+    return rate
 
 
 def _measure(size: int, dtype: torch.dtype, device: torch.device) -> float:

@@ -47,6 +47,7 @@ class Parts:
     parameters: int
     flops_per_sample: float | None
     aliases: dict[str, str]
+    notices: list[str]
 
     def load(self, saved: Saved) -> None:
         self.strategy.load(saved)
@@ -80,6 +81,7 @@ def build(config: Config, world: World, plain: Plain, will_load: bool = False) -
         example=inputs,
         resuming=will_load,
         engine_settings=engine_settings,
+        notices=[],
     )
     engine = importlib.import_module(f"trainer.strategies.{config.strategy.name}")
     strategy: Strategy = engine.build(config.strategy, setup)
@@ -120,6 +122,7 @@ def build(config: Config, world: World, plain: Plain, will_load: bool = False) -
         parameters=parameters,
         flops_per_sample=sample.flops if sample else None,
         aliases=tied,
+        notices=setup.notices,
     )
 
 

@@ -97,6 +97,8 @@ class Session:
 
     def observe(self, result: StepResult) -> None:
         self.pulse.step, self.scores = self.progress.step, {}
+        while self.parts.notices:
+            self.reporter.say(self.parts.notices.pop(0))
         self._watch(self.progress.step)
         self.stability.observe(self.progress.step, result.grad_norm)
         self.reporter.advance(self.progress.step)

@@ -172,6 +172,8 @@ def join(device_choice: str) -> World:
         if size > 1:
             allow_many_sockets()
             _leave_timeouts_to_the_watchdog()
+            # NCCL's flight record then tells which GPU has not started a collective.
+            os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=store(),

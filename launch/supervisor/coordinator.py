@@ -83,9 +83,12 @@ class Coordinator:
             started = all(report.round == self.plan.round for report in members)
             if started and self.terms.launch.replace != "never":
                 self._bench(members)
-            if started and (hang := find_hang([r for m in members for r in m.readings])):
-                owner = members[(hang.rank or 0) // self.terms.ranks_per_node]
-                self._failures.append(replace(hang, host=owner.host, node=owner.name))
+            readings = [reading for report in members for reading in report.readings]
+            if started and (hang := find_hang(readings, self.terms.ranks_per_node)):
+                if hang.rank is not None:
+                    owner = members[hang.rank // self.terms.ranks_per_node]
+                    hang = replace(hang, host=owner.host, node=owner.name)
+                self._failures.append(hang)
                 self.plan = replace(self.plan, action="halt", hung=True)
 
     def _bench(self, members: list[Report]) -> None:

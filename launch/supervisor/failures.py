@@ -36,7 +36,7 @@ class Failure:
     exit_code: int = 0
 
     def __str__(self) -> str:
-        who = self.host if self.rank is None else f"rank {self.rank} on {self.host}"
+        who = (self.host or "training") if self.rank is None else f"rank {self.rank} on {self.host}"
         return f"{who} failed{f' after step {self.step}' if self.step else ''}: {self.reason}"
 
 

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from launch.supervisor import failures
 from trainer.config import Config
 from trainer.errors import Unavailable
-from trainer.recovery import pulse, signals
+from trainer.recovery import collectives, pulse, signals
 from trainer.recovery.supervision import Supervision
 from trainer.world import leave
 
@@ -48,7 +48,8 @@ class Job:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def main(job: Job, pipes: list[Connection], stacks: list[int]) -> NoReturn:
+def main(job: Job, pipes: list[Connection], stacks: list[int], tether: int) -> NoReturn:
+    """Runs the job. `tether` stays open, so that the supervisor can find this rank's forks."""
     _end_with_supervisor()
     rank, local = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
     os.environ.pop("PYTHONSAFEPATH", None)  # It was meant for the fork server alone.
@@ -106,7 +107,7 @@ class _Line:
         try:
             self.supervision.rescue()
             if flight_record:
-                pulse.dump_flight_record(flight_record)
+                collectives.dump_flight_record(flight_record)
         finally:
             _exit()
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from launch.supervisor import failures, rank
+from launch.supervisor import failures, forks, rank
 from launch.supervisor.address import LOOPBACK, listen
 from launch.supervisor.agent import Seat, run_agent
 from launch.supervisor.failures import Failure
@@ -138,6 +138,7 @@ def run_round(seat: Seat, job: Job, watch: Callable[[Ranks], None]) -> Ranks:
     """Starts the ranks, lets `watch` look after them, and ends those that are left."""
     job.environment = dict(os.environ) | job.environment
     with contextlib.ExitStack() as stack:
+        tether = Inherited(stack.enter_context(forks.ended_afterwards()))
         pairs = [multiprocessing.Pipe() for _ in range(seat.ranks)]
         ours, theirs = ([stack.enter_context(pair[side]) for pair in pairs] for side in (0, 1))
         stacks = [Inherited(stack.enter_context(tempfile.TemporaryFile()).fileno()) for _ in pairs]
@@ -150,7 +151,7 @@ def run_round(seat: Seat, job: Job, watch: Callable[[Ranks], None]) -> Ranks:
             watch(ranks)
             ranks.end()
 
-        run_agent(seat, rank.main, (job, theirs, stacks), started)
+        run_agent(seat, rank.main, (job, theirs, stacks, tether), started)
     return watched[0]
 
 

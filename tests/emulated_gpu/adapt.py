@@ -14,6 +14,7 @@ def install():
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
     if is_dry():
+        _tell_sizes_of_splits()
         return
     kernels.install()
     # These have no CPU kernel of the same name, so attention takes the plain path.
@@ -22,6 +23,16 @@ def install():
     torch.cuda._sleep = _sleep
     # Triton's kernels cannot run. Dynamo and AOTAutograd still trace and partition every graph.
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
+
+
+def _tell_sizes_of_splits():
+    split = torch.distributed.ProcessGroup.split_group
+
+    def split_group(parent, ranks, **options):
+        ctypes.c_int.in_dll(library(), "emulatedNextSplitSize").value = len(ranks)
+        return split(parent, ranks, **options)
+
+    torch.distributed.ProcessGroup.split_group = split_group
 
 
 def _sleep(cycles):

@@ -18,7 +18,7 @@ _STOOD_IN_FOR = re.compile(r"\bU ((?:cuda[A-Z]|__cuda|cublas|ncclComm)\w+)")
 
 
 def build():
-    """The folder that holds the library. It is built once for each torch and state of the source."""
+    """The folder that holds the library. It is built anew when torch or the source changes."""
     digest = hashlib.sha256()
     for file in (Path(__file__), *sorted(_SOURCES.iterdir())):
         digest.update(file.read_bytes())

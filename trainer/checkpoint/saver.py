@@ -44,8 +44,11 @@ class Saver:
         self.error: Exception | None = None
         # Of the last save: what it took from training, and how long it ran.
         self.cost = self.duration = 0.0
+        # Why the last save's copy from the GPU was slow, if it was.
+        self.over_budget = self.pinning_failed = False
 
-    def save(self, state: dict[str, Any], manifest: Manifest) -> None:
+    def save(self, state: dict[str, Any], manifest: Manifest, pinnable: float = math.inf) -> None:
+        """Starts a save. On CUDA its copy is pinned, if it takes at most `pinnable` bytes."""
         self.wait()
         # A thread cannot share a group with the training that goes on beside it.
         self._background = self._background or self.world.with_own_group()
@@ -54,7 +57,10 @@ class Saver:
         portion = self._divider.portion(share)
         if not self._buffer or self._buffer.portion is not portion:
             self._buffer = None  # Or there would be two copies for a moment.
-            self._buffer = Buffer(portion, pin=self.world.device.type == "cuda")
+            on_gpu = self.world.device.type == "cuda"
+            self.over_budget = on_gpu and portion.nbytes > pinnable
+            self._buffer = Buffer(portion, pin=on_gpu and not self.over_budget)
+            self.pinning_failed = self._buffer.pinning_failed
             start = time.monotonic()
         self._buffer.fill(share)
         progress, values = copy.deepcopy((manifest.progress, share.values))

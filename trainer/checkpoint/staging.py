@@ -97,18 +97,10 @@ class Buffer:
         # Faulting all pages in at once is several times as fast as one by one.
         memory = mmap.mmap(descriptor, portion.nbytes, flags | getattr(mmap, "MAP_POPULATE", 0))
         self.tensors = [tensor_at(memory, p.where, p.size, p.torch_dtype) for p in portion.pieces]
-        self._whole, self._pinned = torch.frombuffer(memory, dtype=torch.uint8), False
-        if pin:
-            # Nor may a loader's fork share pages that the GPU writes to.
-            memory.madvise(mmap.MADV_DONTFORK)
-            runtime = torch.cuda.cudart()
-            result = runtime.cudaHostRegister(self._whole.data_ptr(), portion.nbytes, 0)
-            self._pinned = result == runtime.cudaError.success
-            if (
-                not self._pinned
-            ):  # Copies are then slower. CUDA keeps the error for the next kernel.
-                with contextlib.suppress(RuntimeError):
-                    torch.ones(1, device="cuda")
+        self._whole = torch.frombuffer(memory, dtype=torch.uint8)
+        self._pinned = pin and _pin(memory, self._whole)
+        # Copies from the GPU are then several times slower.
+        self.pinning_failed = pin and not self._pinned
 
     def fill(self, share: FlatState) -> None:
         sources: list[Tensor] = [share.views[place] for place in self.portion.places]
@@ -120,3 +112,15 @@ class Buffer:
     def __del__(self) -> None:
         if getattr(self, "_pinned", False):
             torch.cuda.cudart().cudaHostUnregister(self._whole.data_ptr())
+
+
+def _pin(memory: mmap.mmap, whole: Tensor) -> bool:
+    """Page-locks `memory`, which `whole` covers. False if CUDA refuses."""
+    # A loader's fork may not share pages that the GPU writes to.
+    memory.madvise(mmap.MADV_DONTFORK)
+    runtime = torch.cuda.cudart()
+    if runtime.cudaHostRegister(whole.data_ptr(), whole.nbytes, 0) == runtime.cudaError.success:
+        return True
+    with contextlib.suppress(RuntimeError):  # CUDA keeps the error for the next kernel.
+        torch.ones(1, device="cuda")
+    return False

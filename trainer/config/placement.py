@@ -33,7 +33,9 @@ class LaunchConfig:
     )
     join_timeout: float = option(900.0, "Seconds to wait for `launch.min_nodes`.", above=0)
     snapshot_gib: float | None = option(
-        None, "A node's memory for snapshots; null is a quarter of it, 0 is off.", at_least=0
+        None,
+        "A node's memory for snapshots and pinned copies; null is a quarter, 0 is no snapshots.",
+        at_least=0,
     )
     address: str | None = option(
         None, "Where other nodes reach this one: an address, interface or subnet; null detects it."

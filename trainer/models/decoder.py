@@ -38,9 +38,10 @@ class Attention(nn.Module):
         q, k, v = groups.split([self.group * size, size, size], dim=-1)
         if self.group > 1:
             q = q.reshape(*q.shape[:2], -1, size)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if self.rotary is not None:
             q, k = self.rotary(q), self.rotary(k)
+        # Only now, because CUDA's kernel lays its output out like `q`, and `out` would copy it.
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         mixed = F.scaled_dot_product_attention(
             q,
             k,

@@ -26,7 +26,8 @@ class Rotary(nn.Module):
         self.register_buffer("sin", angles.sin(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        cos, sin = self.cos[: x.shape[-2]], self.sin[: x.shape[-2]]
+        """`x` is `[batch, time, heads, head size]`."""
+        cos, sin = self.cos[: x.shape[1], None], self.sin[: x.shape[1], None]
         a, b = x.float().chunk(2, dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).type_as(x)
 

@@ -12,6 +12,7 @@ from trainer.config.strategy import AutoConfig
 from trainer.plain import Plain
 from trainer.planning import jobs, machines, outlook
 from trainer.planning.fakes import NeedsValues
+from trainer.strategies.compiling import lacking_on_any_rank
 from trainer.world import World
 
 
@@ -23,10 +24,14 @@ def resolve(config: Config, world: World, plain: Plain) -> tuple[Config, list[st
     if not isinstance(config.strategy, AutoConfig):
         return config, []
     memory, choice = min(world.gather(hardware.total_memory(world))), None
+    planned = config
+    if world.device.type == "cuda" and config.train.compile and lacking_on_any_rank(world):
+        planned = replace(config, train=replace(config.train, compile=False))
     with world.together():
         if world.rank == 0:
-            choice = _choose(config, world, plain, memory)
+            choice = _choose(planned, world, plain, memory)
     strategy, train, overrides = world.broadcast(choice or ())
+    train = replace(train, compile=config.train.compile)
     return replace(config, strategy=strategy, train=train), overrides
 
 

@@ -1,4 +1,4 @@
-"""The bytes of tensors that a rank holds, in eager mode. Compiling only lowers them."""
+"""The bytes of tensors that a rank holds. What compiling saves is known for our decoders only."""
 
 from trainer.config.custom import Custom
 from trainer.planning.layouts import Layout, Stage
@@ -58,7 +58,8 @@ def peak(layout: Layout, stage: Stage) -> float:
         buffers = layout.passes if layout.fsdp else 2
         held += samples * stream * buffers * (2 * layout.stages_a_rank - (layout.pp <= 2))
 
-    whole = profile.block.kept.on_rank(tp, layout.by_position)
+    fused = profile.block.fused_kept if layout.compiled else None
+    whole = (fused or profile.block.kept).on_rank(tp, layout.by_position)
     selected = stream + profile.block.selected.on_rank(tp, layout.by_position)
     each = {False: whole, "selective": selected, True: stream}[layout.recompute]
     outside = sum(part.kept.on_rank(tp, False) for part in stage.ends)
@@ -89,6 +90,8 @@ def _loss(layout: Layout) -> float:
     tokens = None if isinstance(layout.job.config.task, Custom) else tokens
     if tokens and profile.vocabulary and cut == 1 and tokens * profile.vocabulary < logits:
         weights = profile.after.weights * profile.trainable_share
+        if layout.compiled:  # One kernel turns the logits into their gradient.
+            return size * tokens * profile.vocabulary * 2 + 4 * weights
         return (size + 9) * tokens * profile.vocabulary + 4 * weights
     # The log-probabilities, their gradient and that of the logits, all in fp32; cut, a copy more.
     return (12 if cut == 1 else 16) * logits + size * profile.after.weights / cut

@@ -1,7 +1,7 @@
 """What the planner knows of a model. All amounts are for one sample of the whole model."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainer.config.model import DecoderConfig, LlamaConfig
 
@@ -31,6 +31,8 @@ class Part:
     traffic: float = 0
     fused_traffic: float = 0
     kept: Kept = field(default_factory=Kept)
+    # The same when compiled, where that is known.
+    fused_kept: Kept | None = None
     # Under selective checkpointing: what is kept beside the input, and the FLOPs done again.
     selected: Kept = field(default_factory=Kept)
     redone: float = 0
@@ -92,6 +94,11 @@ def of_decoder(
     number, stream, table = size * tokens, stream_size * tokens * width, vocabulary * width
     # Under autocast, the gate and its twin each keep a 16-bit copy of their input.
     inputs = 2 + (llama and stream_size != size)
+    kept = Kept(
+        cut=number * (qkv + rotated + width + 2 * ups * hidden),
+        by_position=2 * stream + 2 * width * tokens * bool(model.dropout),
+        whole=number * inputs * width,
+    )
     block = Part(
         weights=matrices + biases + 2 * norm + 2 * width * model.bias,
         cut_weights=matrices + biases,
@@ -101,11 +108,9 @@ def of_decoder(
         traffic=24 * stream + number * (6 * width + (14 if llama else 5) * hidden + 54 * rotated),
         fused_traffic=12 * stream
         + number * (4 * width + (8 if llama else 5) * hidden + 4 * rotated),
-        kept=Kept(
-            cut=number * (qkv + rotated + width + 2 * ups * hidden),
-            by_position=2 * stream + 2 * width * tokens * bool(model.dropout),
-            whole=number * inputs * width,
-        ),
+        kept=kept,
+        # The compiler computes SiLU again, and the gate and its twin share their input.
+        fused_kept=replace(kept, cut=kept.cut - number * hidden * llama, whole=number * 2 * width),
         selected=Kept(cut=number * (qkv + width + hidden), whole=number * width * llama),
         redone=2 * tokens * width * (width + hidden * llama),
     )

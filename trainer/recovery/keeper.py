@@ -3,6 +3,7 @@
 import contextlib
 import time
 from dataclasses import replace
+from typing import Any
 
 from trainer import hardware
 from trainer.checkpoint import cadence
@@ -20,6 +21,14 @@ from trainer.settings.secrets import public_tree
 
 _FIRST_SNAPSHOT_SECONDS = 0.5
 _LOOK_FOR_STOP_SECONDS = 0.5
+_PINNING_FAILED = (
+    "CUDA refused to pin host memory, so snapshots and saves hold up training for longer; "
+    "look at the node's free memory and at ulimit -l"
+)
+_OVER_BUDGET = (
+    "the copy for a save does not fit launch.snapshot_gib beside the snapshots, so it is not "
+    "pinned, and saves hold up training for longer"
+)
 
 
 class Keeper:
@@ -40,6 +49,7 @@ class Keeper:
         # Why training ended, once it has.
         self.wishes = Wishes()
         self._started, self._looked_at = time.monotonic(), 0.0
+        self._told: set[str] = set()
         supervision.rescue = self._rescue
 
     def begin(self, saved: tuple[int, int], unsaved_seconds: float = 0.0) -> None:
@@ -116,8 +126,31 @@ class Keeper:
         with session.aside("saving"):
             session.monitor.compare_replicas()
             self.supervision.pulse.beat("save")
-            self.saver.save(parts.strategy.state(), manifest)
+            state = parts.strategy.state()
+            self.saver.save(state, manifest, self._pinnable(state))
+            self._tell_of_slow_copies()
         self._saved, self._saved_at = parts.progress.age, time.monotonic()
+
+    def _pinnable(self, state: dict[str, Any]) -> float:
+        """The bytes that the snapshots leave of this rank's part of the node's budget."""
+        world = self.parts.world
+        if world.device.type != "cuda":
+            return 0
+        taken = self.snapshots.bytes_needed(FlatState(state)) if self.snapshots else 0
+        # A budget of 0 turns off the snapshots alone.
+        budget = snapshot_budget(self.parts.config.launch.snapshot_gib or None)
+        return budget / world.local_size - taken
+
+    def _tell_of_slow_copies(self) -> None:
+        """Says once why copies from the GPU go to memory that is not pinned, on any rank."""
+        if self.parts.world.device.type != "cuda":
+            return
+        failed = self.saver.pinning_failed or bool(self.snapshots and self.snapshots.pinning_failed)
+        found = self.parts.world.most([failed, self.saver.over_budget])
+        for line, applies in zip((_PINNING_FAILED, _OVER_BUDGET), found, strict=True):
+            if applies and line not in self._told:
+                self._told.add(line)
+                self.session.reporter.say(line)
 
     def _wait(self) -> None:
         self.supervision.pulse.beat("save")
@@ -156,6 +189,7 @@ class Keeper:
         now = time.monotonic()
         (cost,) = self.parts.world.most([collected + now - start])
         self._snapshot_at = now + cadence.snapshot_interval(cost, self._between_failures())
+        self._tell_of_slow_copies()
 
     def _rescue(self) -> None:
         """Called from any thread, while the training thread may be anywhere in a step."""

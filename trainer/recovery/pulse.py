@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 
 from trainer.clock import AwakeClock
+from trainer.recovery import collectives
 
 Phase = Literal["start", "step", "eval", "save"]
 TICK = 0.2
@@ -40,8 +41,11 @@ class Reading:
     place: str = ""
     waiting: bool = True
     in_users_code: bool = False
-    # How many collectives it has issued in each of its groups.
+    # How many collectives it has started in each of its groups.
     collectives: dict[str, int] = field(default_factory=dict)
+    # Whether its GPU has collectives still to complete, and whether it is inside one of them.
+    gpu_behind: bool = False
+    in_collective: bool = False
 
 
 class Pulse:
@@ -113,23 +117,8 @@ def _locate(reading: Reading) -> None:
     file, line = next((f for f in frames if "/torch/" not in f[0]), frames[0])
     reading.place = f"{file}:{line}"
     reading.in_users_code = not file.startswith(str(Path(__file__).parents[1]))
-    reading.collectives = collectives_issued()
-
-
-def collectives_issued() -> dict[str, int]:
-    counts = {}
-    with contextlib.suppress(RuntimeError, AttributeError):
-        groups: dict[Any, Any] = dist.distributed_c10d._world.pg_group_ranks
-        for group, ranks in list(groups.items()):
-            counts[f"{group.group_name}/{min(ranks)}"] = group._get_sequence_number_for_group()
-    return counts
-
-
-def dump_flight_record(path: Path) -> None:
-    """NCCL's last collectives, as `torchfrtrace` reads them."""
-    if dist.is_initialized() and dist.get_backend() == "nccl":
-        c10d: Any = torch._C._distributed_c10d
-        path.write_bytes(c10d._dump_nccl_trace())
+    if reading.idle > reading.allowed / 2:  # A long step on a GPU should not pay for this.
+        reading.collectives, reading.gpu_behind, reading.in_collective = collectives.progress()
 
 
 @contextlib.contextmanager
@@ -143,7 +132,7 @@ def ending_on_a_hang(pulse: Pulse, stacks: Path) -> Iterator[None]:
             if reading.idle > reading.allowed:
                 with contextlib.suppress(Exception), stacks.open("w") as file:
                     faulthandler.dump_traceback(file)
-                    dump_flight_record(stacks.with_suffix(".nccl"))
+                    collectives.dump_flight_record(stacks.with_suffix(".nccl"))
                 os.write(
                     2,
                     f"pitstop: rank {dist.get_rank()} has hung for {reading.idle:.0f} s after step "

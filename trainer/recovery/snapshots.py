@@ -75,6 +75,10 @@ class _Slot:
             self._put(index, portion.nbytes)
             self._buffer, self._index = Buffer(portion, pin, self.descriptor), len(index)
 
+    @property
+    def pinning_failed(self) -> bool:
+        return bool(self._buffer and self._buffer.pinning_failed)
+
     def write(self, share: FlatState, note: Note) -> None:
         assert self._buffer
         portion = self._buffer.portion
@@ -96,15 +100,25 @@ class Snapshots:
         self._lead = world.rank - world.local_rank
         self._divider = Divider(world, circle=self._lead)
         self._portion: Portion | None = None
-        self.fits = budget > 0
+        self.fits = self._room = budget > 0
+
+    @property
+    def pinning_failed(self) -> bool:
+        return any(slot.pinning_failed for slot in self._mine)
+
+    def bytes_needed(self, share: FlatState) -> int:
+        """For this rank's two slots; 0 if they do not fit. All ranks call it together."""
+        portion = self._divider.portion(share)
+        if portion is not self._portion:
+            too_large = 2 * portion.nbytes * self.world.local_size > self.budget
+            self._portion, self._room = portion, not self.world.any(too_large)
+        return 2 * portion.nbytes if self._room else 0
 
     def prepare(self, share: FlatState) -> bool:
         """Makes room for the next snapshot, if that fits. All ranks call it together."""
-        if (portion := self._divider.portion(share)) is not self._portion:
-            too_large = 2 * portion.nbytes * self.world.local_size > self.budget
-            self._portion, self.fits = portion, not self.world.any(too_large)
-        if self.fits:
-            self._mine[0].prepare(portion, pin=self.world.device.type == "cuda")
+        self.fits = self.bytes_needed(share) > 0
+        if self.fits and self._portion:
+            self._mine[0].prepare(self._portion, pin=self.world.device.type == "cuda")
         return self.fits
 
     def take(self, share: FlatState, note: Note) -> None:

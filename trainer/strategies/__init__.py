@@ -34,6 +34,8 @@ class Setup:
     resuming: bool
     # From the user's file for this engine.
     engine_settings: dict[str, Any]
+    # What a strategy has to tell the user. Each line is shown after the step in which it is added.
+    notices: list[str]
 
 
 class StepResult(NamedTuple):

@@ -1,12 +1,9 @@
 """Finds a model's repeated blocks, and recomputes or compiles them. No parameter is renamed."""
 
-import functools
-import os
-import shutil
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -14,7 +11,6 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from trainer.config.training import TrainConfig
 from trainer.errors import InputError
 from trainer.models.plan import plan_of
 
@@ -35,15 +31,6 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-def wants_compile(config: TrainConfig, device: torch.device) -> bool:
-    if config.compile != "auto":
-        return config.compile
-    from torch.utils._triton import has_triton
-
-    compiler = os.environ.get("CC") or any(map(shutil.which, ("gcc", "clang")))  # Triton needs one.
-    return device.type == "cuda" and has_triton() and bool(compiler)
-
-
 def tune_blocks(blocks: list[nn.Module], recomputed: bool | str | None, compiled: bool) -> None:
     """Equal blocks share one compilation, and collectives overlap with them."""
     if recomputed and not blocks:
@@ -51,14 +38,21 @@ def tune_blocks(blocks: list[nn.Module], recomputed: bool | str | None, compiled
             "train.activation_checkpointing needs a model that keeps its layers "
             "in an nn.ModuleList or nn.Sequential"
         )
-    options = {"context_fn": _selective} if recomputed == "selective" else {}
     for block in blocks:
         if recomputed:
-            block.forward = functools.partial(
-                checkpoint, block.forward, use_reentrant=False, **options
-            )
+            block.forward = _recomputing(block.forward, recomputed == "selective")
         if compiled:
             block.compile()
+
+
+def _recomputing(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
+    options = {"context_fn": _selective} if selective else {}
+
+    # Not a partial: Dynamo would meet `checkpoint` as its first frame, and there it is turned off.
+    def recomputing_forward(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
+
+    return recomputing_forward
 
 
 def _selective() -> Any:

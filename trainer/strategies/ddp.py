@@ -19,8 +19,9 @@ from trainer.data.loader import Batch, Slicing
 from trainer.models import initial
 from trainer.models.gpt import GPT
 from trainer.strategies import Replica, Setup, StepResult
-from trainer.strategies.blocks import find_blocks, tune_blocks, wants_compile
+from trainer.strategies.blocks import find_blocks, tune_blocks
 from trainer.strategies.buffers import BufferKeeper
+from trainer.strategies.compiling import wants_compile
 from trainer.strategies.optimizer import build_optimizer
 from trainer.strategies.passes import Objective, global_count
 from trainer.strategies.state import State
@@ -56,11 +57,12 @@ class DDP:
 
     def _tune(self) -> None:
         train, device = self.setup.train, self.setup.world.device
-        compiled, blocks = wants_compile(train, device), find_blocks(self.model)
+        compiled, blocks = wants_compile(self.setup), find_blocks(self.model)
         repeated = len(blocks) > 1 and len({type(block) for block in blocks}) == 1
         tune_blocks(blocks, train.activation_checkpointing, compiled and repeated)
         if compiled:
             self.objective.compile_loss()
+            self.objective.expect_a_graph(blocks if repeated else [self.model])
             if not repeated:
                 self.model.compile()
         changed = compiled or train.activation_checkpointing or train.float8

@@ -12,10 +12,13 @@ from torch.utils._pytree import tree_map_only
 from trainer.data.loader import Batch, MicroBatch
 from trainer.models import call
 from trainer.seeds import seed_all
-from trainer.strategies import Setup
+from trainer.strategies import Setup, compiling
 from trainer.strategies.chunked_head import ChunkedHead
 from trainer.strategies.update import weighted
 from trainer.tasks.cross_entropy import IGNORE, CrossEntropy
+
+# The arguments of a first stage. On CUDA, torch 2.11's FSDP raises IndexError if there are none.
+NO_INPUT = (None,)
 
 
 class Objective(nn.Module):
@@ -41,6 +44,13 @@ class Objective(nn.Module):
         self._head = ChunkedHead.of(setup) if self.last else None
         # By micro-batch, because a pipeline runs one more than once to learn its shapes.
         self._results: dict[int, Tensor] = {}
+        self._notices, self._awaits_graph = setup.notices, False
+
+    def expect_a_graph(self, compiled: list[nn.Module]) -> None:
+        """Has the next training pass say so if nothing in it runs compiled."""
+        # Only what has a backward pass leaves a trace.
+        trains = any(p.requires_grad for module in compiled for p in module.parameters())
+        self._awaits_graph = trains or not compiled
 
     def compile_loss(self) -> None:
         """Fuses the cast to fp32 into the softmax, which saves a copy of the logits."""
@@ -66,6 +76,10 @@ class Objective(nn.Module):
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             for index, layer in enumerate(self.layers):
                 x = layer(x) if index or self.stage else call(layer, self._inputs())
+        if self._awaits_graph and self.training and torch.is_grad_enabled():
+            self._awaits_graph = False
+            if not compiling.came_from_a_graph(x):
+                self._notices.append(compiling.NO_GRAPH)
         if not self.last:
             return x
         if head:

@@ -155,6 +155,20 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
 // torch counts devices through NVML, since that does not start CUDA. There are no sensors.
 int nvmlInit() { return 0; }
 
+// When memory runs out, torch asks which processes hold it. The answer is none.
+int nvmlInit_v2() { return 0; }
+int nvmlDeviceGetHandleByPciBusId_v2() { return 0; }
+
+int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count, void*) {
+  *count = 0;
+  return 0;
+}
+
+// torch only insists that these exist.
+int nvmlDeviceGetNvLinkRemoteDeviceType() { return 0; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return 0; }
+int nvmlSystemGetCudaDriverVersion_v2() { return 0; }
+
 int nvmlDeviceGetCount_v2(unsigned* count) {
   *count = setting("EMULATED_GPUS", 0);
   return 0;

@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <random>
+#include <utility>
 
 #include "mailbox.h"
 #include "reduce.h"
@@ -111,6 +112,9 @@ ncclResult_t ncclCommInitRankConfig(
   return ncclCommInitRank(comm, size, id, rank);
 }
 
+// A dry run has no peers to ask how many share a rank's color, so adapt.py says it beforehand.
+int emulatedNextSplitSize = 0;
+
 // Every rank of the parent takes part, which is what makes many splits slow at scale.
 ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* comm, ncclConfig_t*) {
   emulatedCounters.splits++;
@@ -118,14 +122,15 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* co
   struct Choice {
     int color, key;
   } mine{color, key};
-  std::vector<Choice> choices(parent->size, mine);
+  int told = std::exchange(emulatedNextSplitSize, 0);
+  std::vector<Choice> choices(told ? told : parent->size, mine);
   if (!dry()) {
     Operation all_gather = gathering(parent, "split", &mine, choices.data(), sizeof mine, 0);
     all_gather.send();
     all_gather.receive();
   }
   int rank = 0, size = 0;
-  for (int peer = 0; peer < parent->size; peer++) {
+  for (int peer = 0; peer < int(choices.size()); peer++) {
     if (choices[peer].color != color) continue;
     size++;
     rank += std::pair(choices[peer].key, peer) < std::pair(key, parent->rank);

@@ -14,9 +14,11 @@ from trainer.config.strategy import DeepSpeedConfig
 from trainer.data.loader import Batch
 from trainer.models import initial
 from trainer.strategies import Setup, StepResult, split
-from trainer.strategies.blocks import find_blocks, tune_blocks, wants_compile
+from trainer.strategies.blocks import find_blocks, tune_blocks
 from trainer.strategies.buffers import BufferKeeper
+from trainer.strategies.compiling import wants_compile
 from trainer.strategies.deepspeed import settings, tensor, zero
+from trainer.strategies.deepspeed.grid import groups_made_at_once, transfer_within_the_pipeline
 from trainer.strategies.deepspeed.pipeline import Pipeline
 from trainer.strategies.optimizer import build_optimizer, require_elementwise, set_lr
 from trainer.strategies.passes import Objective, global_count
@@ -27,12 +29,18 @@ from trainer.strategies.unused import UnusedParameters
 class DeepSpeed:
     def __init__(self, config: DeepSpeedConfig, setup: Setup) -> None:
         self.config, self.setup = config, setup
-        model, world = setup.model, setup.world
         require_elementwise(setup.optimizer, "strategy=deepspeed")
         settings.start()
-        data_ranks = world.size // (config.pp * config.tp)
+        data_ranks = setup.world.size // (config.pp * config.tp)
         topology = PipeModelDataParallelTopology(config.pp, config.tp, data_ranks)
+        with groups_made_at_once(topology):
+            self._build(topology, data_ranks)
+
+    def _build(self, topology: Any, data_ranks: int) -> None:
+        config, setup, model = self.config, self.setup, self.setup.model
         grid = PipelineParallelGrid(topology)
+        if config.pp > 1:
+            transfer_within_the_pipeline(grid, torch.zeros((), device=setup.world.device))
         self.slicing = split.slicing(setup, grid.data_parallel_id, data_ranks, config.pp)
 
         stages = [[model]]
@@ -86,12 +94,12 @@ class DeepSpeed:
     def _tune(self) -> None:
         train, held = self.setup.train, set(self.objective.modules())
         # ZeRO-3's hooks on every layer would break a compiled block into pieces.
-        compiled = wants_compile(train, self.objective.device)
-        compiled = compiled and (self.config.zero < 3 or train.compile is True)
+        compiled = (self.config.zero < 3 or train.compile is True) and wants_compile(self.setup)
         blocks = [block for block in find_blocks(self.setup.model) if block in held]
         tune_blocks(blocks, train.activation_checkpointing, compiled)
         if compiled:
             self.objective.compile_loss()
+            self.objective.expect_a_graph(blocks)
 
     def _allocate(self, named: dict[str, Any], dtype: torch.dtype, config: dict[str, Any]) -> None:
         """The values come later, through the masters, so that a rank generates only its share."""

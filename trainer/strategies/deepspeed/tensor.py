@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.module_inject.layers import LinearAllreduce, LinearLayer, set_autotp_mode
@@ -14,6 +15,7 @@ from trainer.strategies.split import cut_layers
 def parallelise(model: nn.Module, group: Any) -> dict[nn.Parameter, Box]:
     """Cuts the plan's layers. Returns, for each cut parameter, which part of it is left."""
     set_autotp_mode(training=True)
+    _evaluate_with_the_plain_all_reduce()
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     boxes = {}
     for block, name, dim in list(cut_layers(model, ranks)):
@@ -27,3 +29,11 @@ def parallelise(model: nn.Module, group: Any) -> dict[nn.Parameter, Box]:
         layer.mp_group, layer.is_tp_parallel = group, True
         block.set_submodule(name, layer)
     return boxes
+
+
+def _evaluate_with_the_plain_all_reduce() -> None:
+    """On two GPUs, DeepSpeed's all-reduce for inference would first build a CUDA extension.
+
+    A build that is killed leaves a lock, for which every later start waits without end.
+    """
+    deepspeed.comm.inference_all_reduce = deepspeed.comm.all_reduce

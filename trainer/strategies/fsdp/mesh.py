@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainer.config.strategy import FSDPConfig
+from trainer.groups import split_world
 from trainer.world import World
 
 
@@ -25,12 +25,8 @@ class Mesh:
     def data_group(self) -> Any:
         if self.data is self.shard:
             return self.shard.get_group()
-        return _group(self._ranks.transpose(1, 2).flatten(0, 1))
+        return split_world(self._ranks.transpose(1, 2).flatten(0, 1).tolist())
 
     def pipeline_ends(self) -> Any:
         """The first and the last rank of this rank's pipeline."""
-        return _group(self._ranks[[0, -1]].flatten(1).T)
-
-
-def _group(rows: torch.Tensor) -> Any:
-    return dist.new_subgroups_by_enumeration(rows.tolist())[0]
+        return split_world(self._ranks[[0, -1]].flatten(1).T.tolist())

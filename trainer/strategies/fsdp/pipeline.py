@@ -7,7 +7,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 
 from trainer.data.loader import Batch
-from trainer.strategies.passes import Objective
+from trainer.strategies.passes import NO_INPUT, Objective
 
 _SCHEDULES = {
     "gpipe": pipelining.ScheduleGPipe,
@@ -47,4 +47,6 @@ class Pipeline:
 
     def _look_up(self, objective: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
         objective.micro = self._batch.micro_batches[int(kwargs["number"])]
-        return (args if len(args) == 1 else (args,)) if objective.stage else (), {}
+        if not objective.stage:
+            return NO_INPUT, {}
+        return args if len(args) == 1 else (args,), {}

@@ -15,14 +15,15 @@ from trainer.data.loader import Batch
 from trainer.errors import InputError
 from trainer.models import initial
 from trainer.strategies import Setup, StepResult, split
-from trainer.strategies.blocks import find_blocks, parameter_uses, tune_blocks, wants_compile
+from trainer.strategies.blocks import find_blocks, parameter_uses, tune_blocks
 from trainer.strategies.buffers import BufferKeeper
+from trainer.strategies.compiling import wants_compile
 from trainer.strategies.fsdp import tensor
 from trainer.strategies.fsdp.mesh import Mesh
 from trainer.strategies.fsdp.pipeline import Pipeline
 from trainer.strategies.fsdp.shards import Shards
 from trainer.strategies.optimizer import build_optimizer, require_elementwise
-from trainer.strategies.passes import Objective, global_count
+from trainer.strategies.passes import NO_INPUT, Objective, global_count
 from trainer.strategies.state import State
 from trainer.strategies.update import Updater
 from trainer.tasks.cross_entropy import CrossEntropy
@@ -83,9 +84,12 @@ class FSDP:
         for name, parameter in setup.model.named_parameters():
             if not parameter.ndim:
                 raise InputError(f"strategy=fsdp cannot shard {name}, a scalar; give it shape [1]")
-        # The zero-bubble schedule runs a backward pass in two halves, and a compiled one is whole.
-        halves = self.config.pp > 1 and self.config.schedule == "zero_bubble"
-        compiled = wants_compile(setup.train, device) and not halves
+        compiled = wants_compile(setup)
+        if compiled and self.config.pp > 1 and self.config.schedule == "zero_bubble":
+            compiled = False
+            setup.notices.append(
+                "strategy.schedule=zero_bubble runs uncompiled, since it splits each backward pass"
+            )
         tune_blocks(blocks, setup.train.activation_checkpointing, compiled)
         options: dict[str, Any] = {"mesh": self.mesh.data}
         if cast := split.holds_16_bit_weights(setup):
@@ -94,6 +98,8 @@ class FSDP:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
         for objective in self.objectives:
             objective.cast_inputs = cast
+            if compiled:
+                objective.expect_a_graph(blocks)
             if compiled and not self.loss_parallel:
                 objective.compile_loss()
         if self.config.pp == setup.world.size > 1 and not (cast or self.config.offload):
@@ -104,8 +110,10 @@ class FSDP:
         for block in blocks:
             if all(uses[parameter] == 1 for parameter in block.parameters()):
                 block.register_forward_hook(_own_output)
-                # A pipeline would gather the block again for each of its micro-batches.
-                fully_shard(block, reshard_after_forward=self.config.pp == 1, **options)
+                # The last block's backward pass follows at once, and a pipeline would gather each
+                # block again for each of its micro-batches.
+                reshard = self.config.pp == 1 and block is not blocks[-1]
+                fully_shard(block, reshard_after_forward=reshard, **options)
                 setup.stopwatch.pause_in_hooks([block])
         for objective in self.objectives:
             fully_shard(objective, **options)
@@ -148,9 +156,12 @@ class FSDP:
         (objective,) = self.objectives
         for micro in batch.micro_batches:
             objective.micro = micro
+            last = micro is batch.micro_batches[-1]
             if self.config.replicas > 1:
-                objective.set_requires_all_reduce(micro is batch.micro_batches[-1])
-            loss = objective()
+                objective.set_requires_all_reduce(last)
+            # The weights outside the blocks are the first that the next pass needs.
+            objective.set_reshard_after_backward(last, recurse=False)
+            loss = objective(*NO_INPUT)
             if training:
                 loss.backward()
 

@@ -1,0 +1,67 @@
+"""Decides whether `torch.compile` is used, and finds out whether it took effect."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from trainer.errors import InputError
+from trainer.strategies import Setup
+from trainer.world import World
+
+NO_GRAPH = (
+    "torch.compile made no graph of the model, so it runs uncompiled; "
+    "TORCH_LOGS=graph_breaks shows why, and train.compile=false stops trying"
+)
+
+
+def wants_compile(setup: Setup) -> bool:
+    """Whether to compile. On CUDA, `auto` says so if it has to do without."""
+    choice, on_gpu = setup.train.compile, setup.world.device.type == "cuda"
+    if choice is False or not on_gpu:
+        return choice is True
+    lacking = lacking_on_any_rank(setup.world)
+    if lacking and choice is True:
+        raise InputError(f"train.compile=true needs {lacking}")
+    if lacking:
+        setup.notices.append(f"training is slower, because compiling needs {lacking}")
+    return not lacking
+
+
+def lacking_on_any_rank(world: World) -> str | None:
+    """What compiling for CUDA needs and some rank has not. All ranks call it together."""
+    return next(filter(None, world.gather(_lacking_for_triton())), None)
+
+
+def _lacking_for_triton() -> str | None:
+    """Triton builds its launcher as a C extension of Python, in the first step."""
+    from torch.utils._triton import has_triton
+
+    if not has_triton():
+        return "Triton, and a GPU that it supports"
+    compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
+    if not compiler:
+        return "a C compiler; install gcc, or set CC"
+    headers = sysconfig.get_path("include", "posix_prefix")
+    preprocess = [compiler, "-E", f"-I{headers}", "-include", "Python.h", "-x", "c", os.devnull]
+    if subprocess.run(preprocess, capture_output=True, check=False).returncode:
+        return f"Python.h, which is not in {headers}; install Python's headers (python3-dev)"
+    return None
+
+
+def came_from_a_graph(outputs: Any) -> bool:
+    """Whether autograd has recorded a compiled function on the way to `outputs`."""
+    waiting = [leaf.grad_fn for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            if node.name() == "CompiledFunctionBackward":
+                return True
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False
