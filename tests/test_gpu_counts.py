@@ -33,6 +33,12 @@ def test_fsdp_gathers_no_weights_that_it_is_about_to_use_again():
     assert found["steps"][0]["collectives"] == gathers + reductions + 1
 
 
+def test_deepspeeds_timer_adds_no_waits_after_warm_up():
+    overrides = ("strategy=deepspeed", "strategy.zero=2", "train.compile=false")
+    _, second, *later = dry_run.measure(8, *TINY, *overrides, steps=4)["steps"]
+    assert [step["syncs"] for step in later] == [second["syncs"]] * 2
+
+
 @pytest.mark.parametrize(
     ("layout", "most"),
     [

@@ -9,6 +9,9 @@ _BANDWIDTH_SHARE = 0.8
 _HOP, _FABRIC_HOP, _GLOO = 2e-6, 6e-6, 3e-4
 # What a collective that runs beside the kernels still takes from them.
 _INTERFERENCE = 0.1
+# An assumption: what a GPU loses under DeepSpeed, whose host waits for it and so lets its queue
+# run empty. Where the engines would otherwise tie, it decides for the one that never waits.
+_HOST_WAITS = 0.02
 # Bytes a second between a GPU and its host, and through the host's memory for one rank.
 HOST_LINK, _HOST_MEMORY = 25e9, 20e9
 # Seconds that Python takes to issue both passes of a block, and what a layout adds to that.
@@ -21,7 +24,8 @@ def step_seconds(layout: Layout) -> float:
     passes = layout.passes + (layout.pp - 1) * _BUBBLE[layout.schedule]
     each = [_pass(layout, stage) for stage in layout.stages]
     closing = [_closing(layout, stage, max(each)) for stage in layout.stages]
-    return passes * max(each) + max(closing)
+    waits = _HOST_WAITS if layout.zero and layout.job.machine.is_gpu else 0
+    return (passes * max(each) + max(closing)) * (1 + waits)
 
 
 def _pass(layout: Layout, stage: Stage) -> float:

@@ -40,9 +40,10 @@ class Pipeline:
                 _Holder(list(self.ballast.values())),
                 objective if stage == objective.stage else nn.Identity(),
             ]
-        self.module = PipelineModule(
-            layers, topology=topology, loss_fn=lambda loss, _: loss, partition_method="uniform"
-        )
+        with torch.no_grad():  # It broadcasts tied weights, which autograd would record.
+            self.module = PipelineModule(
+                layers, topology=topology, loss_fn=lambda loss, _: loss, partition_method="uniform"
+            )
         self._nothing = torch.zeros(1, dtype=torch.long, device=objective.device)
         objective.register_forward_pre_hook(self._take_next)
 

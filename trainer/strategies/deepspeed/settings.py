@@ -34,7 +34,12 @@ def engine_config(
     }
     if config.zero == 3:
         tuned |= {"sub_group_size": bucket, "stage3_prefetch_bucket_size": bucket}
-    defaults = {"steps_per_print": None, "zero_optimization": tuned}
+    defaults = {
+        "steps_per_print": None,
+        "zero_optimization": tuned,
+        # From the third step on, this timer would wait for the GPU twice in each pass.
+        "timers": {"throughput": {"enabled": False}},
+    }
     zero: dict[str, Any] = {"stage": config.zero}
     if config.offload:
         zero["offload_optimizer"] = {
