@@ -86,7 +86,6 @@ def own_share(overrides: list[str]) -> float:
         deepspeed.DeepSpeedEngine: ["backward", "step"],
         deepspeed.PipelineEngine: ["train_batch"],
         CrossEntropy: ["loss"],
-        update: ["_step_adamw"],
         ddp: ["squared_norm"],
         shards: ["squared_norm"],
     }.items():

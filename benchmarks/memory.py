@@ -14,7 +14,6 @@ from launch.supervisor.failures import Failure
 from launch.supervisor.ranks import run_ranks
 from trainer import loop, parts, plain, world
 from trainer.settings.compose import compose
-from trainer.strategies import update
 
 RECIPE = [
     *("experiment=demo", "model=llama", "model.layers=15", "model.width=768", "model.heads=12"),
@@ -51,7 +50,6 @@ def measure(overrides: list[str]) -> tuple[int, int, int]:
         held.append(held or live_tensor_bytes())
 
     register_optimizer_step_pre_hook(look)
-    update._step_adamw = look
     next(steps)
     return built.parameters, held[0], start_up
 

@@ -71,9 +71,9 @@ def export(argv: list[str]) -> int:
         raise InputError(f"--output={output} is a folder; name a file, or another folder")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        if model and whole_folder:
-            hf.describe(model, checkpoint.manifest, output.parent, dtype)
         tensors = safetensors.export(checkpoint, output, dtype, model and hf.adapters(model))
+        if model and whole_folder:
+            hf.finish(model, checkpoint.manifest, output, dtype)
     except OSError as error:
         raise FatalError(f"cannot export to {output}: {error.strerror or error}") from None
     step = checkpoint.progress.step

@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.metadata
+import os
 import signal
 import sys
 
 from trainer.errors import FatalError, InputError, suggest
+from trainer.textfile import print_in_utf8
 
 _COMMANDS = {
     "train": ("launch.train:main", "train under the supervisor; the same run.dir again resumes"),
@@ -39,10 +41,18 @@ def main(argv: list[str] | None = None) -> int:
         if name not in _COMMANDS:
             raise InputError(f"unknown command {name}; {suggest(name, _COMMANDS)}")
         module, _, function = _COMMANDS[name][0].partition(":")
-        return getattr(importlib.import_module(module), function)(rest)
+        print_in_utf8()
+        code = getattr(importlib.import_module(module), function)(rest)
+        sys.stdout.flush()
+        return code
     except FatalError as error:
-        return error.report()
-    except OSError as error:  # Outside the ranks, that is storage or a pipe, and no bug of ours.
+        from trainer.settings.secrets import scrub
+
+        return error.report(scrub)
+    except BrokenPipeError:  # As after `| head`. Python would fail once more, flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:  # Outside the ranks, that is storage, and no bug of ours.
         return FatalError(error).report()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     config = compose(arguments.overrides, *config_sources(arguments))
     from trainer import plain
-    from trainer.data import formats
+    from trainer.data import formats, preview
 
     data = formats.load(config)
     if isinstance(config.model, HFModelConfig):
@@ -28,6 +28,8 @@ def main(argv: list[str]) -> int:
         "val_samples": len(data.val) if data.val else 0,
         "steps_per_epoch": len(data.train) / config.train.global_batch,
         "skipped": data.skipped,
+        "notes": data.notes,
+        "sample": preview.first_sample(data),
         **{
             key: getattr(data.info, key)
             for key in ("shape", "vocab_size", "classes", "fingerprint")
@@ -37,5 +39,10 @@ def main(argv: list[str]) -> int:
         f"{found['train_samples']:,} training and {found['val_samples']:,} validation samples of "
         f"shape {found['shape']}; an epoch is {found['steps_per_epoch']:,.1f} steps"
     )
-    print(json.dumps(found) if arguments.json else "\n".join([*data.notes, summary]))
+    shown = (
+        [f"the first sample, with its targets in [[ ]]: {found['sample']}"]
+        if found["sample"]
+        else []
+    )
+    print(json.dumps(found) if arguments.json else "\n".join([*data.notes, *shown, summary]))
     return 0

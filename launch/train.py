@@ -12,9 +12,9 @@ from trainer.errors import EXIT_INTERRUPTED, FatalError
 from trainer.recovery.signals import StopFlag
 from trainer.run.directory import new_name
 from trainer.settings.arguments import config_sources, launched, training_parser
-from trainer.settings.compose import compose
 from trainer.settings.overrides import sweep
 from trainer.settings.secrets import public_yaml, redact
+from trainer.stored import compose
 
 _PROG = "pitstop train"
 

@@ -43,3 +43,31 @@ def their_loss(name, inputs, targets):
     # It shifts the labels by itself.
     tokens = torch.cat([inputs, inputs[:, :1]], 1)
     return model(tokens, labels=torch.cat([targets[:, :1], targets], 1)).loss.item()
+
+
+# Each architecture takes those that it has, under whichever name.
+_TINY = {
+    **{"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},
+    **{"num_key_value_heads": 4, "head_dim": 8, "max_position_embeddings": 64, "rotary_dim": 4},
+    **dict.fromkeys(("intermediate_size", "ffn_dim", "moe_intermediate_size"), 48),
+    **dict.fromkeys(
+        ("word_embed_proj_dim", "embedding_size", "shared_expert_intermediate_size"), 32
+    ),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
+    **dict.fromkeys(
+        ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8
+    ),
+    **{"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.1},
+}
+
+
+def make_tiny(folder, kind, **options):
+    """Saves a tiny model of any causal architecture, with no tokenizer."""
+    torch.manual_seed(0)
+    usual = transformers.AutoConfig.for_model(kind)
+    known = {*usual.to_dict(), *usual.attribute_map}
+    sizes = {key: value for key, value in _TINY.items() if key in known}
+    config = transformers.AutoConfig.for_model(kind, **sizes | options)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder

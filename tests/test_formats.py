@@ -19,7 +19,7 @@ from launch import cli
 from trainer.config.data import TokensConfig
 from trainer.data import Needs, token_files
 from trainer.data import tokens as token_format
-from trainer.data.documents import records
+from trainer.data.documents import fields
 from trainer.data.stream import mapped
 from trainer.errors import InputError
 
@@ -145,7 +145,7 @@ def test_jsonl_reads_the_same_however_it_was_saved(documents, tmp_path, save):
         (b'{"text": "\\ud800"}', "not valid UTF-8"),
         (b"[1]", "no JSON object"),
         (b'{"a":' * 100_000, "nested too deeply"),
-        (b"x" * (records.LIMIT + 1), "the limit"),
+        (b"x" * (fields.LIMIT + 1), "the limit"),
     ],
     ids=range(8),
 )

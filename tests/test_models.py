@@ -29,18 +29,6 @@ def test_a_decoder_does_not_see_the_future(config):
     assert (model.head.weight is model.embed.tokens.weight) == config.tie
 
 
-@pytest.mark.parametrize("shape", [(3, 10), (1, 1), (1, 64)])
-def test_the_fused_cpu_block_has_the_gradients_of_the_plain_one(shape):
-    plain, fused = built(GPTConfig(hidden=48)), built(GPTConfig(hidden=48))
-    fused.fuse_for_cpu()
-    tokens = torch.randint(50, shape, generator=torch.Generator().manual_seed(0))
-    for model in (plain, fused):
-        model(tokens).square().mean().backward()
-    assert "_Block" in fused.blocks[0](fused.embed(tokens)).grad_fn.name()
-    for ours, theirs in zip(fused.parameters(), plain.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-7)
-
-
 def test_gpt_has_the_size_of_gpt2():
     config = GPTConfig(layers=12, heads=12, width=768, context=1024, bias=True, vocab_size=50257)
     model = build_model(config, INFO, 0)

@@ -10,7 +10,7 @@ from launch import cli
 from trainer.settings.compose import compose
 from trainer.settings.tree import SECTIONS, declared
 
-RELEASES = sorted((ROOT / "tests" / "released").iterdir())
+RELEASES = sorted((ROOT / "tests" / "released").glob("format_?"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -48,3 +48,14 @@ def test_its_frozen_config_and_all_its_keys_are_still_known(release):
         f"{name}.{key}" for name, kinds in SECTIONS.items() for k in kinds for key in declared(k)
     }
     assert set(release["keys"]) <= known
+
+
+def test_a_run_reads_its_files_to_the_end_as_it_began_to(tmp_path, monkeypatch, capsys):
+    """Version 1 drops `system` and `weight`, an `Assistant`'s answer and a linked folder."""
+    folder = ROOT / "tests" / "released" / "format_1_chats"
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "release", symlinks=True))
+    release = json.loads((folder / "expected.json").read_text())
+    assert answer(capsys, "eval")["val_loss"] == pytest.approx(Run("run").column("val_loss")[-1])
+    run = Run("run").train(*release["overrides"], "train.stop_at=5").train(*release["overrides"])
+    assert run.column("loss") == pytest.approx(release["loss"], abs=1e-5)
+    assert Run("new").train(*release["overrides"]).column("loss") != run.column("loss")

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
-from trainer import worker
+from trainer import caller, worker, world
 from trainer.errors import EXIT_INTERRUPTED
 from trainer.plain import Given
-from trainer.settings.compose import compose
-
-# Stands as `_target_` in the stored config for a part that no config can rebuild.
-FROM_PYTHON = "<python>"
+from trainer.settings.arguments import launched, require_launcher
+from trainer.stored import FROM_PYTHON, compose
 
 
 def train(
@@ -32,7 +31,16 @@ def train(
     marks = [
         f"{key}._target_={FROM_PYTHON}" for key, part in vars(given).items() if part is not None
     ]
-    result = worker.run(compose([*overrides, *marks], config_dir), given)
+    config = compose([*overrides, *marks], config_dir)
+    require_launcher(config.launch)
+    # A script may go on using a launcher's group, and a sharded model needs its own.
+    own_group = not (dist.is_initialized() or launched()) and config.strategy.name == "ddp"
+    with caller.process_restored():
+        try:
+            result = worker.run(config, given)
+        finally:
+            if own_group:
+                world.leave()
     if result is None:
         raise SystemExit(EXIT_INTERRUPTED)
     return result

@@ -2,7 +2,7 @@
 
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # Saved after a signal, and to be started again.
@@ -14,8 +14,8 @@ class FatalError(Exception):
 
     exit_code = 1
 
-    def report(self) -> int:
-        print(f"pitstop: error: {self}", file=sys.stderr, flush=True)
+    def report(self, clean: Callable[[str], str] = str) -> int:
+        print(f"pitstop: error: {clean(str(self))}", file=sys.stderr, flush=True)
         return self.exit_code
 
 

@@ -17,7 +17,7 @@ def evaluate(parts: Parts, goes_on: Callable[[], bool] = lambda: True) -> dict[s
             return {}
         totals += parts.strategy.evaluate(batch)
     loss, correct, count = parts.world.sum(totals).tolist()
-    scores = {"val_loss": loss / max(count, 1), "val_count": int(count)}
+    scores = {"val_loss": loss / (count or 1), "val_count": round(count)}
     if getattr(parts.task, "correct", None):
-        scores["val_accuracy"] = correct / max(count, 1)
+        scores["val_accuracy"] = correct / (count or 1)
     return scores

@@ -34,6 +34,14 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+def release_freed_memory() -> None:
+    """Undoes `keep_freed_memory`, down to the limits that glibc would have grown to by itself."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
+
+
 def stop_preempting() -> None:
     """For this thread and those it starts, such as gloo's.
 

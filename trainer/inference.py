@@ -1,44 +1,50 @@
 """Uses a checkpoint: scores it, or continues a text with it."""
 
-import inspect
 import math
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from trainer import parts, plain
-from trainer.api import FROM_PYTHON
 from trainer.checkpoint.resume import check_vocabulary
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config import Config
-from trainer.data import tokenizers
+from trainer.data import READER_VERSION, History, tokenizers
 from trainer.errors import InputError
 from trainer.evaluation import evaluate
 from trainer.models.initial import materialise
+from trainer.recovery.pulse import Pulse, ending_on_a_hang
 from trainer.run.directory import RunDir
 from trainer.settings.overrides import parse
-from trainer.settings.secrets import REDACTED
-from trainer.settings.tree import Tree, flatten, from_tree
+from trainer.settings.tree import from_tree
+from trainer.stored import require_trusted
 from trainer.strategies.state import State
-from trainer.targets import locate
 from trainer.world import choose_device, join
 
 
 def score(run_dir: str, step: int | None, overrides: list[str]) -> dict[str, Any] | None:
     """The evaluation row of a checkpoint, on rank 0. Overrides may name other data."""
     config, store = _open(run_dir, overrides, needed=("model", "data", "task"))
-    world = join(config.train.device)
-    saved, unsplit = store.open(step, world), plain.build(config, world)
-    check_vocabulary(saved.manifest, unsplit.data.info)
-    saved.check_fits(unsplit.model)
-    built = parts.build(config, world, unsplit, will_load=True)
-    built.strategy.load(saved.weights_only())
-    if built.val_loader is None:
-        raise InputError("the data has no validation split")
-    scores = {"step": saved.manifest.progress.step} | evaluate(built)
+    pulse = Pulse(config.launch.fixed_hang_timeout)
+
+    def goes_on() -> bool:
+        pulse.beat("eval")
+        return True
+
+    with ending_on_a_hang(pulse):
+        world = join(config.train.device)
+        saved = store.open(step, world)
+        # The run's own data is read as the run read it.
+        other_data = any(parse(text).key.startswith("data.") for text in overrides)
+        history = History(READER_VERSION if other_data else saved.manifest.data.reader)
+        unsplit = plain.build(config, world, beat=pulse.beat_if_starting, history=history)
+        check_vocabulary(saved.manifest, unsplit.data.info)
+        saved.check_fits(unsplit.model)
+        built = parts.build(config, world, unsplit, will_load=True, vetted=True)
+        built.strategy.load(saved.weights_only())
+        if built.val_loader is None:
+            raise InputError("the data has no validation split")
+        scores = {"step": saved.manifest.progress.step} | evaluate(built, goes_on)
     return scores if built.world.rank == 0 else None
 
 
@@ -97,51 +103,6 @@ def _open(
     parsed = [parse(text) for text in overrides]
     for override in parsed:
         override.apply(tree)
-    confirmed = {override.key for override in parsed}
-    for key, value in _leaves({section: tree.get(section) for section in needed}).items():
-        if key not in confirmed:
-            _check_stored(key, value)
+    require_trusted({name: tree.get(name) for name in needed}, [one.key for one in parsed])
     config = from_tree(tree)
     return config, CheckpointStore(run.checkpoints(config.checkpoint.dir))
-
-
-def _leaves(tree: Tree) -> Tree:
-    leaves: Tree = {}
-    for key, value in flatten(tree).items():
-        items = (
-            {f"{key}.{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {}
-        )
-        leaves |= _leaves(items) if items else {key: value}
-    return leaves
-
-
-def _check_stored(key: str, value: Any) -> None:
-    """A run directory may come from anyone, so it cannot make us call just any function."""
-    if isinstance(value, str) and REDACTED in value:
-        raise InputError(f"{key} held a secret, which was not stored; add {key}=VALUE")
-    if not key.endswith("._target_"):
-        return
-    if value == FROM_PYTHON:
-        raise InputError(f"this run got its {key.partition('.')[0]} from Python; add {key}=NAME")
-    if not _is_harmless(key.removesuffix("._target_"), str(value)):
-        raise InputError(
-            f"this run would call {value}, which is not code from the working folder; "
-            f"if you trust it, add {key}={value}"
-        )
-
-
-def _is_harmless(section: str, target: str) -> bool:
-    """A torch layer, loss or transform, or something defined in the working folder."""
-    package = target.partition(".")[0]
-    if re.fullmatch(r"torchvision\.transforms(\.v2)?\.[A-Z]\w+", target):
-        return True
-    local = Path(package).is_dir() or Path(f"{package}.py").is_file()
-    if not local and not target.startswith("torch.nn."):
-        return False
-    found = locate(section, target)
-    if inspect.isclass(found) and issubclass(found, nn.Module):
-        return True
-    # By its own file, because `my_module.os.system` starts in the working folder too.
-    file = getattr(inspect.getmodule(found), "__file__", None)
-    path = Path(file).resolve() if file else Path("/")
-    return path.is_relative_to(Path.cwd()) and "site-packages" not in path.parts

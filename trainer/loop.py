@@ -33,4 +33,5 @@ def train(parts: Parts, session: Session, keeper: Keeper) -> None:
         if session.due(parts.config.log.every):
             session.log(result)
         if session.due(parts.config.eval.every):
+            keeper.secure_the_end()
             session.evaluate()

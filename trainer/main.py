@@ -10,18 +10,20 @@ import time
 import psutil
 
 from trainer.errors import EXIT_INTERRUPTED, Corrupted, FatalError, InputError, SaveError
-from trainer.settings.arguments import config_sources, launched, training_parser
-from trainer.settings.compose import compose
-from trainer.settings.secrets import public_yaml
+from trainer.settings.arguments import config_sources, launched, require_launcher, training_parser
+from trainer.settings.secrets import public_yaml, scrub
+from trainer.stored import compose
+from trainer.textfile import print_in_utf8
 
 _PATIENCE = datetime.timedelta(seconds=30)
 
 
 def main(argv: list[str], prog: str = "python -m trainer") -> int:
+    print_in_utf8()
     try:
         return _train(argv, prog)
     except FatalError as error:
-        return _report_once(error) if launched() else error.report()
+        return _report_once(error) if launched() else error.report(scrub)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except RuntimeError:
@@ -47,9 +49,7 @@ def _train(argv: list[str], prog: str) -> int:
         if os.environ.get("RANK", "0") == "0":
             sys.stdout.write(public_yaml(config))
         return 0
-    for key, count in (("nproc", config.launch.nproc or 1), ("nodes", config.launch.nodes)):
-        if count > 1 and not launched():
-            raise InputError(f"launch.{key}={count} needs pitstop train, or torchrun")
+    require_launcher(config.launch)
     from trainer import worker
 
     return 0 if worker.run(config, launched_at=launched_at) else EXIT_INTERRUPTED
@@ -65,10 +65,10 @@ def _report_once(error: FatalError) -> int:
         RuntimeError,
         ValueError,
     ):  # The store has gone with the rank that printed, or never was.
-        return error.exit_code if store.cache_info().currsize else error.report()
+        return error.exit_code if store.cache_info().currsize else error.report(scrub)
     with contextlib.suppress(RuntimeError):
         if first:
-            store().set("error/code", str(error.report()))
+            store().set("error/code", str(error.report(scrub)))
         store().wait(["error/code"], _PATIENCE)
     return error.exit_code
 

@@ -36,6 +36,12 @@ def prefer_onednn() -> torch.library.Library | None:
     return library
 
 
+def stop_preferring_onednn() -> None:
+    if prefer_onednn.cache_info().currsize and (library := prefer_onednn()):
+        library._destroy()
+    prefer_onednn.cache_clear()
+
+
 def _route(kernel: Any, left: int, keys: Any, *arguments: Tensor, **options: Any) -> Tensor:
     a, b = arguments[left : left + 2]
     if a.dtype != torch.float32 or not b.ndim or a.numel() * b.shape[-1] < _LEAST_WORK:

@@ -1,5 +1,6 @@
 """What rank 0 records and says as an attempt begins."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from trainer.parts import Parts
 from trainer.recovery.start import Start, set_aside_damaged
 from trainer.run import environment
 from trainer.run.directory import RunDir
+from trainer.schedule import learning_rate
+from trainer.settings.secrets import public_tree, redact_config
+from trainer.settings.tree import Tree, flatten, section_from, with_defaults
 from trainer.telemetry.reporter import Reporter
 
 
@@ -51,6 +55,29 @@ def announce(built: Parts, start: Start, reporter: Reporter, workers: list[dict[
         reporter.say(f"starting from the weights of {config.train.init_from}")
     if config.schedule.warmup > config.train.steps:
         reporter.say("schedule.warmup is past train.steps, so the rate never reaches optimizer.lr")
+
+
+def announce_changes(before: Tree, config: Config, step: int, reporter: Reporter) -> None:
+    """Records how `config` differs from the last attempt's, and says if the rate jumps."""
+    if not before:
+        return
+    old, new = flatten(redact_config(with_defaults(before))), flatten(public_tree(config))
+    changes = {
+        key: [old.get(key), new.get(key)]
+        for key in old | new
+        if old.get(key) != new.get(key) and key != "run.dir"
+    }
+    if not changes:
+        return
+    reporter.event("config_changed", step=step, changes=changes)
+    words = [f"{key} from {was} to {now}" for key, (was, now) in changes.items()]
+    reporter.say(f"changed since the last start: {', '.join(words)}")
+    if step:
+        schedule = section_from("schedule", before.get("schedule") or {})
+        was = learning_rate(schedule, old["optimizer.lr"], old["train.steps"], step)
+        now = learning_rate(config.schedule, config.optimizer.lr, config.train.steps, step)
+        if not math.isclose(was, now, rel_tol=0.01):
+            reporter.say(f"this moves the learning rate from {was:.3g} to {now:.3g} at once")
 
 
 def announce_data(data: Data, start: Start, config: Config, reporter: Reporter) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from trainer import hardware
+from trainer import hardware, preflight
 from trainer.checkpoint.format import Progress, aliases
 from trainer.checkpoint.saved import Saved
 from trainer.config import Config
@@ -24,6 +24,8 @@ from trainer.plain import Plain
 from trainer.seeds import derive
 from trainer.settings import deepspeed_json
 from trainer.strategies import Setup, Strategy, float8
+from trainer.strategies.optimizer_checks import require_resumable, trainable_shapes
+from trainer.strategies.split import has_batch_norm
 from trainer.strategies.update import LossScale
 from trainer.tasks import Task
 from trainer.tasks.cross_entropy import CrossEntropy
@@ -35,6 +37,7 @@ class Parts:
     config: Config
     world: World
     info: DataInfo
+    tokens_per_sample: float | None
     model: nn.Module
     task: Task
     strategy: Strategy
@@ -55,8 +58,13 @@ class Parts:
         self.loss_scale.restore(saved.progress.loss_scale)
 
 
-def build(config: Config, world: World, plain: Plain, will_load: bool = False) -> Parts:
-    """If a state `will_load`, no initial weights are generated."""
+def build(
+    config: Config, world: World, plain: Plain, will_load: bool = False, vetted: bool = False
+) -> Parts:
+    """If a state `will_load`, no initial weights are generated.
+
+    The trials of the user's model, loss and optimizer are left out if they are `vetted` already.
+    """
     data, model, task, inputs = plain.data, plain.model, plain.task, plain.example
     engine_settings = deepspeed_json.tuning(config, data_ranks(config, world.size))
     dtype, tied = hardware.compute_dtype(config.train, world.device), aliases(model)
@@ -64,6 +72,17 @@ def build(config: Config, world: World, plain: Plain, will_load: bool = False) -
     sample = cost.estimate(model, inputs) if world.rank == 0 else None
     micro_batch = config.train.micro_batch or _micro_batch(config, sample, model, dtype, world)
     micro_batch, sample = world.broadcast((micro_batch, sample))
+
+    whole = data_ranks(config, world.size) == 1 and micro_batch >= config.train.global_batch
+    if vetted:
+        preflight.trust_the_loss(plain, True)
+    else:
+        require_resumable(config.optimizer, trainable_shapes(model))
+        preflight.require_causal(config, world, plain)
+        preflight.check_loss(
+            config, world, plain, sample, whole and degree(config.strategy, "pp") == 1
+        )
+    weight_use = world.broadcast(preflight.observe_weights(config, plain))
 
     if config.train.float8:
         float8.convert(model, world.device)
@@ -81,7 +100,8 @@ def build(config: Config, world: World, plain: Plain, will_load: bool = False) -
         example=inputs,
         resuming=will_load,
         engine_settings=engine_settings,
-        notices=[],
+        weight_use=weight_use,
+        notices=[] if whole else _split_statistics(model, micro_batch),
     )
     engine = importlib.import_module(f"trainer.strategies.{config.strategy.name}")
     strategy: Strategy = engine.build(config.strategy, setup)
@@ -110,6 +130,7 @@ def build(config: Config, world: World, plain: Plain, will_load: bool = False) -
         config=config,
         world=world,
         info=data.info,
+        tokens_per_sample=data.tokens_per_sample,
         model=model,
         task=task,
         strategy=strategy,
@@ -124,6 +145,20 @@ def build(config: Config, world: World, plain: Plain, will_load: bool = False) -
         aliases=tied,
         notices=setup.notices,
     )
+
+
+def _split_statistics(model: nn.Module, micro_batch: int) -> list[str]:
+    """A line for each thing by which the size of a micro-batch changes the curve."""
+    found = {
+        "batch norm's statistics": has_batch_norm(model),
+        "the router's balance loss": getattr(model, "has_penalty", False),
+    }
+    return [
+        f"each micro-batch of up to {micro_batch} samples has its own value of {what}, so another "
+        "train.micro_batch or number of ranks gives another curve"
+        for what, present in found.items()
+        if present
+    ]
 
 
 def _micro_batch(

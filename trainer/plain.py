@@ -20,12 +20,13 @@ from trainer.checkpoint.format import model_state
 from trainer.config import Config
 from trainer.config.custom import Custom
 from trainer.config.model import DecoderConfig, HFModelConfig, ModelConfig
-from trainer.data import Data, DataInfo, formats, iterables
+from trainer.data import Data, DataInfo, History, Source, formats, iterables
+from trainer.data.collate import PROBE
 from trainer.errors import InputError
 from trainer.layout import check_ranks
 from trainer.models.initial import empty_parameters
 from trainer.seeds import derive, seed_all
-from trainer.targets import instantiate, locate
+from trainer.targets import instantiate, locate, with_place
 from trainer.tasks import Task, custom
 from trainer.tasks.cross_entropy import CrossEntropy
 from trainer.world import World
@@ -55,18 +56,23 @@ def build(
     given: Given | None = None,
     scratch: int | None = None,
     beat: Callable[[], None] = lambda: None,
+    history: History | None = None,
 ) -> Plain:
     """All ranks call it together. In the file `scratch`, a restart finds the data ready."""
     given = given or Given()
     check_ranks(config, world.size, world.local_size)
     hardware.tune(config.train, world)
-    data = _shared_data(config, world, given.data, scratch, beat)
+    data = _shared_data(
+        config, world, functools.partial(formats.load, config, given.data, beat, history), scratch
+    )
     with world.together():
         task = build_task(config, given.task, world.device)
         model = build_model(config.model, data.info, config.train.seed, given.model)
         _check_length(config.model, data.info)
-        inputs, targets = data.train.batch(np.zeros(2, dtype=np.int64), config.train.seed, 0)
+        inputs, targets = data.train.batch(np.zeros(PROBE, dtype=np.int64), config.train.seed, 0)
         task.count(targets)
+        if data.val is not None:  # A fault in it would otherwise wait for the first evaluation.
+            _try_validation(data.val, task)
     if isinstance(given.model, nn.Module):
         _copy_from_rank_0(model, world)
     return Plain(data, model, task, inputs)
@@ -113,6 +119,13 @@ def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = Non
     return model
 
 
+def _try_validation(source: Source, task: Task) -> None:
+    try:
+        task.count(source.batch(np.zeros(PROBE, dtype=np.int64), 0, 0)[1])
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"the validation data gives no batch: {with_place(error)}") from error
+
+
 def _check_length(model: ModelConfig, info: DataInfo) -> None:
     if (
         isinstance(model, DecoderConfig | HFModelConfig)
@@ -129,9 +142,8 @@ def _without_weights_if_it_can(factory: Any) -> contextlib.AbstractContextManage
 
 
 def _shared_data(
-    config: Config, world: World, given: Any, scratch: int | None, beat: Callable[[], None]
+    config: Config, world: World, read: Callable[[], Data], scratch: int | None
 ) -> Data:
-    read = functools.partial(formats.load, config, given, beat)
     users_code = formats.is_users_code(config.data)
 
     def load() -> Data:
@@ -169,7 +181,8 @@ def _kept(read: Callable[[], Data], descriptor: int, world: World) -> Data:
 def build_task(config: Config, given: Any, device: torch.device) -> Task:
     if given is None and isinstance(config.task, Custom):
         given = custom.from_config(config.task)
-    return CrossEntropy() if given is None else custom.adapt(given, device)
+    classes_last = isinstance(config.model, DecoderConfig | HFModelConfig)
+    return CrossEntropy() if given is None else custom.adapt(given, device, classes_last)
 
 
 def _copy_from_rank_0(model: nn.Module, world: World) -> None:

@@ -66,7 +66,8 @@ class Session:
     def begin(self) -> None:
         """Training goes on from the present state."""
         info = self.parts.info
-        tokens = info.shape[0] if info.vocab_size and info.shape else None
+        length = info.shape[0] if info.vocab_size and info.shape else None
+        tokens = self.parts.tokens_per_sample or length
         self.speed = SpeedMeter(self.progress.samples, tokens, self._peak)
         self.stability = StabilityMonitor(self.parts.loss_scale.dynamic)
         self.pulse.step = self.monitor.compared = self.progress.step

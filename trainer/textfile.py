@@ -1,6 +1,8 @@
 """Reads users' text files, however their editor saved them."""
 
 import codecs
+import io
+import sys
 from pathlib import Path
 
 from trainer.errors import InputError, Unavailable
@@ -14,6 +16,12 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 ]
+
+
+def print_in_utf8() -> None:
+    """Under an ASCII locale, which batch jobs often get, printing an accent would raise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def encoding_of(start: bytes, default: str) -> str:

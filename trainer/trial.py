@@ -10,6 +10,7 @@ from trainer import hardware, loop, parts, plain
 from trainer.config import Config
 from trainer.config.model import DecoderConfig, HFModelConfig
 from trainer.planning import auto
+from trainer.recovery.pulse import Pulse, ending_on_a_hang
 from trainer.strategies.split import has_batch_norm
 from trainer.world import join
 
@@ -24,11 +25,17 @@ class Trial:
 
 
 def run(config: Config, steps: int) -> Trial:
+    pulse = Pulse(config.launch.fixed_hang_timeout)
+    with ending_on_a_hang(pulse):
+        return _run(config, steps, pulse)
+
+
+def _run(config: Config, steps: int, pulse: Pulse) -> Trial:
     if isinstance(config.model, DecoderConfig | HFModelConfig):
         config = replace(config, model=replace(config.model, dropout=0.0))
     world = join(config.train.device)
     config = replace(config, log=replace(config.log, every=1))
-    unsplit = plain.build(config, world)
+    unsplit = plain.build(config, world, beat=pulse.beat_if_starting)
     built = parts.build(auto.resolve(config, world, unsplit)[0], world, unsplit)
     # Masks depend on how a batch is split.
     for module in built.model.modules():
@@ -40,7 +47,10 @@ def run(config: Config, steps: int) -> Trial:
         elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             module.dropout = 0.0
     losses, norms, seconds, since = [], [], [], time.perf_counter()
+    pulse.beat("step")
     for result in loop.steps(built, steps):
+        pulse.step += 1
+        pulse.beat("step")
         losses.append(result.loss.item())
         norms.append(result.grad_norm.item())
         seconds.append(time.perf_counter() - since)

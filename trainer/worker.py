@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainer import loop, opening, parts, plain
+from trainer import loop, opening, parts, plain, preflight
 from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config import Config
 from trainer.config.placement import RunConfig
@@ -102,26 +102,32 @@ def _attempt(
     budget = snapshot_budget(config.launch.snapshot_gib)
     snapshots = Snapshots(supervision.slots, world, budget) if supervision.slots else None
     start = Start(config, run_dir, store, snapshots, world)
-    unsplit = plain.build(
-        config, world, given, supervision.scratch, supervision.pulse.beat_if_starting
-    )
+    beat = supervision.pulse.beat_if_starting
+    unsplit = plain.build(config, world, given, supervision.scratch, beat, start.history)
     start.check(unsplit)
     config, planned = auto.resolve(config, world, unsplit)
-    built = parts.build(config, world, unsplit, start.has_state)
+    preflight.require_room(config, world, unsplit)
+    built = parts.build(config, world, unsplit, start.has_state, vetted=supervision.proven)
     start.load(built)
-    if start.saved_age[1] >= config.train.last_step:
+    # The last step is saved before it is evaluated, so an attempt may have ended in between.
+    at_the_end = start.saved_age[1] == config.train.last_step
+    unfinished = at_the_end and world.broadcast(world.rank == 0 and run_dir.has_not_finished())
+    if start.saved_age[1] >= config.train.last_step and not unfinished:
         if world.rank == 0:
             print(f"{run_dir.path} is already at step {built.progress.step}; nothing to train")
         return Result(run_dir.path, built.progress.step)
 
     workers = world.gather({"rank": world.rank, "pid": os.getpid(), "host": socket.gethostname()})
     with contextlib.ExitStack() as stack:
+        stack.callback(built.strategy.close)
         reporter, attempt, last_row, peak = Reporter(), Attempt("", 0), {}, None
+        before: dict[str, Any] = {}
         if world.rank == 0:
             store.storage.take_over(supervision.fence)
             stack.callback(store.storage.leave)
             environment = opening.describe(built, workers, run_dir)
             peak = environment["hardware"]["peak_flops_per_rank"]
+            before = run_dir.config() if run_dir.has_config() else {}
             attempt = run_dir.begin_attempt(config, environment, start.run_id)
             last_row = run_dir.metrics.last()
             console = open_console(config.train.last_step, config.train.global_batch)
@@ -132,6 +138,7 @@ def _attempt(
         stack.enter_context(logging_to(run_dir.log(f"rank{world.rank}", attempt.number)))
         stack.push(lambda _, e, __: reporter.close(patient=not e or isinstance(e, FatalError)))
         opening.announce(built, start, reporter, workers)
+        opening.announce_changes(before, config, built.progress.step, reporter)
         opening.announce_data(unsplit.data, start, config, reporter)
         if planned:
             reporter.event("plan", overrides=planned)

@@ -117,7 +117,9 @@ def _step(
         _known_boundaries(layout, model, example[0]),
     ):
         fake, inputs = fakes.copy(model, example[0], 2, None)
-        built = parts.build(config, world, plain.Plain(data, fake, task, inputs), will_load=True)
+        built = parts.build(
+            config, world, plain.Plain(data, fake, task, inputs), will_load=True, vetted=True
+        )
         batch = built.train_loader.batch(0, config.train.global_batch)
         optimizer, marks = built.strategy.updater.optimizer, []  # type: ignore[attr-defined]
         for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
@@ -144,6 +146,7 @@ def _without_values() -> Iterator[None]:
 
     changes = [
         (fsdp, "require_elementwise", real(fsdp.require_elementwise)),
+        (fsdp, "require_same_groups", real(fsdp.require_same_groups)),
         *((Mesh, n, real(getattr(Mesh, n))) for n in ("__init__", "data_group", "pipeline_ends")),
         # It would print its whole schedule beside an error.
         (logging.getLogger(pipelining.schedules.__name__), "disabled", True),

@@ -19,6 +19,9 @@ from trainer.config import Config
 from trainer.errors import Unavailable
 from trainer.recovery import collectives, pulse, signals
 from trainer.recovery.supervision import Supervision
+from trainer.settings.secrets import remember_secrets
+from trainer.settings.tree import to_tree
+from trainer.textfile import print_in_utf8
 from trainer.world import leave
 
 STACKS_SIGNAL = signal.SIGUSR2
@@ -51,6 +54,7 @@ class Job:
 def main(job: Job, pipes: list[Connection], stacks: list[int], tether: int) -> NoReturn:
     """Runs the job. `tether` stays open, so that the supervisor can find this rank's forks."""
     _end_with_supervisor()
+    print_in_utf8()
     rank, local = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
     os.environ.pop("PYTHONSAFEPATH", None)  # It was meant for the fork server alone.
     for key, value in job.environment.items():
@@ -125,6 +129,7 @@ def train(config: Config, supervision: Supervision) -> bool:
     from launch.doctor import quick
     from trainer import worker
 
+    remember_secrets(to_tree(config))
     try:
         if config.launch.check and not config.launch.alone:
             quick.check(config, supervision)

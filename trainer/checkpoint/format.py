@@ -10,11 +10,13 @@ from torch import nn
 from trainer.data import DataInfo
 from trainer.errors import InputError
 
-VERSION = 1
+VERSION = 2
 MANIFEST, INDEX, DCP_METADATA = "manifest.json", "index.json", ".metadata"
 MODEL, OPTIMIZER, GROUPS = "model.", "optimizer.", "groups."
 # Behind a name. A snapshot keeps such a copy, so that each node has its own; a checkpoint does not.
 SECOND_COPY = "..copy"
+# Before the name of a buffer whose shape has changed since the model was built.
+RESIZED = "resized."
 CHUNK = 4 << 20
 
 
@@ -69,7 +71,8 @@ class Manifest:
                 f"the checkpoint has format {version}, and this Pitstop reads up to "
                 f"{VERSION}; upgrade Pitstop"
             )
-        progress, data = Progress(**fields.pop("progress")), DataInfo(**fields.pop("data"))
+        progress = Progress(**fields.pop("progress"))
+        data = DataInfo(**{"reader": 1} | fields.pop("data"))  # Format 1 does not name it.
         return cls(progress, data=data, **fields)
 
 

@@ -10,7 +10,7 @@ from trainer.config import Config
 from trainer.data import DataInfo
 from trainer.data.tokenizers import vocabulary
 from trainer.errors import InputError
-from trainer.settings.secrets import public_tree
+from trainer.settings.secrets import public_tree, redact_config
 from trainer.settings.tree import Tree, flatten, with_defaults
 from trainer.world import World
 
@@ -70,7 +70,9 @@ def check_owner(manifest: Manifest, config: Config, run_id: str | None) -> None:
 
 def check_config(manifest: Manifest, config: Config) -> None:
     # The defaults stand in for keys that a later release has added.
-    before, now = _identity(with_defaults(manifest.config)), _identity(public_tree(config))
+    # It is redacted again because a later release may take more keys for secrets.
+    before = _identity(redact_config(with_defaults(manifest.config)))
+    now = _identity(public_tree(config))
     # A key of the user's own data set may mean anything.
     free = {
         key
@@ -124,6 +126,17 @@ def touched_files(before: DataInfo, now: DataInfo) -> list[str]:
         f"{name}{more}: copied or changed since the checkpoint. Sizes and sampled blocks are the "
         "same; the rest is too large to compare"
         for name in names[:1]
+    ]
+
+
+def repeated_batches(parent: Manifest, config: Config, info: DataInfo) -> list[str]:
+    """A note if a run that starts from `parent`'s weights will see its samples in its order."""
+    same_seed = parent.config["train"]["seed"] == config.train.seed
+    if not same_seed or parent.data.fingerprint != info.fingerprint:
+        return []
+    return [
+        "train.init_from's run had this data and this train.seed, so its batches come again in "
+        "the same order; another train.seed gives a new order"
     ]
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainer.checkpoint.format import GROUPS, MODEL, OPTIMIZER, Progress, model_state
+from trainer.checkpoint.format import GROUPS, MODEL, OPTIMIZER, RESIZED, Progress, model_state
 from trainer.checkpoint.shards import Corner, as_pieces
 from trainer.errors import InputError
 
@@ -79,7 +79,8 @@ class Saved:
             for key, value in model_state(model).items()
         }
         for key in sorted(live.keys() | {key for key in stored if key.startswith(MODEL)}):
-            if live.get(key) != stored.get(key):
+            resized = RESIZED + key.removeprefix(MODEL) in self.values
+            if live.get(key) != stored.get(key) and not resized:
                 raise InputError(
                     f"the model does not fit {self.name}: {key.removeprefix(MODEL)} is "
                     f"{live.get(key, 'absent')} here and {stored.get(key, 'absent')} there"

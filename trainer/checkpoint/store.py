@@ -70,16 +70,30 @@ class CheckpointStore:
         steps = [step for step in self.steps() if step <= committed]
         kept = set(steps[-config.keep :])
         if config.keep_every:
-            kept |= {step for step in steps if step % config.keep_every == 0}
+            # A failure can put a milestone's save off, and then the next step stands for it.
+            periods = itertools.groupby(steps, lambda step: step // config.keep_every)
+            kept |= {next(same) for period, same in periods if period}
         if config.keep_best:
             sign = -1 if config.best_metric == "val_accuracy" else 1
             scores = {s: sign * self._score(s, config.best_metric) for s in steps}
             ranked = sorted((score, step) for step, score in scores.items() if math.isfinite(score))
             kept |= {step for _, step in ranked[: config.keep_best]}
         for step in steps:
-            if step not in kept:
+            if step not in kept and not self._was_a_milestone(step):
                 self.storage.remove(folder_name(step))
                 self._scores.pop(step, None)
+
+    def _was_a_milestone(self, step: int) -> bool:
+        """What one launch has promised to keep, a later one with other settings does not remove."""
+        with contextlib.suppress(Damaged):
+            config = Folder(self.storage, folder_name(step)).manifest().config
+            every = config.get("checkpoint", {}).get("keep_every")
+            return bool(every) and step % every == 0
+        return False
+
+    def note_scores(self, step: int, scores: dict[str, float]) -> None:
+        """For a step that was saved before it was evaluated."""
+        self._scores[step] = scores
 
     def _score(self, step: int, metric: str) -> float:
         with contextlib.suppress(Damaged):

@@ -10,9 +10,9 @@ from trainer.settings.fields import option
 
 @dataclass
 class DecoderConfig:
-    layers: int = option(4, "Transformer blocks.", at_least=1)
+    layers: int = option(4, "Transformer blocks.", at_least=1, at_most=10_000)
     heads: int = option(4, "Attention heads.", at_least=1)
-    width: int = option(128, "Size of the residual stream.", at_least=1)
+    width: int = option(128, "Size of the residual stream.", at_least=1, at_most=2**20)
     context: int = option(64, "Tokens in a sample.", at_least=1)
     hidden: int | None = option(
         None, "Width inside the MLP; null is 4 widths (gpt) or about 8/3 (llama).", at_least=1

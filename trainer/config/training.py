@@ -36,7 +36,7 @@ class ScheduleConfig:
 class TrainConfig:
     steps: int = option(1000, "Length of the schedule.", at_least=1)
     stop_at: int | None = option(None, "An earlier step at which to save and exit.", at_least=1)
-    global_batch: int = option(32, "Samples per step over all ranks.", at_least=1)
+    global_batch: int = option(32, "Samples per step over all ranks.", at_least=1, at_most=10**8)
     micro_batch: int | None = option(
         None, "Most samples per forward pass; null derives it from memory.", at_least=1
     )
@@ -92,7 +92,9 @@ class LoaderConfig:
 @dataclass
 class EvalConfig:
     every: int = option(500, "In steps; 0 turns evaluation off.", at_least=0)
-    samples: int | None = option(None, "Score only the first so many samples.", at_least=1)
+    samples: int | None = option(
+        None, "Score only so many samples, spread over the set.", at_least=1
+    )
 
 
 @dataclass

@@ -6,6 +6,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
+# The version of the rules by which files become samples. A fix that changes samples raises it, and
+# the old rules stay for the runs that began with them.
+READER_VERSION = 2
+
+
+@dataclass(frozen=True)
+class History:
+    """How a run has read its files so far. The default is that of a new run."""
+
+    reader: int = READER_VERSION
+    # When it began, as Unix time. Version 1 lets a chat template print the date.
+    began: float | None = None
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -18,6 +31,9 @@ class Needs:
     vocab_size: int | None = None
     # Called during long work, which the watchdog would otherwise take for a hang.
     beat: Callable[[], None] = lambda: None
+    history: History = History()
+    # Takes a line for the console, about a file or a folder that is left out.
+    note: Callable[[str], None] = lambda line: None
 
 
 class Source(Protocol):
@@ -42,6 +58,7 @@ class DataInfo:
     tokenizer: dict[str, str] | None = None
     # Digests by name, to say which file has changed. Behind an `@` is the time of a sampled file.
     files: dict[str, str] = field(default_factory=dict, compare=False)
+    reader: int = READER_VERSION
 
     def __post_init__(self) -> None:
         if len(self.files) > 10_000:  # Each manifest holds them.
@@ -59,6 +76,8 @@ class Data:
     shuffle: bool = True
     # Whether loading is worth processes of its own, even without a GPU.
     costly: bool = False
+    # The mean number in a training sample of text, without its padding.
+    tokens_per_sample: float | None = None
     # Broken records that were left out, and lines for the console.
     skipped: int = 0
     notes: list[str] = field(default_factory=list)

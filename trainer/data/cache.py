@@ -20,8 +20,6 @@ from trainer.errors import InputError, Unavailable
 from trainer.run.files import require_writable, sync_folder
 from trainer.run.lease import Lease, Watch
 
-# In every key, so that another version's entries are passed over.
-VERSION = 1
 _SUMMARY = "part.json"
 _SILENCE = 30.0
 
@@ -29,8 +27,9 @@ _SILENCE = 30.0
 Writer = Callable[[int, Path, Meter], dict[str, Any]]
 
 
-def entry(configured: str | None, kind: str, key: Any) -> Path:
-    digest = hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()
+def entry(configured: str | None, kind: str, key: Any, version: int = 1) -> Path:
+    """Where the result for `key` lies. Entries of another `version` are passed over."""
+    digest = hashlib.sha256(json.dumps([version, key]).encode()).hexdigest()
     return _root(configured) / f"{kind}-{digest[:24]}"
 
 

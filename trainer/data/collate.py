@@ -6,6 +6,9 @@ from torch.utils.data import default_collate
 
 from trainer.errors import InputError
 
+# The samples in a trial batch. Batch norm refuses one, and Mixup an odd number.
+PROBE = 2
+
 
 def collate(dataset: Any, samples: list[Any]) -> tuple[Any, Any]:
     batch = dataset.collate(samples) if getattr(dataset, "collate", None) else _stack(samples)

@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.data import Data, DataInfo, Source
-from trainer.data.collate import collate
+from trainer.data.broken import some_of
+from trainer.data.collate import PROBE, collate
 from trainer.data.iterables import Iterated
 from trainer.errors import InputError
 from trainer.seeds import derive, seed_all
@@ -49,12 +50,17 @@ def adapt(splits: Any) -> Data:
     if not source:
         raise InputError("the training data set is empty")
     if isinstance(source, MapSource):
-        inputs, _ = source.batch(np.zeros(1, dtype=np.int64), 0, 0)
+        inputs, _ = source.batch(np.zeros(PROBE, dtype=np.int64), 0, 0)
         info.shape = list(inputs.shape[1:]) if isinstance(inputs, torch.Tensor) else None
     return Data(source, None if val is None else _source(val) or None, info)
 
 
 def _source(dataset: Any) -> Source:
+    if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
+        raise InputError(
+            f"a split is a dictionary with the keys {some_of(list(map(str, dataset)))}, and has to "
+            "be one data set; join several with torch.utils.data.ConcatDataset"
+        )
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if indexed and not isinstance(dataset, IterableDataset):
         return MapSource(dataset)

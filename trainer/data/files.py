@@ -14,10 +14,13 @@ from typing import Any
 
 from trainer import extras
 from trainer.config.data import FilesConfig
+from trainer.data import Needs
+from trainer.data.broken import some_of
 from trainer.errors import InputError, Unavailable
 from trainer.textfile import encoding_of
 
 _SYSTEM = ("__macosx", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini")
+VALIDATION_NAMES = ("val", "valid", "validation", "eval", "dev")
 _MOST_NUMBERED = 1_000_000
 
 
@@ -26,13 +29,16 @@ def is_stray(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM
 
 
-def find(key: str, place: str, patterns: tuple[str, ...]) -> list[Path]:
+def find(key: str, place: str, patterns: tuple[str, ...], needs: Needs) -> list[Path]:
     """In name order. `patterns` choose among the files of a folder, in either letter case."""
     path = Path(place).expanduser()
     if os.path.isfile(path):  # noqa: PTH113
         return [path]
     if os.path.isdir(path):  # noqa: PTH112
-        if files := sorted({file for one in patterns for file in _matching(path, one)}):
+        if files := matching(path, patterns, needs):
+            if others := sorted(set(_walk(path)).difference(files)):
+                shown = some_of([str(file.relative_to(path)) for file in others])
+                needs.note(f"ignored in {place}, as not {' or '.join(patterns)}: {shown}")
             return files
         raise InputError(f"{key}={place} has no file that matches {' or '.join(patterns)}")
     if numbers := re.search(r"\{(\d+)\.\.(\d+)\}", place):
@@ -40,12 +46,41 @@ def find(key: str, place: str, patterns: tuple[str, ...]) -> list[Path]:
         if not 0 < len(span) <= _MOST_NUMBERED:
             raise InputError(f"{key}={place} must count upwards, to at most a million files")
         names = (place.replace(numbers[0], f"{number:0{width}}", 1) for number in span)
-        return [file for name in names for file in find(key, name, patterns)]
+        return [file for name in names for file in find(key, name, patterns, needs)]
     found = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
     if files := sorted(file for file in found if file.is_file() and not is_stray(file.name)):
         return files
     reason = "is not a file or a folder" if os.path.exists(path) else "does not exist"  # noqa: PTH110
     raise Unavailable(f"{key}={place} {reason}")
+
+
+def matching(folder: Path, patterns: tuple[str, ...], needs: Needs) -> list[Path]:
+    """The files below `folder` that match any of `patterns`, in name order."""
+    found = {file for pattern in patterns for file in _matching(folder, pattern)}
+    # `**` follows no link to a folder, so version 1 leaves those out.
+    for link in _linked_folders(folder) if needs.history.reader > 1 else ():
+        for pattern in patterns:
+            head, anywhere, tail = pattern.partition("**/")
+            if anywhere and any(map(link.is_relative_to, folder.glob(head) if head else [folder])):
+                found.update(_matching(link, anywhere + tail))
+    return sorted(found)
+
+
+def _tree(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its files. It follows links, but none back to a folder that it is in."""
+    for name, folders, files in os.walk(folder, followlinks=True):
+        here = Path(name)
+        above = {one.resolve() for one in (here, *here.parents) if one.is_relative_to(folder)}
+        folders[:] = [f for f in folders if not is_stray(f) and (here / f).resolve() not in above]
+        yield here, files
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    return (here / name for here, files in _tree(folder) for name in files if not is_stray(name))
+
+
+def _linked_folders(folder: Path) -> list[Path]:
+    return [here for here, _ in _tree(folder) if here != folder and here.is_symlink()]
 
 
 def _matching(folder: Path, pattern: str) -> list[Path]:
@@ -62,10 +97,11 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def splits(
-    config: FilesConfig, patterns: tuple[str, ...], by_name: bool = True
+    config: FilesConfig, needs: Needs, patterns: tuple[str, ...], by_name: bool = True
 ) -> list[list[Path]]:
     """The training and the validation files. Beside `train.bin`, `val.bin` is not for training."""
-    train, val = find("data.path", config.path, patterns), list[Path]()
+    train, val = find("data.path", config.path, patterns, needs), list[Path]()
+    every = train
     words = [set(re.findall("[a-z]+", name.lower())) for name in names(train)]
     if by_name and any("train" in some for some in words):
         held = [
@@ -74,14 +110,17 @@ def splits(
                 for f, some in zip(train, words, strict=True)
                 if some & marks and "train" not in some
             ]
-            for marks in ({"val", "valid", "validation", "eval", "dev"}, {"test"})
+            for marks in (set(VALIDATION_NAMES), {"test"})
         ]
         train, val = sorted(set(train).difference(*held)), held[0] or held[1]
     if config.val_path:
-        val = find("data.val_path", config.val_path, patterns)
+        val = find("data.val_path", config.val_path, patterns, needs)
         taken = {file.resolve() for file in val}
         if not (train := [file for file in train if file.resolve() not in taken]):
             raise InputError("data.val_path names every file of data.path")
+    used = {file.resolve() for file in (*train, *val)}
+    if unused := [file.name for file in every if file.resolve() not in used]:
+        needs.note(f"ignored, as neither the training nor the validation split: {some_of(unused)}")
     return [train, val]
 
 

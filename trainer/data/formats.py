@@ -9,17 +9,31 @@ from trainer.config import Config
 from trainer.config.custom import Custom
 from trainer.config.data import DataConfig, MixtureConfig
 from trainer.config.model import HFModelConfig
-from trainer.data import Data, Needs, datasets, hf, mixture
+from trainer.data import Data, History, Needs, datasets, hf, mixture
 from trainer.seeds import derive, seed_all
 from trainer.settings.tree import mixture_sources, section_from
 from trainer.targets import instantiate
 
 
-def load(config: Config, given: Any = None, beat: Callable[[], None] = lambda: None) -> Data:
+def load(
+    config: Config,
+    given: Any = None,
+    beat: Callable[[], None] = lambda: None,
+    history: History | None = None,
+) -> Data:
     """`given` is an object from the Python API."""
     seed_all(derive(config.train.seed, "data"))
+    notes: list[str] = []
+    needs = Needs(config.context or 0, beat=beat, history=history or History(), note=notes.append)
+    data = _load_all(config, given, needs)
+    data.info.reader = needs.history.reader
+    data.notes += notes
+    return data
+
+
+def _load_all(config: Config, given: Any, needs: Needs) -> Data:
     model = config.model
-    needs = Needs(config.context or 0, vocab_size=getattr(model, "vocab_size", None), beat=beat)
+    needs = replace(needs, vocab_size=getattr(model, "vocab_size", None))
     if isinstance(model, HFModelConfig):
         needs = replace(needs, tokenizer=model.path, revision=model.revision)
     if given is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer import extras
 from trainer.config.data import HFDataConfig
-from trainer.data import Data, Needs
+from trainer.data import Data, Needs, files
 from trainer.data.documents import records
 from trainer.errors import InputError, Unavailable, brief, suggest
 
@@ -21,7 +21,7 @@ def load(config: HFDataConfig, needs: Needs) -> Data:
         train = splits if not isinstance(splits, Mapping) else _split(splits, config.train_split)
         val = _open("data.val_path", config.val_path, config.subset)
         if isinstance(val, Mapping):
-            val = _split(val, config.val_split or _held_out(val) or "train")
+            val = _split(val, config.val_split or _held_out(val, needs) or "train")
         splits = (train, val)
     return from_objects(config, needs, splits)
 
@@ -37,8 +37,10 @@ def holds_records(splits: Any) -> bool:
 
 def from_objects(config: HFDataConfig, needs: Needs, splits: Any) -> Data:
     if isinstance(splits, Mapping):
-        held = config.val_split or _held_out(splits)
+        held = config.val_split or _held_out(splits, needs)
         train, val = _split(splits, config.train_split), _split(splits, held) if held else None
+        if others := sorted(splits.keys() - {config.train_split, held}):
+            needs.note(f"ignored: the split(s) {', '.join(others)}")
     else:
         train, val = splits if isinstance(splits, tuple) else (splits, None)
     return records.load(config, needs, _tables("train", train), _tables("val", val) if val else [])
@@ -57,8 +59,9 @@ def _open(key: str, path: str, subset: str | None) -> Any:
         raise InputError(f"cannot load {key}={path}: {reason}") from None
 
 
-def _held_out(splits: Mapping[str, Any]) -> str | None:
-    return next((name for name in ("validation", "val", "test") if name in splits), None)
+def _held_out(splits: Mapping[str, Any], needs: Needs) -> str | None:
+    more = files.VALIDATION_NAMES if needs.history.reader > 1 else ()
+    return next((name for name in ("validation", "val", *more, "test") if name in splits), None)
 
 
 def _split(splits: Mapping[str, Any], name: str) -> Any:

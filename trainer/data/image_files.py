@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from PIL import Image, ImageOps
 from torch import Tensor
+from torchvision.transforms import v2
 
 from trainer.config.data import ImageFilesConfig
 from trainer.data import Data, DataInfo, Needs, cache
@@ -35,13 +37,15 @@ class Index:
 
     paths: np.ndarray
     rows: np.ndarray
+    reader: int
 
     def where(self, number: int) -> str:
         row = self.rows[number]
         path = os.fsdecode(self.paths[row["file"]])
         return f"{path}, the image at byte {row['offset']:,}" if row["offset"] else path
 
-    def decode(self, number: int) -> Image.Image:
+    def decode(self, number: int) -> Image.Image | Tensor:
+        """RGB: an image of 8 bits, or else a tensor of floats from 0 to 1."""
         file, _, offset, size = self.rows[number].tolist()
         if size > LIMIT:
             raise Broken("it is larger than 256 MiB, the limit for an image")
@@ -54,14 +58,36 @@ class Index:
         if len(content) != size:
             raise InputError(f"{self.where(number)} has changed since this launch began")
         try:
-            image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=_formats()))
+            opened = Image.open(io.BytesIO(content), formats=_formats())
+            if self.reader > 1 and opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
+                raise Broken("it is a TIFF of several pages, and a sample is one image")
+            image = ImageOps.exif_transpose(opened)
+            if self.reader > 1 and image.mode[0] in "IF":
+                return _deep_grey(image, opened.format)
             if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             return image.convert("RGBA" if "transparency" in image.info else "RGB").convert("RGB")
+        except Broken:
+            raise
         except Image.UnidentifiedImageError:
             raise Broken("it is not an image") from None
         except Exception as error:  # Each decoder has errors of its own.
             raise Broken(f"it cannot be decoded ({error})") from None
+
+
+def _deep_grey(image: Image.Image, kind: str | None) -> Tensor:
+    """Keeps every level of an image with more than 8 bits. Its type has to tell which is white."""
+    values = torch.from_numpy(np.asarray(image).astype(np.float32))
+    if image.mode == "I" and kind == "TIFF":
+        raise Broken(
+            "its pixels are signed or 32-bit integers, which do not say what is white "
+            "(save it with 8 or 16 unsigned bits, or as floats from 0 to 1)"
+        )
+    if image.mode != "F":
+        values = values / 257 / 255  # In two steps, a picture of 8 bits keeps its exact values.
+    if not 0 <= values.min() <= values.max() <= 1:
+        raise Broken(f"its pixels are floats from {values.min():g} to {values.max():g}, not 0 to 1")
+    return values.expand(3, -1, -1)
 
 
 def _formats() -> list[str]:
@@ -72,7 +98,7 @@ def _formats() -> list[str]:
 class _Images:
     def __init__(self, config: ImageFilesConfig, index: Index, training: bool) -> None:
         self.index = index
-        self.pixels = Pixels(config, training, self._image(0).size[::-1])
+        self.pixels = Pixels(config, training, v2.functional.get_size(self._image(0)))
 
     def __len__(self) -> int:
         return len(self.index.rows)
@@ -159,7 +185,9 @@ def _sound(
                     broken.append(number)
         return vars(tally) | {"broken": broken}
 
-    entries = [cache.entry(config.cache, "checked", [key, span.start]) for span in spans]
+    entries = [
+        cache.entry(config.cache, "checked", [key, span.start], index.reader) for span in spans
+    ]
     parts = cache.build(entries, list(map(len, spans)), write, "checking images", needs.beat)
     broken = [number for _, summary in parts for number in summary["broken"]]
     return replace(index, rows=np.delete(index.rows, broken)), [summary for _, summary in parts]

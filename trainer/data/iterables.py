@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from trainer.data import Data
-from trainer.data.collate import collate
+from trainer.data.collate import PROBE, collate
 from trainer.data.loader import Batch, Loader
 from trainer.errors import InputError
 from trainer.seeds import derive, seed_all
@@ -73,7 +73,7 @@ def compare_ranks(data: Data, world: World) -> Data:
     if isinstance(data.train, Iterated):
         if not data.train.spare:
             raise InputError("the training data set is empty")
-        inputs, _ = data.train.batch(np.zeros(1), 0, 0)
+        inputs, _ = data.train.batch(np.zeros(PROBE), 0, 0)
         data.info.shape = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
     return data
 

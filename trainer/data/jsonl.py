@@ -1,37 +1,79 @@
-"""JSON Lines: plain, gzip or zstd."""
+"""JSON Lines, or one JSON array of records: plain, gzip or zstd."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from trainer.config.data import JsonlConfig
 from trainer.data import Data, Needs, files
 from trainer.data.broken import Broken
 from trainer.data.documents import records
+from trainer.data.documents.fields import LIMIT, TOO_LONG
+from trainer.errors import InputError, brief
 
 _PATTERNS = ("**/*.jsonl", "**/*.ndjson", "**/*.*json*.gz", "**/*.*json*.zst", "**/*.*json*.zstd")
+_LONGEST_ARRAY = 1 << 30
+_NOT_SPACE = re.compile(r"\S")
 
 
 def load(config: JsonlConfig, needs: Needs) -> Data:
-    return records.load_files(config, needs, _PATTERNS, "line", _rows)
+    # Beside JSON Lines, a .json file is more often a description of them.
+    folder = Path(config.path).expanduser()
+    has_lines = folder.is_dir() and files.matching(folder, _PATTERNS, needs)
+    patterns = _PATTERNS if has_lines else (*_PATTERNS, "**/*.json")
+    return records.load_files(config, needs, patterns, "line", _rows)
 
 
 def _rows(file: Path, _: object, tell: Callable[[int], None]) -> Iterator[tuple[int, Any]]:
-    number = 0
+    number, first = 0, True
     with files.open_text(file) as (text, raw):
-        while line := text.readline(records.LIMIT + 1):
+        while line := text.readline(LIMIT + 1):
             number += 1
-            if len(line) > records.LIMIT and not line.endswith("\n"):
-                yield number, Broken(records.TOO_LONG)
+            if first and line.strip():
+                if line.lstrip().startswith("[") and _is_array(file):
+                    yield from _array(file, line, text, number)
+                    return
+                first = False
+            if len(line) > LIMIT and not line.endswith("\n"):
+                yield number, Broken(TOO_LONG)
                 while line and not line.endswith("\n"):
-                    line = text.readline(records.LIMIT)
+                    line = text.readline(LIMIT)
                     tell(raw.tell())
             # Files that were joined keep their byte-order marks.
             elif line := line.lstrip("\ufeff").strip():
                 yield number, _parsed(line)
             if number % 64 == 0:
                 tell(raw.tell())
+
+
+def _is_array(file: Path) -> bool:
+    return ".json" in map(str.lower, file.suffixes)
+
+
+def _array(file: Path, start: str, rest: TextIO, line: int) -> Iterator[tuple[int, Any]]:
+    """The records of an array that begins with `start`, each with the line that it begins on."""
+    text = start + rest.read(_LONGEST_ARRAY + 1 - len(start))
+    if len(text) > _LONGEST_ARRAY:
+        raise InputError(f"{file} is a JSON array of over 1 Gi characters; save it as JSON Lines")
+    decoder, done, place = json.JSONDecoder(), 0, text.index("[") + 1
+    try:
+        while (begin := _skip_space(text, place)) < len(text) and text[begin] != "]":
+            record, place = decoder.raw_decode(text, begin)
+            line, done = line + text.count("\n", done, begin), begin
+            yield line, record if isinstance(record, dict) else Broken("it is no JSON object")
+            place = _skip_space(text, place)
+            place += text.startswith(",", place)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid JSON: {brief(error)}") from None
+    if text[begin:].strip() != "]":
+        raise InputError(f"{file} is cut short, or holds more than one JSON array")
+
+
+def _skip_space(text: str, place: int) -> int:
+    found = _NOT_SPACE.search(text, place)
+    return found.start() if found else len(text)
 
 
 def _parsed(line: str) -> Any:

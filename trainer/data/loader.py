@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 
 from trainer.data import Source
-from trainer.data.order import SampleOrder
+from trainer.data.order import SampleOrder, Spread
 from trainer.errors import InputError
 from trainer.recovery.signals import heed_only_the_parent
 from trainer.seeds import derive
@@ -51,7 +51,7 @@ class MicroBatch:
     targets: Any
     # 0 marks a filler: it keeps this rank in step with the others and counts for nothing.
     samples: int
-    count: int
+    count: float
     # For dropout.
     seed: int
     padded: bool = False
@@ -87,9 +87,9 @@ class Loader:
     """Batches of one split. Without an `order` it reads the samples as they lie."""
 
     source: Source
-    order: SampleOrder | None
+    order: SampleOrder | Spread | None
     slicing: Slicing
-    count: Callable[[Any], int]
+    count: Callable[[Any], float]
     seed: int
     device: torch.device
     workers: int = 0
@@ -113,10 +113,10 @@ class Loader:
         return self.on_device(map(_raise_input_error, batches))
 
     def whole(self, most: int | None) -> Iterator[Batch]:
-        """Each sample once, or the first `most`."""
-        return self.batches(
-            0, min(len(self.source), most or len(self.source)), self.slicing.capacity
-        )
+        """Each sample once, or `most` of them, spread over all."""
+        count = min(len(self.source), most or len(self.source))
+        order = Spread(len(self.source), count) if count < len(self.source) else None
+        return replace(self, order=order).batches(0, count, self.slicing.capacity)
 
     def on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         return _prefetch(batches, self.device) if self.device.type == "cuda" else batches
@@ -137,7 +137,7 @@ class Loader:
         self, tensors: tuple[Any, Any], samples: int, rows: int, first: int
     ) -> MicroBatch:
         if self.targets_per_sample:
-            count = samples * self.targets_per_sample
+            count: float = samples * self.targets_per_sample
         else:
             count = self.count(tensors[1]) if samples else 0
         micro = MicroBatch(*tensors, samples, count, derive(self.seed, "dropout", first))

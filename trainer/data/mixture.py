@@ -89,6 +89,7 @@ def mix(sources: dict[str, Data], weights: list[float]) -> Data:
         {f"{label}: {k}": v for label, data in sources.items() for k, v in data.info.files.items()},
     )
     held, counts = [data.val for data in every if data.val], {d.targets_per_sample for d in every}
+    tokens = [data.tokens_per_sample or 0 for data in every]
     return Data(
         Mixture([data.train for data in every], weights),
         _Joined(held) if held else None,
@@ -96,6 +97,7 @@ def mix(sources: dict[str, Data], weights: list[float]) -> Data:
         counts.pop() if len(counts) == 1 else None,
         shuffle=False,
         costly=any(data.costly for data in every),
+        tokens_per_sample=float(np.average(tokens, weights=weights)) if all(tokens) else None,
         skipped=sum(data.skipped for data in every),
         notes=[f"{label}: {note}" for label, data in sources.items() for note in data.notes],
     )

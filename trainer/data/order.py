@@ -49,3 +49,17 @@ def _mix(x: np.ndarray) -> np.ndarray:
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
+
+
+class Spread:
+    """`count` of `size` samples: one from each of `count` equal stretches, always the same."""
+
+    def __init__(self, size: int, count: int) -> None:
+        edges = np.arange(count + 1) * (size / count)
+        edges = edges.round().astype(np.int64)
+        # Not always the first, or classes that take turns might all fall on one.
+        draws = np.random.RandomState(0).random_sample(count)
+        self._indices = edges[:-1] + (draws * np.diff(edges)).astype(np.int64)
+
+    def indices(self, start: int, stop: int) -> np.ndarray:
+        return self._indices[start:stop]

@@ -29,6 +29,10 @@ class Sequences:
         whole, rest = divmod(max(0, self.stop - self.start - 1), self.context)
         return whole + (self.pad_last and rest > 0)
 
+    def mean_tokens(self) -> float:
+        """In a sample's input, without its padding."""
+        return self.context
+
     def spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each sample starts, and how many tokens it could take."""
         starts = self.start + indices * self.context
@@ -55,6 +59,11 @@ class Rows(Sequences):
     def __len__(self) -> int:
         return self.stop - self.start
 
+    def mean_tokens(self) -> float:
+        """Of up to 10,000 evenly spread rows, so that it takes no longer for more."""
+        rows = np.linspace(0, len(self) - 1, min(len(self), 10_000)).astype(np.int64)
+        return float(np.minimum(self.spans(rows)[1], self.context).mean())
+
     def spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         firsts = np.cumsum([0, *(shard.length - 1 for shard in self.edges)])
         numbers = firsts.searchsorted(self.start + indices, "right") - 1
@@ -78,4 +87,7 @@ def split(config: SequenceConfig, train: Sequences, val: Sequences | None, info:
         )
     val = replace(val, pad_last=True)
     even = not train.mask and not isinstance(train, Rows)
-    return Data(train, val if len(val) else None, info, train.context if even else None)
+    targets = train.context if even else None
+    return Data(
+        train, val if len(val) else None, info, targets, tokens_per_sample=train.mean_tokens()
+    )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainer.config.data import TextConfig
 from trainer.data import Data, Needs, files
+from trainer.data.broken import Broken
 from trainer.data.documents import Document, Origin, Reading, corpus
 from trainer.data.documents.chunks import chunks
 from trainer.errors import InputError
@@ -25,7 +26,7 @@ def load(config: TextConfig, needs: Needs) -> Data:
             )
             for name, file in zip(files.names(some), some, strict=True)
         ]
-        for some in files.splits(config, (config.pattern,), by_name=False)
+        for some in files.splits(config, needs, (config.pattern,), by_name=False)
     )
     return corpus.load(config, needs, train, val)
 
@@ -46,6 +47,10 @@ def _blocks(file: Path, encoding: str, reading: Reading) -> Iterator[str]:
                 raise InputError(
                     f"{file}, line {line}: {what}; save it as UTF-8, or set data.encoding"
                 )
+            try:
+                reading.tokenizer.require_rows(block)
+            except Broken as error:
+                raise InputError(f"{file}: {error}") from None
             reading.tell(raw.tell())
             if not last and block.isspace() and len(block) < 1 << 20:
                 return

@@ -16,6 +16,7 @@ _LLMC = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_HEADER = 1024
 _MEGATRON = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_NUMPY_KEYS = (b"'descr'", b"'fortran_order'", b"'shape'")
 _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer",
     b"PK\3\4": "a zip archive",
@@ -38,9 +39,8 @@ def examine(path: Path, dtype: str = "auto") -> Shard:
             start = file.read(4096)
             if index := _sibling(path, ".idx"):
                 found, offset, count = _megatron(index)
-            elif (
-                path.suffix.lower() == ".npy" or start[1:6] == b"NUMPY" or b"'descr'" in start[:40]
-            ):
+            # Dolma names its files .npy and writes no header, so the name says nothing.
+            elif start[1:6] == b"NUMPY" or any(key in start[:128] for key in _NUMPY_KEYS):
                 found, offset, count = _numpy(file)
             else:
                 found, offset, count = _llmc(start, size) or _headerless(start, size, dtype)

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,14 @@ import numpy as np
 
 from trainer import hub
 from trainer.data import Needs, cache
+from trainer.data.broken import Broken
 from trainer.errors import InputError
+
+# Texts, each with whether it is to be learnt.
+Marked = list[tuple[str, bool]]
+_WRITTEN = ("tools", "documents")
+# They would let a record change how it is written out.
+_NOT_THE_TEMPLATES = {"chat_template", "continue_final_message", "return_assistant_tokens_mask"}
 
 
 class Tokenizer:
@@ -20,6 +28,7 @@ class Tokenizer:
     # The tokens before and behind a document. Without the latter, it ends in a newline.
     opening: tuple[int, ...] = ()
     closing: tuple[int, ...] = ()
+    has_chat_template = True
 
     @property
     def limit(self) -> int:
@@ -36,9 +45,32 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         raise NotImplementedError
 
-    def chat(self, messages: list[dict[str, Any]], answer_next: bool) -> str:
-        lines = "".join(f"{message['role']}: {message['content']}\n" for message in messages)
-        return lines + "assistant: " * answer_next
+    def encode_joined(self, documents: list[Marked]) -> list[list[tuple[np.ndarray, bool]]]:
+        """Encodes each document's texts as one, and cuts the tokens where the marks change."""
+        return [[(self.encode(text), learn) for text, learn in one] for one in documents]
+
+    def is_opened(self, text: str) -> bool:
+        """Whether `text` begins with the `opening` tokens already."""
+        return False
+
+    def is_closed(self, text: str) -> bool:
+        """Whether `text` ends with the `closing` tokens already."""
+        return False
+
+    def require_rows(self, text: str) -> None:
+        """Raises `Broken` if `text` has a token that the model has no embedding for."""
+
+    def chat(self, messages: list[dict[str, Any]], answer_next: bool, options: Any) -> str:
+        """The messages as one text. `options` are the template's other arguments."""
+        lines = [f"{key}: {json.dumps(options[key])}" for key in _WRITTEN if key in options]
+        for message in messages:
+            calls = json.dumps(message["tool_calls"]) if "tool_calls" in message else ""
+            lines.append(f"{message['role']}: {message['content']}{calls}")
+        return "".join(f"{line}\n" for line in lines) + "assistant: " * answer_next
+
+    def end_of_turn(self, chat: str, start: int) -> int:
+        """Where the turn ends whose content ends at `start`."""
+        return chat.find("\n", start) + 1 or len(chat)
 
     def state(self) -> dict[str, str]:
         raise NotImplementedError
@@ -109,6 +141,16 @@ class HFTokenizer(Tokenizer):
         probe = self._core.encode("a")
         self.opening = tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])
         self.closing = tuple({self.library.eos_token_id} - {None})
+        self.has_chat_template = bool(self.library.chat_template)
+        self._opening_text, self._closing_text = (
+            self._core.decode(list(tokens), skip_special_tokens=False).strip()
+            for tokens in (self.opening, self.closing)
+        )
+        added = self.library.added_tokens_decoder
+        limit = self.limit
+        self._rowless = [token.content for number, token in added.items() if number >= limit]
+        special = "|".join(re.escape(token.content) for token in added.values() if token.special)
+        self._special = re.compile(f"({special})\n?" if special else "\n")
         self._alone = functools.lru_cache(4096)(lambda text: self.encode(text).tolist())
 
     @property
@@ -135,15 +177,53 @@ class HFTokenizer(Tokenizer):
     def decode(self, tokens: list[int]) -> str:
         return self.library.decode(tokens)
 
-    def chat(self, messages: list[dict[str, Any]], answer_next: bool) -> str:
-        if not self.library.chat_template:
+    def encode_joined(self, documents: list[Marked]) -> list[list[tuple[np.ndarray, bool]]]:
+        """A token that lies across a cut is learnt."""
+        texts = ["".join(text for text, _ in one) for one in documents]
+        encodings = self._core.encode_batch(texts, add_special_tokens=False)
+        results = []
+        for document, encoding in zip(documents, encodings, strict=True):
+            marks = np.repeat([learn for _, learn in document], [len(text) for text, _ in document])
+            starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            last = np.maximum(stops - 1, 0)
+            learn = marks[last] | marks[np.minimum(starts, last)]
+            cuts = np.flatnonzero(np.diff(learn)) + 1
+            runs = zip(
+                np.split(np.array(encoding.ids, self.dtype), cuts),
+                np.split(learn, cuts),
+                strict=True,
+            )
+            results.append([(tokens, bool(same.any())) for tokens, same in runs])
+        return results
+
+    def is_opened(self, text: str) -> bool:
+        return bool(self._opening_text) and text.startswith(self._opening_text)
+
+    def is_closed(self, text: str) -> bool:
+        return bool(self._closing_text) and text.rstrip().endswith(self._closing_text)
+
+    def require_rows(self, text: str) -> None:
+        if token := next((token for token in self._rowless if token in text), None):
+            raise Broken(
+                f"it has the added token {token}, for which {self.name} has no embedding "
+                "(resize_token_embeddings gives the model one, and then save it again)"
+            )
+
+    def chat(self, messages: list[dict[str, Any]], answer_next: bool, options: Any) -> str:
+        if not self.has_chat_template:
             raise InputError(
                 f"data.tokenizer={self.name} has no chat template; "
                 "name an instruction-tuned model's tokenizer, or use prompts and responses"
             )
+        if taken := options.keys() & _NOT_THE_TEMPLATES:
+            raise Broken(f"chat_template_kwargs cannot set {min(taken)}")
         return self.library.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=answer_next
+            messages, tokenize=False, add_generation_prompt=answer_next, **options
         )
+
+    def end_of_turn(self, chat: str, start: int) -> int:
+        found = self._special.search(chat, start)
+        return found.end() if found else super().end_of_turn(chat, start)
 
     def state(self) -> dict[str, str]:
         place = Path(self.name).expanduser()

@@ -1,5 +1,6 @@
 """Token files, read where they lie."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,11 +9,14 @@ import xxhash
 
 from trainer.config.data import TokensConfig
 from trainer.data import Data, DataInfo, Needs, files, sequences, token_files, tokenizers
+from trainer.data.broken import some_of
 from trainer.data.sequences import Sequences
 from trainer.data.stream import Shard, Stream
 from trainer.errors import InputError
 
 _PATTERNS = ("**/*.bin", "**/*.npy", "**/*.idx")
+_INDEX = re.compile(r"(?i)[-_](doc(ument)?|sample|shuffle|dataset)_(idx|index)\.npy$")
+_MASK = re.compile(r"(?i)(labels?|loss)[-_]mask")
 # In tokens. Up to the first, the start checks all; past it, so many samples of so many.
 _CHECKED_WHOLE, _SAMPLES, _SAMPLE = 1 << 24, 1024, 1024
 
@@ -39,9 +43,9 @@ def load(config: TokensConfig, needs: Needs) -> Data:
     train, val = (
         [
             token_files.examine(f, config.dtype)
-            for f in dict.fromkeys(map(token_files.data_file, some))
+            for f in dict.fromkeys(map(token_files.data_file, _without_indexes(some, needs)))
         ]
-        for some in files.splits(config, _PATTERNS)
+        for some in files.splits(config, needs, _PATTERNS)
     )
     digests = _digests(train, vocab_size)
     _digests(val, vocab_size)
@@ -58,6 +62,25 @@ def load(config: TokensConfig, needs: Needs) -> Data:
         return Sequences(stream, None, needs.context, 0, len(stream))
 
     return sequences.split(config, windows(train), windows(val) if val else None, info)
+
+
+def _without_indexes(found: list[Path], needs: Needs) -> list[Path]:
+    """Other trainers leave arrays of integers beside their tokens. Version 1 reads them all."""
+    if needs.history.reader == 1:
+        return found
+    if mask := next((file for file in found if _MASK.search(file.name)), None):
+        raise InputError(
+            f"{mask} says which tokens to learn, and data=tokens learns all; "
+            "give such data as records with input_ids and labels"
+        )
+    tokens = [file for file in found if not _INDEX.search(file.name)]
+    if indexes := [file.name for file in found if _INDEX.search(file.name)]:
+        if not tokens:
+            raise InputError(
+                f"{indexes[0]} is an index that Megatron has cached, and holds no tokens"
+            )
+        needs.note(f"ignored, as Megatron's cached indexes: {some_of(indexes)}")
+    return tokens
 
 
 def _digests(shards: list[Shard], vocab_size: int) -> list[str]:

@@ -21,17 +21,24 @@ from trainer.targets import parameters
 class _Split:
     """A data set whose images become normalised tensors."""
 
-    def __init__(self, dataset: Any, config: TorchvisionDataConfig, training: bool) -> None:
-        self.dataset = dataset
+    def __init__(
+        self,
+        dataset: Any,
+        config: TorchvisionDataConfig,
+        training: bool,
+        part: np.ndarray | None = None,
+    ) -> None:
+        """`part` are the numbers of the samples to take, if not all."""
+        self.dataset, self.part = dataset, part
         first = v2.functional.to_image(dataset[0][0])
         grey = isinstance(dataset, _Arrays) or _all_grey(dataset)
         self.pixels = Pixels(config, training, first.shape[-2:], grey)
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.dataset if self.part is None else self.part)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        image, label = self.dataset[index]
+        image, label = self.dataset[index if self.part is None else int(self.part[index])]
         return self.pixels(image), int(label)
 
 
@@ -62,8 +69,17 @@ class _WholeBatches:
 
 
 def load(config: TorchvisionDataConfig, needs: Needs) -> Data:
-    train = _Split(_open(config, config.train_split), config, training=True)
-    val = _Split(_open(config, config.val_split), config, False) if config.val_split else None
+    whole = _open(config, config.train_split)
+    train, val = _Split(whole, config, training=True), None
+    if config.val_split and needs.history.reader > 1 and not _has_splits(config):
+        needs.note(
+            f"{config.dataset} has no split {config.val_split}, so a tenth of it is held out"
+        )
+        train, val = (
+            _Split(whole, config, training, part) for training, part in _tenth(len(whole))
+        )
+    elif config.val_split:
+        val = _Split(_open(config, config.val_split), config, training=False)
     labels = _labels(train.dataset)
     names = getattr(train.dataset, "classes", None)
     if val and (others := getattr(val.dataset, "classes", None)) != names:
@@ -81,8 +97,25 @@ def load(config: TorchvisionDataConfig, needs: Needs) -> Data:
     return Data(_source(train), _source(val) if val else None, info, 1, costly=costly)
 
 
+def _has_splits(config: TorchvisionDataConfig) -> bool:
+    """Whether asking for the validation split would give other samples than for training."""
+    factory = getattr(datasets, config.dataset)
+    if free := parameters(factory).keys() & {"split", "train"}:
+        return bool(free - config.options.keys())
+    # Each of these reads whatever is in its folder. Others would download all of it into each.
+    by_folder = issubclass(factory, datasets.DatasetFolder) and "download" not in parameters(
+        factory
+    )
+    return by_folder and "root" not in config.options
+
+
+def _tenth(count: int) -> list[tuple[bool, np.ndarray]]:
+    held = np.arange(count) % 10 == 9
+    return [(True, np.flatnonzero(~held)), (False, np.flatnonzero(held))]
+
+
 def _source(split: _Split) -> Source:
-    plain = isinstance(split.dataset, _Arrays) and not split.pixels.steps
+    plain = isinstance(split.dataset, _Arrays) and not split.pixels.steps and split.part is None
     return _WholeBatches(split) if plain else MapSource(split)
 
 
@@ -101,7 +134,7 @@ def _open(config: TorchvisionDataConfig, split: str) -> Any:
         if split not in ("train", "test"):
             raise InputError(f"{name} has the splits train and test, not {split}")
         arguments["train"] = split == "train"
-    elif "root" in accepted:
+    elif "root" in accepted and (_has_splits(config) or (root / split).is_dir()):
         arguments["root"] = str(root / split)
     if config.download:
         arguments["download"] = True

@@ -1,10 +1,21 @@
 """Plain single-device models, one module per name. Each has `build(config, info)`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.errors import InputError
+
+
+class Penalised(NamedTuple):
+    """A model's logits, and a term of its own that is added to the mean loss."""
+
+    logits: Tensor
+    penalty: Tensor
+
+
+def without_penalty(outputs: Any) -> tuple[Any, Tensor | None]:
+    return outputs if isinstance(outputs, Penalised) else (outputs, None)
 
 
 def call(model: nn.Module, inputs: Any) -> Any:

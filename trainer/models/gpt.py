@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from trainer.config.model import GPTConfig
 from trainer.data import DataInfo
-from trainer.models import gpt_cpu, output_size
+from trainer.models import output_size
 from trainer.models.decoder import Attention, Block, Decoder, Embedding
 from trainer.models.initial import empty_parameters
 
@@ -23,15 +23,6 @@ class MLP(nn.Module):
         return self.down(F.gelu(self.up(x)))
 
 
-class GPT(Decoder):
-    def fuse_for_cpu(self) -> None:
-        """For a strategy that runs whole blocks in fp32, once forward and once backward."""
-        config = self.config
-        if not config.bias and not config.dropout and config.context <= gpt_cpu.MAX_CONTEXT:
-            for block in self.blocks:
-                block.forward = gpt_cpu.fuse(block)
-
-
 @empty_parameters()
 def build(config: GPTConfig, info: DataInfo) -> Decoder:
     vocab_size = output_size("model.vocab_size", config.vocab_size, info.vocab_size)
@@ -40,4 +31,4 @@ def build(config: GPTConfig, info: DataInfo) -> Decoder:
         Block(Attention(config, config.heads, None), MLP(config), norm, config.dropout)
         for _ in range(config.layers)
     ]
-    return GPT(config, Embedding(config, vocab_size, learned_positions=True), blocks, norm())
+    return Decoder(config, Embedding(config, vocab_size, learned_positions=True), blocks, norm())

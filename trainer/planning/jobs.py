@@ -55,10 +55,12 @@ def _optimizer(config: OptimizerConfig) -> tuple[float, bool]:
         return 2 + bool(config.arguments.get("amsgrad")), True
     import torch
 
-    from trainer.strategies.optimizer import build_optimizer, require_elementwise
+    from trainer.strategies.optimizer import build_optimizer, set_mode
+    from trainer.strategies.optimizer_checks import require_elementwise
 
     weight = torch.nn.Parameter(torch.ones(64, 64))
     optimizer, weight.grad = build_optimizer(config, {"weight": weight}), torch.ones(64, 64)
+    set_mode(optimizer, training=True)
     optimizer.step()
     held = [one.nbytes for one in optimizer.state[weight].values() if torch.is_tensor(one)]
     try:

@@ -31,11 +31,11 @@ class Part:
     traffic: float = 0
     fused_traffic: float = 0
     kept: Kept = field(default_factory=Kept)
-    # The same when compiled, where that is known.
-    fused_kept: Kept | None = None
     # Under selective checkpointing: what is kept beside the input, and the FLOPs done again.
     selected: Kept = field(default_factory=Kept)
     redone: float = 0
+    # What is kept when compiled, where that is known.
+    fused_kept: Kept | None = None
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,10 @@ class Keeper:
         self.wishes = Wishes()
         self._started, self._looked_at = time.monotonic(), 0.0
         self._told: set[str] = set()
+        if self.config.keep_best and world.rank == 0:
+            for row, _ in run.metrics.read():
+                if "val_loss" in row and row.get(self.config.best_metric) is not None:
+                    store.note_scores(row["step"], row)
         supervision.rescue = self._rescue
 
     def begin(self, saved: tuple[int, int], unsaved_seconds: float = 0.0) -> None:
@@ -80,10 +84,19 @@ class Keeper:
         if ends:
             self.wishes = wishes
             self._wait()
+            if scored and self.parts.world.rank == 0:
+                self.saver.store.note_scores(progress.step, session.scores)
+                self.saver.store.prune(self.config, progress.step)
         elif wishes.snapshot:
             with session.accounts.charging("saving"):
                 self._snapshot()
         return ends
+
+    def secure_the_end(self) -> None:
+        """Saves the last step before it is evaluated, so that a fault there loses no training."""
+        if self.parts.progress.step == self.session.last_step:
+            self._save(ends=True)
+            self._wait()
 
     def _my_wishes(self) -> Wishes:
         now, supervision, saver = time.monotonic(), self.supervision, self.saver
@@ -167,7 +180,8 @@ class Keeper:
 
     def _note(self, progress: Progress) -> Note:
         unsaved = time.monotonic() - self._saved_at
-        return Note(progress, self.session.attempt.number, self.parts.info.fingerprint, unsaved)
+        info = self.parts.info
+        return Note(progress, self.session.attempt.number, info.fingerprint, unsaved, info.reader)
 
     def _snapshot(self) -> None:
         session, snapshots = self.session, self.snapshots

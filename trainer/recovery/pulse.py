@@ -122,22 +122,22 @@ def _locate(reading: Reading) -> None:
 
 
 @contextlib.contextmanager
-def ending_on_a_hang(pulse: Pulse, stacks: Path) -> Iterator[None]:
-    """For a launcher that restarts ranks which exit, and cannot tell that one hangs."""
+def ending_on_a_hang(pulse: Pulse, stacks: Path | None = None) -> Iterator[None]:
+    """Exits on a hang, where no supervisor would notice it. Stacks go to `stacks`, or stderr."""
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(TICK):
             reading = pulse.read()
             if reading.idle > reading.allowed:
-                with contextlib.suppress(Exception), stacks.open("w") as file:
-                    faulthandler.dump_traceback(file)
-                    collectives.dump_flight_record(stacks.with_suffix(".nccl"))
-                os.write(
-                    2,
-                    f"pitstop: rank {dist.get_rank()} has hung for {reading.idle:.0f} s after step "
-                    f"{reading.step}, at {reading.place}; see {stacks}\n".encode(),
+                with contextlib.suppress(Exception):
+                    _dump_stacks(stacks)
+                rank = dist.get_rank() if dist.is_initialized() else 0
+                line = (
+                    f"pitstop: rank {rank} has hung for {reading.idle:.0f} s after step "
+                    f"{reading.step}, at {reading.place}; see {stacks or 'the stacks above'}\n"
                 )
+                os.write(2, line.encode())
                 os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -145,3 +145,12 @@ def ending_on_a_hang(pulse: Pulse, stacks: Path) -> Iterator[None]:
         yield
     finally:
         done.set()
+
+
+def _dump_stacks(path: Path | None) -> None:
+    if not path:
+        faulthandler.dump_traceback(2)
+        return
+    with path.open("w") as file:
+        faulthandler.dump_traceback(file)
+    collectives.dump_flight_record(path.with_suffix(".nccl"))

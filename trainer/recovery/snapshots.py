@@ -20,6 +20,7 @@ from torch import Tensor
 from trainer.checkpoint.format import Progress
 from trainer.checkpoint.saved import Overlap, Piece, Saved, tensor_at
 from trainer.checkpoint.staging import Buffer, Divider, FlatState, Portion
+from trainer.data import READER_VERSION
 from trainer.world import World
 
 # Where the index starts, its length, and that of the note behind it. Zeros mean empty.
@@ -35,6 +36,8 @@ class Note:
     fingerprint: str
     # Training time since the last checkpoint, or a run that fails often would never write one.
     unsaved_seconds: float
+    # The version of the rules by which the run reads its files.
+    reader: int = READER_VERSION
     # The loss and gradient norm of its step, if their row may not have been written.
     result: list[float] | None = None
     values: dict[str, Any] | None = None

@@ -9,11 +9,14 @@ from trainer.checkpoint.reading import Checkpoint, Folder
 from trainer.checkpoint.resume import Fallback
 from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config import Config
+from trainer.data import History
 from trainer.errors import InputError
 from trainer.parts import Parts
 from trainer.plain import Plain
 from trainer.recovery.snapshots import Snapshots
 from trainer.run.directory import RunDir
+from trainer.settings.tree import section_from
+from trainer.strategies.optimizer_checks import require_same_state
 from trainer.telemetry.reporter import Reporter
 from trainer.world import World
 
@@ -40,9 +43,12 @@ class Start:
         self.run_id = world.broadcast(run.id() if world.rank == 0 else None)
         self._weights: Checkpoint | None = None
         self.notes: list[str] = []
+        self.history = History()
         if self.snapshot:
+            self._go_on_reading(self.snapshot.note.reader, run)
             return
         if checkpoint := self.fallback.newest():
+            self._go_on_reading(checkpoint.manifest.data.reader, run)
             resume.check_owner(checkpoint.manifest, config, self.run_id)
             self.run_id = checkpoint.manifest.run_id if config.checkpoint.dir else None
             resume.check_config(checkpoint.manifest, config)
@@ -53,6 +59,12 @@ class Start:
             source = locate(config.train.init_from) if config.train.init_from else None
         if source:
             self._weights = source[0].open(source[1], world)
+
+    def _go_on_reading(self, reader: int, run: RunDir) -> None:
+        """A run reads its files to the end as the release that began it did."""
+        world = self.fallback.world
+        began = world.broadcast(run.began() if world.rank == 0 else None) if reader == 1 else None
+        self.history = History(reader, began)
 
     def _age_on_disk(self) -> tuple[int, int]:
         for step in reversed(self.fallback.steps):
@@ -71,13 +83,16 @@ class Start:
         if self.snapshot:
             resume.check_samples(self.snapshot.progress.step, self.snapshot.note.fingerprint, info)
         elif checkpoint := self.fallback.newest():
-            before = checkpoint.manifest.data
-            resume.check_samples(checkpoint.progress.step, before.fingerprint, info, before.files)
-            self.notes = resume.touched_files(before, info)
+            data = checkpoint.manifest.data
+            resume.check_samples(checkpoint.progress.step, data.fingerprint, info, data.files)
+            self.notes = resume.touched_files(data, info)
             checkpoint.check_fits(plain.model)
+            before = section_from("optimizer", checkpoint.manifest.config["optimizer"])
+            require_same_state(before, self.config.optimizer, plain.model)
         elif self._weights:
             resume.check_vocabulary(self._weights.manifest, info)
             self._weights.check_fits(plain.model)
+            self.notes = resume.repeated_batches(self._weights.manifest, self.config, info)
 
     def load(self, parts: Parts) -> None:
         if self.snapshot:

@@ -118,6 +118,17 @@ class RunDir:
         saves = (row["step"] for row, _ in self.events.read() if row["event"] == "checkpoint")
         return [0, *saves][-1]
 
+    def has_not_finished(self) -> bool:
+        """Whether a checkpoint is on record, with no end of training after it."""
+        marks = [
+            r["event"] for r, _ in self.events.read() if r["event"] in ("checkpoint", "finish")
+        ]
+        return marks[-1:] == ["checkpoint"]
+
+    def began(self) -> float | None:
+        """When its first event was written, as Unix time."""
+        return next((row["time"] for row, _ in self.events.read()), None)
+
     def request_stop(self, token: str) -> None:
         """Of the lease holder with `token`, so that a forgotten request stops no later launch."""
         write_atomically(self.path / "stop", token)

@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import Any, NoReturn
 
+from trainer.config.placement import LaunchConfig
 from trainer.errors import InputError
 
 
@@ -20,6 +21,13 @@ class Parser(argparse.ArgumentParser):
 def launched() -> bool:
     """Whether torchrun, or something like it, started this process as one rank."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def require_launcher(config: LaunchConfig) -> None:
+    """For a caller that trains in its own process, and so cannot start more ranks."""
+    for key, count in (("nproc", config.nproc or 1), ("nodes", config.nodes)):
+        if count > 1 and not launched():
+            raise InputError(f"launch.{key}={count} needs pitstop train, or torchrun")
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:

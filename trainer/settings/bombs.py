@@ -1,5 +1,6 @@
 """Refuses a config that is short, but would expand for minutes."""
 
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,13 @@ def require_modest(file: Path, text: str) -> str:
                 f"or more than {_DEEPEST} levels, the limits for a config file"
             )
     return text
+
+
+def require_shallow(key: str, value: str) -> None:
+    """For an override, whose parser would run out of stack."""
+    steps = (1 if bracket in "[{(" else -1 for bracket in re.findall(r"[][{}()]", value))
+    if key.count(".") + max(itertools.accumulate(steps, initial=0)) > _DEEPEST:
+        raise InputError(f"{key[:80]} has more than {_DEEPEST} levels, the limit for a config")
 
 
 def require_few_interpolations(tree: dict[str, Any]) -> None:

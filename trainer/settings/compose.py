@@ -15,6 +15,7 @@ from trainer.layout import check_model
 from trainer.settings.bombs import require_few_interpolations
 from trainer.settings.frozen import thaw
 from trainer.settings.overrides import Override, parse
+from trainer.settings.secrets import remember_secrets
 from trainer.settings.sources import Sources
 from trainer.settings.tree import (
     PLACEMENT_SECTIONS,
@@ -45,14 +46,19 @@ def gather(
     config_name: str | None = None,
     frozen: Sequence[str] = (),
     strategy: str = "ddp",
+    base: Tree | None = None,
 ) -> Tree:
-    """The config before it is resolved. A `frozen` section replaces what the files say."""
+    """The config before it is resolved. A `frozen` section replaces what the files say.
+
+    So does a section of `base`, unless an override picks its group anew.
+    """
     sources = Sources(config_dir, config_name, strategy)
     parsed = [parse(text) for text in overrides]
     picks = [o for o in parsed if sources.is_group(o.key) and not isinstance(o.value, dict)]
     if frozen and picks:
         raise InputError(f"{picks[0].key} cannot be chosen anew in a frozen config; submit again")
     tree = sources.merge({o.key: o.value for o in picks}) | thaw(frozen)
+    tree |= {k: v for k, v in (base or {}).items() if k not in [pick.key for pick in picks]}
     values = [o for o in parsed if o not in picks]
     for section, schemas in SECTIONS.items():
         if Custom in schemas:
@@ -63,7 +69,9 @@ def gather(
 
 
 def training_config(tree: Tree) -> Config:
-    config = from_tree(_resolved(tree))
+    resolved = _resolved(tree)
+    remember_secrets(resolved)
+    config = from_tree(resolved)
     check_model(config)
     return config
 

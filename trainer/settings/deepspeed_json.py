@@ -35,6 +35,14 @@ _TUNING = (
         )
     ),
 )
+_OFFLOAD_WEIGHTS = "zero_optimization.offload_param.device"
+# What torch's optimizers take if our config is silent.
+_ADAM = {"betas": [0.9, 0.999], "eps": 1e-8, "amsgrad": False}
+_OPTIMIZER_DEFAULTS: dict[str, Tree] = {
+    "torch.optim.AdamW": _ADAM | {"weight_decay": 0.01},
+    "torch.optim.Adam": _ADAM | {"weight_decay": 0},
+    "torch.optim.SGD": {"momentum": 0, "dampening": 0, "nesterov": False, "weight_decay": 0},
+}
 # The value that turns a feature off, where that is not false, null or "none".
 _OFF = {
     "gradient_predivide_factor": 1,
@@ -53,11 +61,19 @@ def tuning(config: Config, data_ranks: int) -> Tree:
     ours = _ours(config, strategy, data_ranks)
     kept: Tree = {}
     conflicts: list[str] = []
-    for key, value in flatten(_read(Path(strategy.config).expanduser())).items():
+    settings = flatten(_read(Path(strategy.config).expanduser()))
+    schedule = [value for key, value in settings.items() if key.startswith("scheduler.params.")]
+    if schedule and all(value == "auto" for value in schedule):  # It is left to the trainer.
+        settings.pop("scheduler.type", None)
+    for key, value in settings.items():
         owner = next((name for name in ours if f"{key}.".startswith(f"{name}.")), None)
         if value in ("auto", {}):
             continue
-        if owner:
+        if key == _OFFLOAD_WEIGHTS and value == "cpu" and strategy.offload and strategy.zero == 3:
+            Override(key, value).apply(kept)
+        elif key == _OFFLOAD_WEIGHTS and value == "cpu":
+            conflicts.append(f"{key} needs strategy.zero=3 and strategy.offload=true")
+        elif owner:
             our_key, agrees = ours[owner]
             if agrees is not Any and _folded(value) != _folded(agrees):
                 conflicts.append(f"{key}={json.dumps(value)} conflicts with {our_key}")
@@ -77,7 +93,9 @@ def _ours(config: Config, strategy: DeepSpeedConfig, ranks: int) -> dict[str, tu
     train, optimizer = config.train, config.optimizer
     micro = train.micro_batch
     precision = f"train.precision={train.precision}"
-    arguments = {"lr": optimizer.lr, "weight_decay": optimizer.weight_decay} | optimizer.arguments
+    decay = {} if optimizer.weight_decay is None else {"weight_decay": optimizer.weight_decay}
+    usual = _OPTIMIZER_DEFAULTS.get(optimizer.target, {})
+    arguments = usual | {"lr": optimizer.lr} | decay | optimizer.arguments
     offload = f"strategy.offload={json.dumps(strategy.offload)}"
     ours = {
         "train_batch_size": (f"train.global_batch={train.global_batch}", train.global_batch),

@@ -8,7 +8,7 @@ import yaml
 
 from trainer.config.placement import PlacementConfig
 from trainer.errors import InputError
-from trainer.settings.secrets import is_secret_variable, redact
+from trainer.settings.secrets import is_secret_variable, redact, redact_config
 from trainer.settings.tree import Tree, flatten, to_tree
 
 # A release that adds a key raises it, since every key is written out.
@@ -37,7 +37,7 @@ def freeze(tree: Tree, resolve: Callable[[Tree], C]) -> tuple[C, dict[str, str]]
 
     config = resolve(_map_text(tree, defer))
     resolved = to_tree(config)
-    public = flatten(redact(resolved))
+    public = flatten(redact_config(resolved))
     for key, value in flatten(resolved).items():
         later = any(one in str(value) for one in deferred)
         if later and key.startswith(("slurm.", "k8s.")):
@@ -79,6 +79,11 @@ def one_line(value: Any, bare: bool = False) -> str:
     Dumper.add_representer(str, text)
     line = yaml.dump([value], Dumper=Dumper, default_flow_style=True, width=2**30, sort_keys=False)
     return line.strip()[1:-1]
+
+
+def escaped_tree(tree: Tree) -> Tree:
+    """A resolved config in which nothing is taken for an interpolation again."""
+    return _map_text(tree, lambda _, text: _escaped(text))
 
 
 def _escaped(text: str) -> str:

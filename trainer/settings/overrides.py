@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Override as Parsed
 from hydra.errors import HydraException
 
 from trainer.errors import InputError
+from trainer.settings.bombs import require_shallow
 from trainer.settings.fields import alternatives
 from trainer.settings.tree import SECTIONS, Tree, declared
 
@@ -52,6 +53,7 @@ class Override:
 def parse(text: str) -> Override:
     name, equals, raw = text.partition("=")
     key = name.lstrip("+~")
+    require_shallow(key, raw)
     if name.startswith("~"):
         return Override(key, None, delete=True)
     if not equals or not key:
@@ -85,6 +87,7 @@ def sweep(overrides: list[str]) -> list[list[str]]:
     """One list of overrides for each combination of the swept values."""
     axes = []
     for text in overrides:
+        require_shallow(*text.partition("=")[::2])
         parsed = _hydra(text)
         if parsed is None or not parsed.is_sweep_override():
             axes.append([text])

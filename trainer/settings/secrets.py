@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import yaml
@@ -13,7 +14,13 @@ from trainer.settings.tree import Tree, to_tree
 REDACTED = "<redacted>"
 _SECRET_NAME = re.compile(
     r"(^|_)(secret|passphrase|credentials?|authorization|api_?key)(_|$)|(password|passwd)(_|$)"
-    r"|(access|private|account|wandb)_?key|(^|(auth|access|api|hf|hub|session|bearer)_?)token$",
+    r"|(access|private|account|wandb)_?key|(^|(auth|access|api|hf|hub|session|bearer)_?)token$"
+    r"|(^|_)(pass|pwd)$",
+    re.IGNORECASE,
+)
+# As in `two_pass` and `forward_pass`.
+_OTHER_PASS = re.compile(
+    r"(^|_)(one|two|single|multi|first|second|last|forward|backward|low|high|band|by|per)_pass$",
     re.IGNORECASE,
 )
 _URL_SECRET = re.compile(
@@ -23,10 +30,31 @@ _URL_SECRET = re.compile(
 # As in a shell line or a flag. A value that starts with `$` refers to a secret, as does a path.
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=(?!["']?[$`/~<]|\S+\.json\b)[^\s&]{8,}""")
 _SHORTEST_SECRET = 8  # Shorter values of variables are flags such as "true".
+_SHORTEST_IN_CONFIG = 4
+# The secret values of the configs that this process has seen.
+_known: set[str] = set()
+
+
+def remember_secrets(value: Any, key: str = "") -> None:
+    """From now on `scrub` removes the secrets in a config, which an error may well quote."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            remember_secrets(inner, key if _is_secret(key) else str(name))
+    elif isinstance(value, list):
+        for item in value:
+            remember_secrets(item, key)
+    elif _is_secret(key) and type(value) in (str, int) and len(str(value)) >= _SHORTEST_IN_CONFIG:
+        _known.update({str(value), repr(str(value))[1:-1]})
 
 
 def scrub(text: str) -> str:
-    """`text` without credentials in URLs, and without the values of secret variables."""
+    """`text` without credentials in URLs, and without the values of secret keys and variables."""
+    for secret in sorted(_known, key=len, reverse=True):
+        text = text.replace(secret, REDACTED)
+    return _without_credentials(text)
+
+
+def _without_credentials(text: str) -> str:
     for name in filter(is_secret_variable, os.environ):
         if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
             text = text.replace(value, REDACTED)
@@ -42,21 +70,29 @@ def _without_secret(assignment: re.Match[str]) -> str:
 
 @functools.cache
 def is_secret_variable(name: str) -> bool:
+    if name == "PWD":  # The working folder.
+        return False
     return _is_secret(name) or name.upper().endswith(("_TOKEN", "_KEY"))
 
 
-def redact(value: Any, key: str = "") -> Any:
+def redact(value: Any, key: str = "", clean: Callable[[str], str] = scrub) -> Any:
+    """`value` without what lies under a secret key. `clean` is applied to all other text."""
     if isinstance(value, dict):
-        return {k: redact(v, key if _is_secret(key) else str(k)) for k, v in value.items()}
+        return {k: redact(v, key if _is_secret(key) else str(k), clean) for k, v in value.items()}
     if isinstance(value, list):
-        return [redact(item, key) for item in value]
+        return [redact(item, key, clean) for item in value]
     if _is_secret(key) and value is not None and not isinstance(value, bool):
         return REDACTED
-    return scrub(value) if isinstance(value, str) else value
+    return clean(value) if isinstance(value, str) else value
 
 
 def public_tree(config: PlacementConfig) -> Tree:
-    return redact(to_tree(config))
+    return redact_config(to_tree(config))
+
+
+def redact_config(tree: Tree) -> Tree:
+    """A weak password may also be a word in a path, which the stored config has to keep."""
+    return redact(tree, clean=_without_credentials)
 
 
 def public_yaml(config: PlacementConfig) -> str:
@@ -65,5 +101,6 @@ def public_yaml(config: PlacementConfig) -> str:
 
 @functools.cache
 def _is_secret(key: str) -> bool:
-    key = key.replace("-", "_").lstrip("_")
-    return bool(_SECRET_NAME.search(key)) and not key.lower().endswith(("_file", "_path", "_dir"))
+    key = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[-.]", "_", key).lstrip("_")
+    harmless = key.lower().endswith(("_file", "_path", "_dir")) or _OTHER_PASS.search(key)
+    return bool(_SECRET_NAME.search(key)) and not harmless

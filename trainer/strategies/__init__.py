@@ -11,6 +11,7 @@ from trainer.checkpoint.shards import Pieces
 from trainer.config.training import OptimizerConfig, TrainConfig
 from trainer.data.loader import Batch, Slicing
 from trainer.health.stopwatch import Stopwatch
+from trainer.models.weight_use import WeightUse
 from trainer.strategies.update import LossScale
 from trainer.tasks import Task
 from trainer.world import World
@@ -34,6 +35,7 @@ class Setup:
     resuming: bool
     # From the user's file for this engine.
     engine_settings: dict[str, Any]
+    weight_use: WeightUse
     # What a strategy has to tell the user. Each line is shown after the step in which it is added.
     notices: list[str]
 
@@ -74,6 +76,9 @@ class Strategy(Protocol):
 
     def load(self, saved: Saved) -> None:
         """Replaces weights and optimizer state."""
+
+    def close(self) -> None:
+        """Takes back the hooks that would keep the model alive."""
 
     def replica(self) -> Replica | None:
         """After a failure, from any thread: the state, if this rank alone is known to hold it."""

@@ -1,9 +1,12 @@
 """Finds a model's repeated blocks, and recomputes or compiles them. No parameter is renamed."""
 
+import contextlib
+import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -40,19 +43,48 @@ def tune_blocks(blocks: list[nn.Module], recomputed: bool | str | None, compiled
         )
     for block in blocks:
         if recomputed:
-            block.forward = _recomputing(block.forward, recomputed == "selective")
+            block.forward = _recomputing(block, recomputed == "selective")
         if compiled:
             block.compile()
 
 
-def _recomputing(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
-    options = {"context_fn": _selective} if selective else {}
+def _recomputing(block: nn.Module, selective: bool) -> Callable[..., Any]:
+    forward = block.forward
+    buffers = [
+        (module, name)
+        for module in block.modules()
+        for name, _ in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
+    compiled: dict[str, Any] = {"context_fn": _selective} if selective else {}
+    eager = (
+        {"context_fn": functools.partial(_contexts, buffers, selective)} if buffers else compiled
+    )
 
     # Not a partial: Dynamo would meet `checkpoint` as its first frame, and there it is turned off.
     def recomputing_forward(*args: Any, **kwargs: Any) -> Any:
+        # A compiled graph changes each buffer once by itself.
+        options = compiled if torch.compiler.is_compiling() else eager
         return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
 
     return recomputing_forward
+
+
+def _contexts(buffers: list[tuple[nn.Module, str]], selective: bool) -> Any:
+    """The second pass gets copies of the buffers as the first found them, and may change those."""
+    before = [getattr(module, name).clone() for module, name in buffers]
+    first, second = _selective() if selective else (contextlib.nullcontext(),) * 2
+
+    @contextlib.contextmanager
+    def recomputing() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for (module, name), copy in zip(buffers, before, strict=True):
+                stack.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, copy)
+            with second:
+                yield
+
+    return first, recomputing()
 
 
 def _selective() -> Any:

@@ -17,12 +17,11 @@ from trainer.checkpoint.shards import Pieces
 from trainer.config.strategy import DDPConfig
 from trainer.data.loader import Batch, Slicing
 from trainer.models import initial
-from trainer.models.gpt import GPT
 from trainer.strategies import Replica, Setup, StepResult
 from trainer.strategies.blocks import find_blocks, tune_blocks
-from trainer.strategies.buffers import BufferKeeper
+from trainer.strategies.buffers import BufferKeeper, BufferValues
 from trainer.strategies.compiling import wants_compile
-from trainer.strategies.optimizer import build_optimizer
+from trainer.strategies.optimizer import build_optimizer, set_mode
 from trainer.strategies.passes import Objective, global_count
 from trainer.strategies.state import State
 from trainer.strategies.unused import UnusedParameters
@@ -42,7 +41,7 @@ class DDP:
         self._tune()
         self.named = dict(self.model.named_parameters())
         optimizer = build_optimizer(setup.optimizer, self.named)
-        self.updater = Updater(optimizer, setup.train.clip, setup.loss_scale)
+        self.updater = Updater(optimizer, self.named.values(), setup.train.clip, setup.loss_scale)
         self._state = State.of_whole(self.model, optimizer)
         self.buffers = BufferKeeper(self.model, None)
         self.unused = UnusedParameters(self.named.values())
@@ -53,10 +52,10 @@ class DDP:
         # Held while weights change, which involves no other rank.
         self._changing = threading.Lock()
         # The last step's end, its result and the buffers after it; None while the state is torn.
-        self._settled: tuple[int, StepResult, list[Tensor]] | None = None
+        self._settled: tuple[int, StepResult, BufferValues] | None = None
 
     def _tune(self) -> None:
-        train, device = self.setup.train, self.setup.world.device
+        train = self.setup.train
         compiled, blocks = wants_compile(self.setup), find_blocks(self.model)
         repeated = len(blocks) > 1 and len({type(block) for block in blocks}) == 1
         tune_blocks(blocks, train.activation_checkpointing, compiled and repeated)
@@ -65,10 +64,6 @@ class DDP:
             self.objective.expect_a_graph(blocks if repeated else [self.model])
             if not repeated:
                 self.model.compile()
-        changed = compiled or train.activation_checkpointing or train.float8
-        plain = not changed and self.setup.dtype == torch.float32
-        if plain and device.type == "cpu" and isinstance(self.model, GPT):
-            self.model.fuse_for_cpu()
 
     def replicate(self) -> DistributedDataParallel:
         with warnings.catch_warnings():
@@ -84,6 +79,7 @@ class DDP:
         return engine
 
     def step(self, batch: Batch, lr: float, logged: bool) -> StepResult:
+        set_mode(self.updater.optimizer, training=True)
         buffers = self._settled[2] if self._settled else self.buffers.snapshot()
         count = global_count(batch, self.setup, self.slicing.ranks)
         # DDP averages gradients, and we want their sum.
@@ -110,6 +106,7 @@ class DDP:
         return result
 
     def evaluate(self, batch: Batch) -> Tensor:
+        set_mode(self.updater.optimizer, training=False)
         with self.objective.evaluating():
             for micro in batch.micro_batches:
                 self.objective.micro = micro
@@ -117,6 +114,7 @@ class DDP:
         return self.objective.take_total()
 
     def state(self) -> dict[str, Any]:
+        set_mode(self.updater.optimizer, training=False)
         return self._state.collect()
 
     def weights(self) -> dict[str, Pieces]:
@@ -126,6 +124,9 @@ class DDP:
         with self._changing:
             self._settled = None
         self._state.restore(saved)
+
+    def close(self) -> None:
+        self.unused.close()
 
     def replica(self) -> Replica | None:
         """Under NCCL, kernels may have run on the remains of a failed collective."""
@@ -151,7 +152,9 @@ class _Primable(nn.Module):
     def forward(self, priming: bool = False) -> Tensor:
         if not priming:
             return self.objective()
-        return torch.stack([p.sum().float() for p in self.parameters() if p.requires_grad]).sum()
+        return torch.stack(
+            [p.sum().real.float() for p in self.parameters() if p.requires_grad]
+        ).sum()
 
 
 def _fix_buckets(engine: DistributedDataParallel) -> None:

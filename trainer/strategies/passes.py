@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from trainer.data.loader import Batch, MicroBatch
-from trainer.models import call
+from trainer.models import call, without_penalty
 from trainer.seeds import seed_all
 from trainer.strategies import Setup, compiling
 from trainer.strategies.chunked_head import ChunkedHead
@@ -82,16 +82,21 @@ class Objective(nn.Module):
                 self._notices.append(compiling.NO_GRAPH)
         if not self.last:
             return x
+        x, penalty = without_penalty(x)
         if head:
             head.targets = None
         else:
             x, targets = micro.without_padding((x, micro.targets))
         if not self.training:
-            return self._keep_scores(x.unbind() if head else self._score(x, targets))
-        loss = x if head else self._loss(x, targets)
+            loss, hits = x.unbind() if head else self._score(x, targets)
+            return self._keep_scores((self._penalised(loss, penalty), hits))
+        loss = self._penalised(x if head else self._loss(x, targets), penalty)
         loss = (loss.full_tensor() if isinstance(loss, DTensor) else loss) * bool(micro.samples)
         self._results[id(micro)] = loss.detach()
         return weighted(loss, self.weight)
+
+    def _penalised(self, summed: Any, penalty: Tensor | None) -> Any:
+        return summed if penalty is None else summed + penalty.float() * self.micro.count
 
     def _inputs(self) -> Any:
         if not self.cast_inputs:
@@ -135,11 +140,12 @@ class Objective(nn.Module):
 
 
 def global_count(batch: Batch, setup: Setup, data_ranks: int) -> Tensor:
-    """The targets of the whole batch, at least 1, as a scalar on the device."""
+    """The targets of the whole batch, or 1 if it has none, as a scalar on the device."""
     known = batch.global_count
     count = known or sum(micro.count for micro in batch.micro_batches)
     # Unlike torch.tensor, torch.full does not make the host wait for the device.
-    total = torch.full((), count, dtype=torch.int64, device=setup.world.device)
-    if known:
-        return total
-    return (setup.world.sum(total) // (setup.world.size // data_ranks)).clamp(min=1)
+    total = torch.full((), count, dtype=torch.float64, device=setup.world.device)
+    if not known:
+        total = setup.world.sum(total) / (setup.world.size // data_ranks)
+        total = torch.where(total > 0, total, 1)
+    return total.float()

@@ -91,6 +91,29 @@ def slicing(setup: Setup, rank: int, ranks: int, pp: int) -> Slicing:
     )
 
 
+def require_one_type(
+    model: nn.Module, key: str, types: tuple[torch.dtype, ...], frozen_too: bool = False
+) -> None:
+    """An engine that shards keeps weights in flat buffers, which have one of these `types`."""
+    named = {n: p for n, p in model.named_parameters() if p.requires_grad or frozen_too}
+    held = next((one for one in types if any(p.dtype == one for p in named.values())), types[0])
+    for name, parameter in named.items():
+        if parameter.dtype != held:
+            remedy = "" if parameter.requires_grad else ", or make it a buffer"
+            raise InputError(
+                f"{key} holds all weights as {held}, and {name} is {parameter.dtype}; "
+                f"use strategy=ddp{remedy}"
+            )
+
+
+def require_unwritten(written: set[str], key: str) -> None:
+    if written:
+        raise InputError(
+            f"the model's forward pass changes the parameter {min(written)}, and under {key} it "
+            "only has a copy, so the change would be lost; use strategy=ddp"
+        )
+
+
 def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 

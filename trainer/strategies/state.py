@@ -1,6 +1,5 @@
 """Maps what an engine holds on this rank to the names of the one state format, and back."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.checkpoint.format import GROUPS, MODEL, SECOND_COPY, optimizer_key
+from trainer.checkpoint.format import GROUPS, MODEL, RESIZED, SECOND_COPY, optimizer_key
 from trainer.checkpoint.saved import Saved
 from trainer.checkpoint.shards import Pieces
 from trainer.models.plan import plan_of
+from trainer.strategies.optimizer import KIND
+from trainer.strategies.optimizer_state import Flat, OptimizerState
+
+# In place of a name, for the optimizer's state that belongs to no parameter.
+_NO_PARAMETER = ""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,8 @@ class State:
         here = set(held.modules())
         if model not in here and (plan := plan_of(model)):  # What no stage holds, all do.
             here |= set(model.modules()) - set(nn.ModuleList(plan.chain(model)).modules())
-        self._settings = copy.deepcopy(self._in_groups()) if optimizer else {}
+        self._gathered = OptimizerState(optimizer) if optimizer else None
+        self._buffer_shapes = {name: buffer.shape for name, buffer in model.named_buffers()}
         self._owners = {n for n, m in model.named_modules(remove_duplicate=False) if m in here}
 
     @classmethod
@@ -60,43 +65,78 @@ class State:
     def collect(self) -> dict[str, Any]:
         shares = [share.stored() for share in self.shares]
         state = {MODEL + name: value for name, value in (_weights(shares) | self._rest()).items()}
+        for name, buffer in self.model.named_buffers():
+            if MODEL + name in state and buffer.shape != self._buffer_shapes.get(name):
+                state[RESIZED + name] = True
+        assert self._gathered
         for share in shares:
-            for key, value in self.optimizer.state.get(share.master, {}).items():
+            for key, value in self._gathered.of(share.master).items():
                 per_weight = key != "step" and getattr(value, "shape", None) == share.master.shape
                 state[optimizer_key(share.name, key)] = share.select(value) if per_weight else value
-        for key, value in self._in_groups().items():
-            if isinstance(value, Tensor) or value != self._settings.get(key):
-                state[key] = value
+        for (kind, key), value in self._gathered.in_groups().items():
+            state[f"{GROUPS}{kind}.{key}"] = value
+        for key, value in self._gathered.shared().items():
+            state[optimizer_key(_NO_PARAMETER, key)] = value
         return state
 
     def restore(self, saved: Saved) -> None:
+        self._resize_buffers(saved)
         shares, rest = [share.stored(saved) for share in self.shares], self._rest()
         wanted = {MODEL + name: value for name, value in (_weights(shares) | rest).items()}
-        for share in shares:
-            # The checkpoint says which state exists, so no optimizer needs a step to create it.
-            for key in saved.optimizer_keys(share.name):
-                wanted[optimizer_key(share.name, key)] = self._room_for(share, key, saved)
-        for group in self.optimizer.param_groups if self.optimizer else []:
-            for key in saved.optimizer_keys(group["kind"], GROUPS):
-                full = f"{GROUPS}{group['kind']}.{key}"
-                if full in saved.tensors:
-                    shape, dtype = saved.tensors[full]
-                    wanted[full] = group["params"][0].new_empty(shape, dtype=dtype)
-                group[key] = saved.values.get(full, wanted.get(full))
+        if self._gathered:
+            wanted |= self._make_room(self._gathered, shares, saved)
         saved.read(wanted)
         # For what `state_dict` returns as a copy, such as a module's extra state.
         rest = {name: saved.values.get(MODEL + name, value) for name, value in rest.items()}
         if rest:
             self.model.load_state_dict(rest, strict=False)
 
-    def _in_groups(self) -> dict[str, Any]:
-        """Some optimizers keep counters beside their settings. What has changed is state."""
-        return {
-            f"{GROUPS}{group['kind']}.{key}": value
-            for group in self.optimizer.param_groups
-            for key, value in group.items()
-            if key not in ("params", "lr") and isinstance(value, Tensor | int | float)
-        }
+    def _resize_buffers(self, saved: Saved) -> None:
+        live = dict(self.model.named_buffers())
+        marked = {key.removeprefix(RESIZED) for key in saved.values if key.startswith(RESIZED)}
+        for name in marked | live.keys():
+            owner, _, leaf = name.rpartition(".")
+            shape, dtype = saved.tensors.get(MODEL + name, (None, None))
+            if shape is not None and (name not in live or live[name].shape != shape):
+                device = live[name].device if name in live else self.shares[0].master.device
+                room = torch.empty(shape, dtype=dtype, device=device)
+                self.model.get_submodule(owner).register_buffer(leaf, room)
+
+    def _make_room(self, gathered: OptimizerState, shares: list[Share], saved: Saved) -> Flat:
+        """Gives the optimizer the state that `saved` has, and returns the tensors to fill.
+
+        The checkpoint says which state exists, so no optimizer needs a step to create it.
+        """
+        wanted: Flat = {}
+        states: dict[Tensor, Flat] = {}
+        for share in shares:
+            for key in saved.optimizer_keys(share.name):
+                state = states.setdefault(share.master, {})
+                if key not in state:
+                    live = gathered.of(share.master).get(key)
+                    state[key] = self._room_for(share, key, saved, live)
+                per_weight = _is_per_weight(share, key, saved)
+                room = share.select(state[key]) if per_weight else state[key]
+                wanted[optimizer_key(share.name, key)] = room
+        for master, state in states.items():
+            gathered.put(master, state)
+
+        def loose(full: str) -> Any:
+            if full in saved.tensors:
+                shape, dtype = saved.tensors[full]
+                wanted[full] = torch.empty(shape, dtype=dtype, device=shares[0].master.device)
+            return saved.values.get(full, wanted.get(full))
+
+        gathered.put_in_groups(
+            {
+                (group[KIND], key): loose(f"{GROUPS}{group[KIND]}.{key}")
+                for group in self.optimizer.param_groups
+                for key in saved.optimizer_keys(group[KIND], GROUPS)
+            }
+        )
+        keys = saved.optimizer_keys(_NO_PARAMETER)
+        gathered.put_shared({key: loose(optimizer_key(_NO_PARAMETER, key)) for key in keys})
+        return wanted
 
     def _rest(self) -> dict[str, Any]:
         """Buffers and extra state."""
@@ -107,21 +147,26 @@ class State:
             if name not in parameters and name.rpartition(".")[0] in self._owners
         }
 
-    def _room_for(self, share: Share, key: str, saved: Saved) -> Any:
-        state, full = self.optimizer.state[share.master], optimizer_key(share.name, key)
+    def _room_for(self, share: Share, key: str, saved: Saved, live: Any) -> Any:
+        """The stored value, or a tensor for it: the `live` one if that fits."""
+        full = optimizer_key(share.name, key)
         if full in saved.values:
-            state[key] = saved.values[full]
-            return None
+            return saved.values[full]
         shape, dtype = saved.tensors[full]
-        if key != "step" and shape == saved.tensors[MODEL + share.name][0]:
-            if key not in state:
-                state[key] = torch.zeros_like(share.master, dtype=dtype)
-            return share.select(state[key])
+        per_weight = _is_per_weight(share, key, saved)
+        if isinstance(live, Tensor) and live.shape == (share.master.shape if per_weight else shape):
+            return live
+        if per_weight:
+            return torch.zeros_like(share.master, dtype=dtype)
         # torch's optimizers count on the host, unless their kernels read the count.
         defaults = self.optimizer.defaults
         on_device = len(shape) > 0 or defaults.get("fused") or defaults.get("capturable")
-        device = share.master.device if on_device else None
-        return state.setdefault(key, torch.empty(shape, dtype=dtype, device=device))
+        return torch.empty(shape, dtype=dtype, device=share.master.device if on_device else None)
+
+
+def _is_per_weight(share: Share, key: str, saved: Saved) -> bool:
+    shape, _ = saved.tensors.get(optimizer_key(share.name, key), (None, None))
+    return key != "step" and shape == saved.tensors[MODEL + share.name][0]
 
 
 def _weights(shares: list[Share]) -> dict[str, Pieces]:

@@ -18,8 +18,12 @@ class UnusedParameters:
         self._all = [parameter for parameter in parameters if parameter.requires_grad]
         self._reached: set[torch.Tensor] = set()
         self._first: set[torch.Tensor] | None = None
-        for parameter in self._all:
-            parameter.register_post_accumulate_grad_hook(self._reached.add)
+        self._hooks = [p.register_post_accumulate_grad_hook(self._reached.add) for p in self._all]
+
+    def close(self) -> None:
+        """Each hook holds its own parameter, in a cycle that the garbage collector cannot see."""
+        for hook in self._hooks:
+            hook.remove()
 
     def watch(self) -> None:
         self._reached.clear()

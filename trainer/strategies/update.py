@@ -1,10 +1,11 @@
 """From summed losses to new weights: scaling, clipping, and skipping what is not finite."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import AdamW, Optimizer
+from torch.optim import Optimizer
 
 from trainer.strategies.optimizer import set_lr
 
@@ -49,6 +50,8 @@ def weighted(loss: Tensor, weight: Tensor) -> Tensor:
 def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.zeros((), device=device)
+    if any(tensor.dtype != torch.float32 for tensor in tensors):
+        tensors = [(torch.view_as_real(t) if t.is_complex() else t).float() for t in tensors]
     if device.type == "cuda":
         return torch.stack(torch._foreach_norm(tensors, dtype=torch.float32)).square().sum()
     # On CPU a dot product is faster than torch's norm, and loses fewer digits on large tensors.
@@ -60,14 +63,25 @@ def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
 class Updater:
     """Applies a gradient. With a fused optimizer the host never waits to learn if it is finite."""
 
-    def __init__(self, optimizer: Optimizer, clip: float | None, loss_scale: LossScale) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        parameters: Iterable[Tensor],
+        clip: float | None,
+        loss_scale: LossScale,
+    ) -> None:
+        """`parameters` are all that get gradients, whether the optimizer has taken them or not."""
         self.optimizer, self.clip, self.loss_scale = optimizer, clip, loss_scale
+        self._parameters = list(parameters)
         self._stepped = False
-        self._plain_adamw = type(optimizer) is AdamW and all(
-            p.dtype == torch.float32 for group in optimizer.param_groups for p in group["params"]
+        # A hook or a subclass expects to see the clipped gradients, and no step that is skipped.
+        untouched = type(optimizer).__module__.startswith("torch.optim.") and not (
+            optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         )
-        self._fused = all(group.get("fused") for group in optimizer.param_groups) and getattr(
-            optimizer, "_step_supports_amp_scaling", False
+        self._fused = (
+            untouched
+            and all(group.get("fused") for group in optimizer.param_groups)
+            and getattr(optimizer, "_step_supports_amp_scaling", False)
         )
 
     def apply(self, gradients: list[Tensor], scaled_norm: Tensor, lr: float) -> Tensor:
@@ -83,17 +97,13 @@ class Updater:
         skips_by_itself = self._fused and divisor.is_cuda and self._stepped
         if skips_by_itself or not bad.item():
             self._step(gradients, divisor, bad.float() if skips_by_itself else None)
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
+        for parameter in self._parameters:
+            parameter.grad = None
         self.loss_scale.update(bad)
         return norm
 
     def _step(self, gradients: list[Tensor], divisor: Tensor, skip: Tensor | None) -> None:
         optimizer: Any = self.optimizer
-        if self._stepped and self._fused and divisor.is_cpu and self._plain_adamw:
-            _step_adamw(optimizer, divisor)
-            return
         if self._fused:
             # The kernel divides as it reads, which saves a pass over the gradients.
             optimizer.grad_scale, optimizer.found_inf = divisor, skip
@@ -101,25 +111,3 @@ class Updater:
             torch._foreach_div_(gradients, divisor)
         optimizer.step()
         self._stepped = True
-
-
-@torch.no_grad()
-def _step_adamw(optimizer: AdamW, divisor: Tensor) -> None:
-    """The kernel alone. On a CPU, the checks in `step` cost 2% of a small model's time."""
-    for group in optimizer.param_groups:
-        parameters = group["params"]
-        states = [optimizer.state[parameter] for parameter in parameters]
-        first, second, largest, steps = (
-            [state[key] for state in states if key in state]
-            for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-        )
-        torch._foreach_add_(steps, torch.ones(()), alpha=1.0)
-        torch._fused_adamw_(
-            parameters,
-            [parameter.grad for parameter in parameters],
-            *(first, second, largest, steps),
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            grad_scale=divisor,
-            **{key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
-        )

@@ -8,8 +8,8 @@ from torch import Tensor
 class Task(Protocol):
     """A task may also have `correct(outputs, targets)`, a sum that gives `val_accuracy`."""
 
-    def count(self, targets: Any) -> int:
-        """How many targets these are. It cannot depend on the model."""
+    def count(self, targets: Any) -> float:
+        """How many targets these are, or what they weigh. It cannot depend on the model."""
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         """The sum of their losses."""

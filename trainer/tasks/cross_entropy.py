@@ -22,7 +22,19 @@ class CrossEntropy:
         return int((targets != IGNORE).sum())
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
-        logits = _logits(outputs).flatten(0, -2).float()
+        logits = _logits(outputs)
+        # Either may have been flattened already.
+        if (
+            logits.ndim > 2
+            and targets.ndim > 1
+            and _sides(logits.shape[:-1]) != _sides(targets.shape)
+        ):
+            raise InputError(
+                f"the default task needs the classes last, and the model gives "
+                f"{list(logits.shape)} for targets of {list(targets.shape)}; if they are second, "
+                "set task._target_=torch.nn.CrossEntropyLoss"
+            )
+        logits = logits.flatten(0, -2).float()
         return F.cross_entropy(logits, targets.flatten().long(), reduction="sum")
 
     def correct(self, outputs: Any, targets: Tensor) -> Tensor:
@@ -31,3 +43,7 @@ class CrossEntropy:
 
 def _logits(outputs: Any) -> Tensor:
     return getattr(outputs, "logits", outputs)
+
+
+def _sides(shape: Any) -> list[int]:
+    return [side for side in shape if side != 1]

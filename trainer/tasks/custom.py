@@ -26,13 +26,14 @@ def from_config(config: Custom) -> Any:
     return lambda outputs, targets: target(outputs, targets, **config.arguments)
 
 
-def adapt(loss: Any, device: torch.device) -> Task:
+def adapt(loss: Any, device: torch.device, classes_last: bool = False) -> Task:
+    """`classes_last` says that the model is known to give `[batch, time, classes]`."""
     if isinstance(loss, nn.Module):
         if any(parameter.requires_grad for parameter in loss.parameters()):
             raise InputError("the task has trainable parameters; move them into the model")
         loss = copy.deepcopy(loss).to(device)
     if hasattr(loss, "loss") and hasattr(loss, "count"):
-        return _UserTask(loss.loss, loss.count, getattr(loss, "correct", None))
+        return UserTask(loss.loss, loss.count, getattr(loss, "correct", None))
     if not callable(loss):
         raise InputError(
             f"the task is a {type(loss).__name__}; it must be a loss function, "
@@ -42,35 +43,60 @@ def adapt(loss: Any, device: torch.device) -> Task:
         count = _count_of_torch_loss(loss)
         loss.reduction = "sum"  # type: ignore[assignment]
         if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
-            loss.register_forward_pre_hook(_classes_second)
-        return _UserTask(loss, count)
-    return _UserTask(loss, _samples)
+            loss.register_forward_pre_hook(_ClassAxis(-1 if classes_last else None))
+        return UserTask(loss, count)
+    return UserTask(loss, _samples)
 
 
-def _classes_second(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+class _ClassAxis:
     """Language models give `[batch, time, classes]`, and torch's losses want classes second."""
-    logits, targets = arguments
-    fits = targets.shape in (logits.shape, logits.shape[:1] + logits.shape[2:])
-    return (logits if fits else logits.movedim(-1, 1)), targets
+
+    def __init__(self, axis: int | None) -> None:
+        """Unless `axis` is known, the first batch has to show it."""
+        self.axis = axis
+
+    def __call__(self, loss: nn.Module, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+        logits, targets = arguments
+        logits = getattr(logits, "logits", logits)
+        if logits.ndim <= 2 or targets.is_floating_point():
+            return logits, targets
+        if self.axis is None:
+            second = targets.shape == logits.shape[:1] + logits.shape[2:]
+            if second and targets.shape == logits.shape[:-1]:
+                raise InputError(
+                    f"the model gives {list(logits.shape)} for targets of {list(targets.shape)}, "
+                    f"so {type(loss).__name__} cannot tell which axis has the classes. If it is "
+                    "the last, use the default task; if the second, a function that calls "
+                    "F.cross_entropy with reduction='sum'"
+                )
+            self.axis = 1 if second else -1
+        return logits.movedim(self.axis, 1), targets
 
 
 def _samples(targets: Any) -> int:
     return len(tree_leaves(targets)[0])
 
 
-def _count_of_torch_loss(loss: Any) -> Callable[[Any], int]:
+def _count_of_torch_loss(loss: Any) -> Callable[[Any], float]:
     """The divisor that the loss's own mean would use."""
     if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
-        return lambda targets: (
-            targets[:, 0].numel()  # Class probabilities.
-            if targets.is_floating_point()
-            else int((targets != loss.ignore_index).sum())
-        )
+        # On the host, where loaders count.
+        weights = None if loss.weight is None else loss.weight.double().cpu()
+
+        def count(targets: Tensor) -> float:
+            if targets.is_floating_point():  # Class probabilities.
+                return targets[:, 0].numel()
+            counted = targets[targets != loss.ignore_index]
+            return len(counted) if weights is None else float(weights[counted.cpu()].sum())
+
+        return count
     by_sample = isinstance(loss, nn.MultiLabelMarginLoss | nn.MultiLabelSoftMarginLoss)
     return _samples if by_sample or loss.reduction == "batchmean" else torch.numel
 
 
-class _UserTask:
+class UserTask:
+    """A user's loss and count, behind the `Task` protocol."""
+
     def __init__(
         self,
         loss: Callable[[Any, Any], Tensor],
@@ -79,9 +105,11 @@ class _UserTask:
     ) -> None:
         self._loss, self._count, self.correct = loss, count, correct
         self._checked = False
+        # Set where a trial before training decides whether the loss may couple samples.
+        self.may_couple = False
 
-    def count(self, targets: Any) -> int:
-        return int(self._count(targets))
+    def count(self, targets: Any) -> float:
+        return float(self._count(targets))
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         outputs = tree_map_only(Tensor, _widen, outputs)
@@ -99,6 +127,8 @@ class _UserTask:
             doubled = tree_map_only(Tensor, lambda x: torch.cat([x, x]), (outputs, targets))
             twice = float(self._loss(*doubled).sum())
         except (RuntimeError, ValueError, IndexError):  # Outputs that are not one row a sample.
+            return
+        if self.may_couple and abs(twice) > 2 * abs(once):
             return
         if abs(twice - 2 * once) > 0.1 * abs(once) > 0:
             raise InputError(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 class SpeedMeter:
     def __init__(
-        self, samples: int, tokens_per_sample: int | None, peak_samples_per_s: float | None
+        self, samples: int, tokens_per_sample: float | None, peak_samples_per_s: float | None
     ) -> None:
         self.tokens_per_sample, self.peak = tokens_per_sample, peak_samples_per_s
         self._samples, self._since = samples, time.perf_counter()

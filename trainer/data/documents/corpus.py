@@ -51,6 +51,10 @@ def load(
     return with_tallies(data, [summary for _, summary in parts + held])
 
 
+def tokenizer_name(config: DocumentsConfig, needs: Needs) -> str:
+    return config.tokenizer or needs.tokenizer or "byte"
+
+
 class _Corpus:
     def __init__(
         self, config: DocumentsConfig, needs: Needs, kind: str, skip: bool, every: list[Origin]
@@ -59,14 +63,19 @@ class _Corpus:
         natural = "concat" if kind == "text" else "none"
         self.packing = natural if config.packing == "auto" else config.packing
         self.notes: list[str] = []
-        name = config.tokenizer or needs.tokenizer or "byte"
+        name = tokenizer_name(config, needs)
         self.tokenizer = (
             self._characters(every) if name == "char" else tokenizers.named(name, needs)
         )
 
     def _entry(self, what: str, origins: list[Origin], *more: Any) -> Path:
         stamps = [[origin.name, origin.stamp] for origin in origins]
-        return cache.entry(self.config.cache, what, [stamps, self.kind, self.skip, *more])
+        return cache.entry(
+            self.config.cache,
+            what,
+            [stamps, self.kind, self.skip, *more],
+            self.needs.history.reader,
+        )
 
     def _documents(
         self, origin: Origin, tokenizer: Tokenizer, tally: Tally, meter: Meter
@@ -97,6 +106,8 @@ class _Corpus:
         # A part is what one process does at a time, and what a kill loses.
         groups = _grouped(origins, 1 << 26 if isinstance(self.tokenizer, HFTokenizer) else 1 << 30)
 
+        reader = self.needs.history.reader
+
         def write(number: int, folder: Path, meter: Meter) -> dict[str, Any]:
             tally, digests = Tally(self.skip), {o.name: xxhash.xxh3_64() for o in groups[number]}
             documents = (
@@ -105,7 +116,7 @@ class _Corpus:
                 for document in self._documents(origin, self.tokenizer, tally, meter)
             )
             return {
-                "digest": writer.write(folder, documents, self.tokenizer, self.kind),
+                "digest": writer.write(folder, documents, self.tokenizer, self.kind, reader),
                 "edges": xxhash.xxh3_64_hexdigest((folder / writer.EDGES).read_bytes()),
                 "files": {name: digest.hexdigest() for name, digest in digests.items()},
             } | vars(tally)

@@ -1,6 +1,7 @@
 """Tokenises documents into one part of the cache."""
 
 import contextlib
+import functools
 import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,9 +19,12 @@ _BATCH = 1 << 20
 
 # The characters before, the text or tokens, whether to learn it, and whether it ends a document.
 _Piece = tuple[str, Any, bool, bool]
+_Encoded = tuple[list[_Piece], list[np.ndarray]]
 
 
-def write(folder: Path, documents: Iterable[Document], tokenizer: Tokenizer, kind: str) -> str:
+def write(
+    folder: Path, documents: Iterable[Document], tokenizer: Tokenizer, kind: str, reader: int
+) -> str:
     """Returns a digest of what a model would see of it."""
     digest = hashlib.sha256(repr(vocabulary(tokenizer.state())).encode())
     names, count = [TOKENS, EDGES, *[MASK] * (kind != "text")], 0
@@ -28,9 +32,10 @@ def write(folder: Path, documents: Iterable[Document], tokenizer: Tokenizer, kin
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("wb")) for name in names]
         files[1].write(bytes(8))
-        # A chat's template, and whoever made the tokens, have marked the ends already.
-        pieces = _pieces(documents, tokenizer, framed=kind in ("text", "pairs"), kind=kind)
-        for batch, arrays in _encoded(pieces, tokenizer):
+        pieces = _pieces(documents, tokenizer, kind, reader)
+        # A prompt and its answer get the tokens that the model will meet when they stand together.
+        joined = kind in ("pairs", "chat") and reader > 1
+        for batch, arrays in _encoded(pieces, tokenizer, joined):
             tokens, lengths = np.concatenate(arrays), np.fromiter(map(len, arrays), np.int64)
             _, _, learn, ends = zip(*batch, strict=True)
             files[0].write(tokens.data)
@@ -44,39 +49,67 @@ def write(folder: Path, documents: Iterable[Document], tokenizer: Tokenizer, kin
 
 
 def _pieces(
-    documents: Iterable[Document], tokenizer: Tokenizer, framed: bool, kind: str
+    documents: Iterable[Document], tokenizer: Tokenizer, kind: str, reader: int
 ) -> Iterator[_Piece]:
+    # A chat's template, and whoever made the tokens, have marked the ends already.
+    framed = kind in ("text", "pairs")
+    # So may the text itself. Version 1 marks them a second time.
+    looks = framed and reader > 1
     opening, closing = (
         np.array(tokens if framed else (), tokenizer.dtype)
         for tokens in (tokenizer.opening, tokenizer.closing)
     )
     for document in documents:
-        before, empty = "", True
+        before, last = "", None
         for content, learn in document:
-            if empty and len(opening):
+            if last is None and len(opening) and not (looks and tokenizer.is_opened(str(content))):
                 yield "", opening, kind == "text", False
             yield before, content, learn, False
-            before, empty = content[-2:] if isinstance(content, str) else "", False
-        if not empty:
+            before, last = content[-2:] if isinstance(content, str) else "", content
+        if last is not None:
             needs_newline = framed and not len(closing) and not before.endswith("\n")
-            yield before, "\n" if needs_newline else closing, True, True
+            end = closing[:0] if looks and tokenizer.is_closed(str(last)) else closing
+            yield before, "\n" if needs_newline else end, True, True
 
 
-def _encoded(
-    pieces: Iterator[_Piece], tokenizer: Tokenizer
-) -> Iterator[tuple[list[_Piece], list[np.ndarray]]]:
+def _encode_apart(batch: list[_Piece], tokenizer: Tokenizer) -> _Encoded:
+    texts = iter(tokenizer.encode_all([p[:2] for p in batch if isinstance(p[1], str)]))
+    return batch, [next(texts) if isinstance(p[1], str) else p[1] for p in batch]
+
+
+def _encode_joined(batch: list[_Piece], tokenizer: Tokenizer) -> _Encoded:
+    """Each run of texts within a document is encoded as one."""
+    runs: list[list[_Piece]] = []
+    for piece in batch:
+        previous = runs[-1][-1] if runs else None
+        if (
+            previous
+            and not previous[3]
+            and isinstance(previous[1], str)
+            and isinstance(piece[1], str)
+        ):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    texts = [[piece[1:3] for piece in run] for run in runs if isinstance(run[0][1], str)]
+    encoded = iter(tokenizer.encode_joined(texts))
+    pieces: list[_Piece] = []
+    for run in runs:
+        parts = next(encoded) if isinstance(run[0][1], str) else [run[0][1:3]]
+        pieces += [("", part[0], part[1], run[-1][3] and part is parts[-1]) for part in parts]
+    return pieces, [piece[1] for piece in pieces]
+
+
+def _encoded(pieces: Iterator[_Piece], tokenizer: Tokenizer, joined: bool) -> Iterator[_Encoded]:
     """Two batches at a time, so that the tokenizer's threads never wait for Python."""
-
-    def encode(batch: list[_Piece]) -> tuple[list[_Piece], list[np.ndarray]]:
-        texts = iter(tokenizer.encode_all([p[:2] for p in batch if isinstance(p[1], str)]))
-        return batch, [next(texts) if isinstance(p[1], str) else p[1] for p in batch]
-
+    encode = functools.partial(_encode_joined if joined else _encode_apart, tokenizer=tokenizer)
     with ThreadPoolExecutor(2) as pool:
         running: deque[Future[Any]] = deque()
         batch, size = [], 0
         for piece in pieces:
             batch.append(piece)
-            if (size := size + len(piece[1])) >= _BATCH:
+            size += len(piece[1])
+            if size >= _BATCH and (piece[3] or not joined):
                 running.append(pool.submit(encode, batch))
                 batch, size = [], 0
                 if len(running) > 2:

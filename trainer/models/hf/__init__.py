@@ -11,16 +11,23 @@ from torch import Tensor, nn
 from trainer import extras, hub
 from trainer.config.model import HFModelConfig
 from trainer.data import DataInfo
-from trainer.errors import InputError, suggest
+from trainer.errors import InputError, brief, suggest
+from trainer.models import Penalised
 from trainer.models.hf import llama
-from trainer.models.hf.weights import Weights
+from trainer.models.hf.weights import Weights, ties_differ
 from trainer.models.initial import empty_parameters
+
+_BALANCE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
 
 
 def build(config: HFModelConfig, info: DataInfo) -> nn.Module:
     with hub.transformers("model.path", config.path) as transformers:
         settings = architecture(config, transformers)
         _check(config, settings.get_text_config(), info)
+        _require_decoder(config, settings, transformers)
+        # A run that began with one weight for both goes on with it.
+        if config.pretrained and info.reader > 1:
+            _untie_a_head_of_its_own(config, settings, transformers.AutoModelForCausalLM)
         model = _model(config, settings, transformers.AutoModelForCausalLM).train()
     if config.lora_rank:
         _add_adapters(model, config)
@@ -28,7 +35,9 @@ def build(config: HFModelConfig, info: DataInfo) -> nn.Module:
     model.config.use_cache = text.use_cache = False
     model.decoder_shape = (getattr(text, "num_hidden_layers", 0), getattr(text, "hidden_size", 0))
     if not llama.make_splittable(model, config):
-        model.register_forward_hook(_logits)
+        coefficient = _balance_coefficient(config, text)
+        model.has_penalty = bool(coefficient)
+        model.register_forward_hook(functools.partial(_logits, coefficient))
     return model
 
 
@@ -48,8 +57,19 @@ def architecture(config: HFModelConfig, transformers: Any) -> Any:
     drops = [
         k for k, v in known.items() if re.search("drop(out)?(_prob|_rate)?$", k) and _is_number(v)
     ]
-    changes = dict.fromkeys(drops, config.dropout) if config.dropout is not None else {}
-    return load(**changes | config.options)
+    changes: dict[str, Any] = (
+        dict.fromkeys(drops, config.dropout) if config.dropout is not None else {}
+    )
+    for key, value in config.options.items():
+        changes[key] = _merged(known[key], value)
+    return load(**changes)
+
+
+def _merged(known: Any, given: Any) -> Any:
+    """A change to one of `rope_parameters`, say, leaves the others as they are."""
+    if not (isinstance(known, dict) and isinstance(given, dict)):
+        return given
+    return known | {key: _merged(known.get(key), value) for key, value in given.items()}
 
 
 def _is_number(value: Any) -> bool:
@@ -59,6 +79,11 @@ def _is_number(value: Any) -> bool:
 def _check(config: HFModelConfig, settings: Any, info: DataInfo) -> None:
     if getattr(settings, "quantization_config", None):
         raise InputError(f"model.path={config.path} is quantised; name the original model")
+    if getattr(settings, "z_loss_coefficient", 0):
+        raise InputError(
+            f"model.path={config.path} adds a z-loss, which is not supported; "
+            "set model.options.z_loss_coefficient=0 to train without it"
+        )
     most = getattr(settings, "max_position_embeddings", None)
     if most and 0 < most < (info.shape[0] if info.shape else config.context):
         raise InputError(f"model.context={config.context} exceeds this model's {most} positions")
@@ -67,6 +92,58 @@ def _check(config: HFModelConfig, settings: Any, info: DataInfo) -> None:
             f"the data has {info.vocab_size} different tokens, and model.path={config.path} only "
             f"{settings.vocab_size}; use the model's own tokenizer"
         )
+
+
+def _require_decoder(config: HFModelConfig, settings: Any, transformers: Any) -> None:
+    """`AutoModelForCausalLM` also builds encoders, whose positions see their own answers."""
+    text = settings.get_text_config()
+    masked = transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    # An encoder and decoder in one gives its decoder alone.
+    encoder = settings.model_type in masked and not settings.is_encoder_decoder
+    remedies = {
+        "is_decoder=true": encoder and getattr(text, "is_decoder", None) is False,
+        "is_causal=true": getattr(text, "is_causal", None) is False,
+        "use_bidirectional_attention=false": getattr(text, "use_bidirectional_attention", None)
+        in (True, "all"),
+    }
+    if remedy := next((remedy for remedy, needed in remedies.items() if needed), None):
+        raise InputError(
+            f"model.path={config.path} is not causal: a position sees the tokens after it, and so "
+            f"its own answer. Use a decoder, or make it one with model.options.{remedy}"
+        )
+
+
+def _untie_a_head_of_its_own(config: HFModelConfig, settings: Any, auto: Any) -> None:
+    """As `from_pretrained` does, where the config says tied and the files hold two matrices."""
+    if not getattr(settings, "tie_word_embeddings", False):
+        return
+    with empty_parameters():
+        model = auto.from_config(settings, trust_remote_code=False)
+    folder = hub.folder("model.path", config.path, config.revision, hub.WEIGHTS)
+    if ties_differ(folder, model):
+        if config.options.get("tie_word_embeddings"):
+            raise InputError(
+                f"model.options.tie_word_embeddings=true would lose the head of {config.path}, "
+                "which differs from its embedding"
+            )
+        untie(settings)
+
+
+def untie(settings: Any) -> None:
+    settings.tie_word_embeddings = settings.get_text_config().tie_word_embeddings = False
+
+
+def _balance_coefficient(config: HFModelConfig, settings: Any) -> float:
+    """What `transformers` multiplies a router's balance loss by, if it adds that to the loss."""
+    names = [name for name in _BALANCE_KEYS if getattr(settings, name, None)]
+    if getattr(settings, "output_router_logits", False):
+        return getattr(settings, names[0]) if names else 0.0
+    if names and names[0] in config.options:
+        raise InputError(
+            f"model.options.{names[0]} has no effect without "
+            "model.options.output_router_logits=true"
+        )
+    return 0.0
 
 
 def _model(config: HFModelConfig, settings: Any, auto: Any) -> Any:
@@ -99,11 +176,15 @@ def _add_adapters(model: Any, config: HFModelConfig) -> None:
         if module is not head
         and (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
     }
-    targets = [] if config.lora_targets else list(linear)
+    # Mamba's kernels read the weights of these directly, so an adapter would never run.
+    unreached = [n for n in linear if _is_mamba(model, n) and n.endswith((".out_proj", ".dt_proj"))]
+    targets = [] if config.lora_targets else [name for name in linear if name not in unreached]
     for wanted in config.lora_targets:
         if not (found := [name for name in linear if f".{name}".endswith(f".{wanted}")]):
             hint = suggest(wanted, {name.rpartition(".")[2] for name in linear})
             raise InputError(f"model.lora_targets: there is no linear layer {wanted}; {hint}")
+        if set(found) & set(unreached):
+            raise InputError(f"model.lora_targets: Mamba's {wanted} cannot take an adapter")
         targets += found
     lora = peft.LoraConfig(
         r=config.lora_rank,
@@ -112,9 +193,19 @@ def _add_adapters(model: Any, config: HFModelConfig) -> None:
         target_modules=targets,
         fan_in_fan_out=any(linear[name] for name in targets),
     )
-    peft.inject_adapter_in_model(lora, model)
+    try:
+        peft.inject_adapter_in_model(lora, model)
+    except ValueError as error:
+        raise InputError(
+            f"peft refuses these layers; set model.lora_targets: {brief(error)}"
+        ) from None
     inputs = {name: p.shape[1] for name, p in model.named_parameters() if ".lora_A." in name}
     model.initial_values = functools.partial(_adapter_values, inputs)
+
+
+def _is_mamba(model: nn.Module, layer: str) -> bool:
+    owner = model.get_submodule(layer.rpartition(".")[0])
+    return "mamba" in type(owner).__name__.lower()
 
 
 def _adapter_values(
@@ -125,5 +216,8 @@ def _adapter_values(
     block.uniform_(-bound, bound, generator=generator)
 
 
-def _logits(model: nn.Module, inputs: Any, outputs: Any) -> Tensor:
-    return outputs.logits
+def _logits(coefficient: float, model: nn.Module, inputs: Any, outputs: Any) -> Any:
+    balance = getattr(outputs, "aux_loss", None) if coefficient else None
+    if balance is None:
+        return outputs.logits
+    return Penalised(outputs.logits, coefficient * torch.as_tensor(balance))

@@ -10,6 +10,8 @@ from torch import Tensor
 from trainer import extras
 from trainer.errors import InputError
 
+_ROWS = 4096
+
 
 class Weights:
     """A model's `stored_rows`."""
@@ -20,11 +22,7 @@ class Weights:
     @classmethod
     def matching(cls, folder: Path, model: Any) -> "Weights | None":
         """None unless the files hold every parameter as the model does. It loads the buffers."""
-        stored = {}
-        for file in _files(folder):
-            with _open(file) as tensors:
-                for key in tensors.keys():  # noqa: SIM118
-                    stored[key] = (file, tuple(tensors.get_slice(key).get_shape()))
+        stored = _stored(folder)
         prefix, places = f"{model.base_model_prefix}.", dict[Tensor, tuple[Path, str]]()
         state = model.state_dict(keep_vars=True)
         for name, tensor in state.items():
@@ -43,6 +41,32 @@ class Weights:
             return None
         with _open(place[0]) as tensors:
             return tensors.get_slice(place[1])[first:last].to(torch.float32)
+
+
+def ties_differ(folder: Path, model: Any) -> bool:
+    """Whether the files hold other values for the head than for its tied embedding."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    stored, prefix = _stored(folder), f"{model.base_model_prefix}."
+    names = [name for name, p in model.named_parameters(remove_duplicate=False) if p is head]
+    keys = [key for name in names for key in {name, name.removeprefix(prefix)} if key in stored]
+    if len(keys) < 2:
+        return False
+    weights = Weights({key: (stored[key][0], key) for key in keys})
+    for first in range(0, stored[keys[0]][1][0], _ROWS):
+        rows: list[Any] = [weights(key, first, first + _ROWS) for key in keys[:2]]
+        if not torch.equal(*rows):
+            return True
+    return False
+
+
+def _stored(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
+    """Each tensor's file and shape."""
+    stored = {}
+    for file in _files(folder):
+        with _open(file) as tensors:
+            for key in tensors.keys():  # noqa: SIM118
+                stored[key] = (file, tuple(tensors.get_slice(key).get_shape()))
+    return stored
 
 
 def _files(folder: Path) -> list[Path]:

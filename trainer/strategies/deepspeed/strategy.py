@@ -12,6 +12,7 @@ from trainer.checkpoint.saved import Saved
 from trainer.checkpoint.shards import Box, Pieces
 from trainer.config.strategy import DeepSpeedConfig
 from trainer.data.loader import Batch
+from trainer.errors import InputError
 from trainer.models import initial
 from trainer.strategies import Setup, StepResult, split
 from trainer.strategies.blocks import find_blocks, tune_blocks
@@ -20,21 +21,44 @@ from trainer.strategies.compiling import wants_compile
 from trainer.strategies.deepspeed import settings, tensor, zero
 from trainer.strategies.deepspeed.grid import groups_made_at_once, transfer_within_the_pipeline
 from trainer.strategies.deepspeed.pipeline import Pipeline
-from trainer.strategies.optimizer import build_optimizer, require_elementwise, set_lr
+from trainer.strategies.optimizer import build_optimizer, set_lr, set_mode
+from trainer.strategies.optimizer_checks import (
+    require_elementwise,
+    require_same_groups,
+    trainable_shapes,
+)
 from trainer.strategies.passes import Objective, global_count
 from trainer.strategies.state import State
 from trainer.strategies.unused import UnusedParameters
+from trainer.targets import locate
 
 
 class DeepSpeed:
     def __init__(self, config: DeepSpeedConfig, setup: Setup) -> None:
         self.config, self.setup = config, setup
-        require_elementwise(setup.optimizer, "strategy=deepspeed")
+        self._shapes = trainable_shapes(setup.model)
+        self._training: bool | None = None
+        self._refuse_what_it_cannot_do()
         settings.start()
         data_ranks = setup.world.size // (config.pp * config.tp)
         topology = PipeModelDataParallelTopology(config.pp, config.tp, data_ranks)
         with groups_made_at_once(topology):
             self._build(topology, data_ranks)
+
+    def _refuse_what_it_cannot_do(self) -> None:
+        setup, key = self.setup, f"strategy=deepspeed strategy.zero={self.config.zero}"
+        require_elementwise(setup.optimizer, "strategy=deepspeed", self._shapes, flat=True)
+        if self.config.zero == 3 and hasattr(locate("optimizer", setup.optimizer.target), "eval"):
+            raise InputError(
+                f"optimizer._target_={setup.optimizer.target} changes all weights between steps, "
+                f"and {key} lends it some at a time; use strategy.zero=2 or strategy=fsdp"
+            )
+        split.require_one_type(setup.model, key, (torch.float32,), self.config.zero == 3)
+        # Before ZeRO-3, only a weight that trains has a master beside it.
+        written = setup.weight_use.written
+        split.require_unwritten(
+            written if self.config.zero == 3 else written & self._shapes.keys(), key
+        )
 
     def _build(self, topology: Any, data_ranks: int) -> None:
         config, setup, model = self.config, self.setup, self.setup.model
@@ -70,6 +94,12 @@ class DeepSpeed:
         self.pipeline = Pipeline(self.objective, tied, topology) if config.pp > 1 else None
         ballast = self.pipeline.ballast if self.pipeline else {}
         optimizer = build_optimizer(setup.optimizer, named | ballast, matrices | {"ballast2"})
+        with setup.world.together():
+            require_same_groups(
+                setup.optimizer, "strategy=deepspeed", self._shapes, optimizer, named
+            )
+            zero.require_all_taken(optimizer, named)
+        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
         self.engine, self.zero, _, _ = deepspeed.initialize(
             model=self.pipeline.module if self.pipeline else self.objective,
             optimizer=optimizer,
@@ -106,7 +136,8 @@ class DeepSpeed:
 
         def allocate(name: str) -> None:
             parameter, device = named[name], self.objective.device
-            room = torch.zeros(parameter.shape, dtype=dtype, device=device)
+            kind = dtype if parameter.dtype == torch.float32 else parameter.dtype
+            room = torch.zeros(parameter.shape, dtype=kind, device=device)
             if parameter.is_meta:
                 marks = vars(parameter).copy()
                 torch.utils.swap_tensors(parameter, nn.Parameter(room, parameter.requires_grad))
@@ -124,6 +155,7 @@ class DeepSpeed:
                 setattr(module, name, buffer.to(self.objective.device))
 
     def step(self, batch: Batch, lr: float, logged: bool) -> StepResult:
+        self._set_mode(training=True)
         buffers, scale = self.buffers.snapshot(), self.setup.loss_scale
         count = global_count(batch, self.setup, self.slicing.ranks)
         # The engine averages over ranks and micro-batches, and we want the sum.
@@ -148,6 +180,7 @@ class DeepSpeed:
         return StepResult(self.setup.world.sum(loss) if logged else loss, norm)
 
     def evaluate(self, batch: Batch) -> Tensor:
+        self._set_mode(training=False)
         with self.objective.evaluating():
             if self.pipeline:
                 self.pipeline.run(self.engine, batch, training=False)
@@ -158,6 +191,7 @@ class DeepSpeed:
         return self.objective.take_total() / self.config.tp
 
     def state(self) -> dict[str, Any]:
+        self._set_mode(training=False)
         return self._state.collect()
 
     def weights(self) -> dict[str, Pieces]:
@@ -165,7 +199,16 @@ class DeepSpeed:
 
     def load(self, saved: Saved) -> None:
         self._state.restore(saved)
+        self._training = None
         zero.push_masters(self.zero)
+
+    def _set_mode(self, training: bool) -> None:
+        if training != self._training and set_mode(self.zero.optimizer, training):
+            zero.push_masters(self.zero)
+        self._training = training
+
+    def close(self) -> None:
+        self.unused.close()
 
     def replica(self) -> None:
         return None

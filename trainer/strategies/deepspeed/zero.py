@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainer.checkpoint.shards import Box, Pieces
+from trainer.errors import InputError
 from trainer.strategies.state import Share
 
 
@@ -24,6 +25,17 @@ def partition_one_by_one(
             deepspeed.zero.Init(holder, config_dict_or_path=config, dtype=parameter.dtype)
         else:
             first.convert_to_zero_parameters([parameter])
+
+
+def require_all_taken(optimizer: Any, named: dict[str, Any]) -> None:
+    """ZeRO makes a master only for what is in a group, and takes any other weight for frozen."""
+    taken = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    for name, parameter in named.items():
+        if parameter.requires_grad and parameter not in taken:
+            raise InputError(
+                f"the optimizer leaves out {name}, and strategy=deepspeed needs it to take every "
+                "trainable parameter; freeze that one, or use strategy=fsdp"
+            )
 
 
 def drop_spare_copy(optimizer: Any) -> None:

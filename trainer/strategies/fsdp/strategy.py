@@ -1,6 +1,7 @@
 """Splits the model as the config says, and steps it."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -19,10 +20,16 @@ from trainer.strategies.blocks import find_blocks, parameter_uses, tune_blocks
 from trainer.strategies.buffers import BufferKeeper
 from trainer.strategies.compiling import wants_compile
 from trainer.strategies.fsdp import tensor
+from trainer.strategies.fsdp.agreement import BlockAgreement
 from trainer.strategies.fsdp.mesh import Mesh
 from trainer.strategies.fsdp.pipeline import Pipeline
 from trainer.strategies.fsdp.shards import Shards
-from trainer.strategies.optimizer import build_optimizer, require_elementwise
+from trainer.strategies.optimizer import build_optimizer, set_mode
+from trainer.strategies.optimizer_checks import (
+    require_elementwise,
+    require_same_groups,
+    trainable_shapes,
+)
 from trainer.strategies.passes import NO_INPUT, Objective, global_count
 from trainer.strategies.state import State
 from trainer.strategies.update import Updater
@@ -33,7 +40,11 @@ class FSDP:
     def __init__(self, config: FSDPConfig, setup: Setup) -> None:
         self.config, self.setup = config, setup
         model, world = setup.model, setup.world
-        require_elementwise(setup.optimizer, "strategy=fsdp")
+        shapes = trainable_shapes(model)
+        require_elementwise(setup.optimizer, "strategy=fsdp", shapes)
+        split.require_one_type(model, "strategy=fsdp", (torch.float32, torch.float64))
+        if world.size > 1 or split.holds_16_bit_weights(setup):
+            split.require_unwritten(setup.weight_use.written, "strategy=fsdp")
         self.mesh = mesh = Mesh(config, world)
         self.slicing = split.slicing(setup, mesh.data_rank, mesh.data.size(), config.pp)
         # Wrapping replaces parameters, so they are told apart by where they lie.
@@ -60,6 +71,7 @@ class FSDP:
         held = nn.ModuleList(self.objectives)
         split.release_others(model, self.objectives)
         modules = set(held.modules())
+        self._agreement: BlockAgreement | None = None
         self._shard([block for block in blocks if block in modules], bool(empty))
 
         parameters = set(held.parameters())
@@ -67,7 +79,13 @@ class FSDP:
         named = {names[name]: p for name, p in everywhere if p in parameters}
         self.shards = Shards(named, mesh, world, per_position, tied)
         optimizer = build_optimizer(setup.optimizer, self.shards.named)
-        self.updater = Updater(optimizer, setup.train.clip, setup.loss_scale)
+        with world.together():
+            require_same_groups(
+                setup.optimizer, "strategy=fsdp", shapes, optimizer, self.shards.named
+            )
+        self.updater = Updater(
+            optimizer, self.shards.named.values(), setup.train.clip, setup.loss_scale
+        )
         self._state = State(model, held, optimizer, self.shards.shares)
         if not setup.resuming:
             for name, pieces in self._state.weights().items():
@@ -106,30 +124,50 @@ class FSDP:
             # Nothing is left to shard or cast, and FSDP would still copy each gradient about.
             initial.allocate(nn.ModuleList(self.objectives), device)
             return
+        self._wrap(blocks, options)
+        for objective in self.objectives if allocate else ():
+            _allocate(objective, torch.device("cpu") if self.config.offload else device, device)
+
+    def _wrap(self, blocks: list[nn.Module], options: dict[str, Any]) -> None:
+        """A block that FSDP cannot gather by itself is gathered with what lies outside blocks."""
+        setup = self.setup
         uses = parameter_uses(setup.model)
-        for block in blocks:
-            if all(uses[parameter] == 1 for parameter in block.parameters()):
-                block.register_forward_hook(_own_output)
-                # The last block's backward pass follows at once, and a pipeline would gather each
-                # block again for each of its micro-batches.
-                reshard = self.config.pp == 1 and block is not blocks[-1]
-                fully_shard(block, reshard_after_forward=reshard, **options)
-                setup.stopwatch.pause_in_hooks([block])
+        names = {module: name for name, module in setup.model.named_modules()}
+        irregular = [block for block in blocks if names[block] in setup.weight_use.irregular]
+        alone = [
+            block
+            for block in blocks
+            if block not in irregular and all(uses[weight] == 1 for weight in block.parameters())
+        ]
+        for block in alone:
+            block.register_forward_hook(_own_output)
+            # The last block's backward pass follows at once, and a pipeline would gather each
+            # block again for each of its micro-batches.
+            reshard = self.config.pp == 1 and block is not blocks[-1]
+            fully_shard(block, reshard_after_forward=reshard, **options)
+            setup.stopwatch.pause_in_hooks([block])
         for objective in self.objectives:
-            fully_shard(objective, **options)
             # Otherwise ranks whose samples reach different parameters would mix up their gradients.
-            if hasattr(objective, "set_reduce_scatter_unused_params"):
+            reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+            if irregular and objective.last and not reduces_unused:
+                objective.register_forward_hook(functools.partial(_reach_all, irregular))
+            fully_shard(objective, **options)
+            if reduces_unused:
                 objective.set_reduce_scatter_unused_params(True)
-            if allocate:
-                _allocate(objective, torch.device("cpu") if self.config.offload else device, device)
+        if setup.weight_use.unknown and self.config.pp == 1 < setup.world.size:
+            wrapped = {block: names[block] for block in alone}
+            self._agreement = BlockAgreement(self.objectives[0], wrapped, setup.world)
 
     def step(self, batch: Batch, lr: float, logged: bool) -> StepResult:
+        set_mode(self.updater.optimizer, training=True)
         buffers = self.buffers.snapshot()
         count = global_count(batch, self.setup, self.slicing.ranks)
         # FSDP averages gradients, and we want their sum.
         self.objectives[-1].weight = self.setup.loss_scale.value * self.slicing.ranks / count
         with loss_parallel() if self.loss_parallel else contextlib.nullcontext():
             self._run(batch, training=True)
+        if self._agreement:
+            self._agreement.count_step()
         self.shards.rebind()
         gradients = self.shards.take_gradients()
         norm = self.updater.apply(gradients, self.shards.gradient_norm(), lr)
@@ -138,6 +176,7 @@ class FSDP:
         return StepResult(self.setup.world.sum(loss) if logged else loss, norm)
 
     def evaluate(self, batch: Batch) -> Tensor:
+        set_mode(self.updater.optimizer, training=False)
         with contextlib.ExitStack() as stack:
             for objective in self.objectives:
                 stack.enter_context(objective.evaluating())
@@ -166,6 +205,7 @@ class FSDP:
                 loss.backward()
 
     def state(self) -> dict[str, Any]:
+        set_mode(self.updater.optimizer, training=False)
         return self._state.collect()
 
     def weights(self) -> dict[str, Pieces]:
@@ -173,6 +213,9 @@ class FSDP:
 
     def load(self, saved: Saved) -> None:
         self._state.restore(saved)
+
+    def close(self) -> None:
+        pass
 
     def replica(self) -> None:
         return None
@@ -194,3 +237,8 @@ def _allocate(module: nn.Module, weights_on: torch.device, buffers_on: torch.dev
 def _own_output(module: nn.Module, arguments: Any, output: Any) -> Any:
     """FSDP hooks a block's output, and an in-place operation on a view would drop that hook."""
     return output.clone() if type(output) is Tensor and output._is_view() else output
+
+
+def _reach_all(blocks: list[nn.Module], root: nn.Module, arguments: Any, loss: Tensor) -> Tensor:
+    """Gives a gradient of zero to the blocks that were not called, as torch 2.11 cannot."""
+    return loss + 0 * sum(p.flatten()[:1].sum() for block in blocks for p in block.parameters())

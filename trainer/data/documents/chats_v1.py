@@ -1,0 +1,63 @@
+"""Chats as reader version 1 makes them, for the runs that began with it. This never changes."""
+
+import datetime
+from typing import Any
+
+import jinja2
+
+from trainer.data.broken import Broken
+from trainer.data.documents import Document
+from trainer.data.documents.fields import Record, field, pieces
+from trainer.data.tokenizers import HFTokenizer, Tokenizer
+
+_SHAREGPT = {"human": "user", "gpt": "assistant"}
+
+
+def document(record: Record, name: str, tokenizer: Tokenizer, began: float | None) -> Document:
+    """`began` is when the run did, for a template that prints the date."""
+    options = {"strftime_now": datetime.datetime.fromtimestamp(began).strftime} if began else {}
+
+    def write(messages: list[Record], answer_next: bool) -> str:
+        if isinstance(tokenizer, HFTokenizer):
+            return tokenizer.chat(messages, answer_next, options)
+        plain = [{key: one[key] for key in ("role", "content")} for one in messages]
+        return tokenizer.chat(plain, answer_next, {})
+
+    messages = [_message(one) for one in field(record, name, list)]
+    answers = [n for n, message in enumerate(messages) if n and message["role"] == "assistant"]
+    if not answers:
+        raise Broken("no message is an answer of the role assistant")
+    try:
+        whole = write(messages[: answers[-1] + 1], False)
+        spans = [(write(messages[:n], True), write(messages[: n + 1], False)) for n in answers]
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        raise Broken(f"the chat template refuses it: {error}") from None
+    found, done = [], 0
+    for number, (before, upto) in zip(answers, spans, strict=True):
+        start, stop = len(before), len(upto)
+        if not (whole.startswith(upto) and upto.startswith(before)):
+            start, stop = _find_answer(whole, before, upto, messages[number]["content"], done)
+        found += [*pieces(whole[done:start], False), *pieces(whole[start:stop], True)]
+        done = stop
+    return found
+
+
+def _find_answer(whole: str, before: str, upto: str, content: str, done: int) -> tuple[int, int]:
+    """Some templates write the last turn in another way than earlier ones."""
+    content = content.strip()
+    answer = upto[upto.rfind(content) :] if content and content in upto else ""
+    start = whole.find(answer, len(before) if whole.startswith(before) else done) if answer else -1
+    if start < 0:
+        raise Broken("the chat template rewrites an answer, so its place is not known")
+    return start, start + len(answer)
+
+
+def _message(message: Any) -> Record:
+    if isinstance(message, dict) and isinstance(role := message.get("from"), str):
+        message = {"role": _SHAREGPT.get(role, role), "content": message.get("value")}
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise Broken("a message has no role")
+    message = {key: value for key, value in message.items() if value is not None}
+    if not isinstance(message.get("content", "" if "tool_calls" in message else None), str):
+        raise Broken("a message's content is not text")
+    return {"content": ""} | message

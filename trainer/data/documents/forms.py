@@ -1,0 +1,192 @@
+"""The forms that records come in, and which document each record becomes."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainer.config.data import RecordsConfig
+from trainer.data import History
+from trainer.data.broken import Broken
+from trainer.data.documents import Document, Reading, chats_v1
+from trainer.data.documents.chats import ChatWriter
+from trainer.data.documents.fields import LIMIT, TOO_LONG, Record, field, is_empty, pieces
+from trainer.data.documents.messages import CHAT_FIELDS, chat_of
+from trainer.tasks.cross_entropy import IGNORE
+
+# TRL's and others' ways to say which tokens are learnt.
+_TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+
+
+class Form(NamedTuple):
+    """A value of `data.records`, and the fields that each record must have."""
+
+    kind: str
+    fields: list[str]
+
+    @property
+    def is_alpaca(self) -> bool:
+        return self.fields[0] == "instruction"
+
+    def fits(self, record: Record) -> bool:
+        values = [record.get(name) for name in self.fields]
+        if self.kind == "chat" and len(values) == 2 and not self.is_alpaca:
+            return all(isinstance(value, list) for value in values)
+        return all(value is not None for value in values)
+
+    def used(self) -> set[str]:
+        """Its fields, and those that it reads where a record has them."""
+        optional = {"chat": CHAT_FIELDS, "tokens": ("attention_mask", "labels", *_TOKEN_MASKS)}
+        alpaca = ("input", "history") if self.is_alpaca and self.kind != "text" else ()
+        return {*self.fields, *optional.get(self.kind, ()), *alpaca}
+
+
+def candidates(config: RecordsConfig, reader: int) -> list[Form]:
+    """The forms that the config leaves open, the likeliest first."""
+    responses = [config.response] if config.response else ["response", "completion"]
+    pairs = [[config.prompt, response] for response in responses]
+    named = {
+        "text": config.text != "text",
+        "pairs": config.prompt != "prompt" or config.response,
+        "chat": config.messages != "messages",
+    }
+    kinds = [config.records] if config.records != "auto" else [k for k in named if named[k]]
+
+    def since_2(forms: list[Form]) -> list[Form]:
+        return forms if reader > 1 else []
+
+    other_chats = [] if named["chat"] else ["conversations", "conversation"]
+    alpaca = [] if named["pairs"] else ["chat", "pairs"]
+    forms = [
+        Form("tokens", ["input_ids", "attention_mask", "labels"]),
+        Form("tokens", ["input_ids", "labels"]),
+        *since_2([Form("tokens", ["input_ids", mask]) for mask in _TOKEN_MASKS]),
+        Form("chat", [config.messages]),
+        *since_2([Form("chat", [name]) for name in other_chats]),
+        *since_2([Form("chat", pair) for pair in pairs if pair[0] != "instruction"]),
+        *(Form("pairs", pair) for pair in pairs),
+        Form("text", [config.text]),
+        *since_2([Form(kind, ["instruction", "output"]) for kind in alpaca]),
+        Form("tokens", ["input_ids", "attention_mask"]),
+        Form("tokens", ["input_ids"]),
+    ]
+
+    def wanted(form: Form) -> bool:
+        pair_of_chats = form.kind == "chat" and form.fields in pairs
+        return not kinds or form.kind in kinds or (pair_of_chats and "pairs" in kinds)
+
+    return list(filter(wanted, forms))
+
+
+class Maker:
+    """Makes documents of one file's records. Each field is used, refused, or tallied as ignored."""
+
+    def __init__(self, form: Form, reading: Reading, history: History) -> None:
+        self.form = form
+        self.history = history
+        self.tokenizer = reading.tokenizer
+        self.tally = reading.tally
+        self._chats = ChatWriter(reading.tokenizer, reading.tally)
+        self._used = form.used()
+        self._make = getattr(self, f"_{form.kind}")
+
+    def __call__(self, record: Record) -> Document:
+        if self.history.reader == 1:
+            return self._make({name: record.get(name) for name in self.form.fields})
+        for name in record.keys() - self._used:
+            if self.form.kind != "text" and (problem := _changes_learning(name, record[name])):
+                raise Broken(f"the field {name} {problem}")
+            self.tally.ignore(f"the field {name}")
+        document = self._make(record)
+        for content, _ in document:
+            if isinstance(content, str):
+                self.tokenizer.require_rows(content)
+        return document
+
+    def _text(self, record: Record) -> Document:
+        text = field(record, self.form.fields[0], str)
+        return [] if text.isspace() else pieces(text, True)
+
+    def _pairs(self, record: Record) -> Document:
+        prompt, response = self._prompt_and_response(record)
+        if not is_empty(record.get("history")):
+            raise Broken("the field history needs a chat; set data.records=chat")
+        if self.form.is_alpaca and self.history.reader > 1:
+            prompt += "\n"
+        return [*pieces(prompt, False), *pieces(response, True)]
+
+    def _prompt_and_response(self, record: Record) -> tuple[str, str]:
+        prompt, response = (field(record, name, str) for name in self.form.fields)
+        if not response:
+            raise Broken(f"the field {self.form.fields[1]} is empty")
+        if self.form.is_alpaca and not is_empty(record.get("input")):
+            prompt += "\n" + field(record, "input", str)
+        return prompt, response
+
+    def _chat(self, record: Record) -> Document:
+        if self.history.reader == 1:
+            name = self.form.fields[0]
+            return chats_v1.document(record, name, self.tokenizer, self.history.began)
+        if self.form.is_alpaca:
+            earlier = [] if is_empty(record.get("history")) else field(record, "history", list)
+            turns = list(_exchanges([*earlier, self._prompt_and_response(record)]))
+            return self._chats.document(chat_of(record, [], turns))
+        *context, turns = (field(record, name, list) for name in self.form.fields)
+        return self._chats.document(chat_of(record, context[0] if context else [], turns))
+
+    def _tokens(self, record: Record) -> Document:
+        optional = sorted(name for name in self._used if record.get(name) is not None)
+        names = list(dict.fromkeys([*self.form.fields, *optional]))
+        lists = [field(record, name, list) for name in names]
+        if len(lists[0]) > LIMIT:
+            raise Broken(TOO_LONG)
+        for name, some in zip(names, lists, strict=True):
+            allowed = {int, bool} if name in _TOKEN_MASKS else {int}
+            if len(some) != len(lists[0]) or set(map(type, some)) - allowed:
+                raise Broken(f"{' and '.join(names)} must be equally many whole numbers")
+        columns = dict(zip(names, map(np.array, lists), strict=True))
+        real = columns.get("attention_mask", np.ones(len(lists[0]))) != 0
+        tokens = columns["input_ids"][real]
+        labels = columns.get("labels", columns["input_ids"])[real]
+        if not len(tokens):
+            return []
+        for token in (tokens.min(), tokens.max()):
+            if not 0 <= token < self.tokenizer.vocab_size:
+                most = self.tokenizer.vocab_size
+                raise Broken(f"token {token} is beyond data.tokenizer's {most}")
+        learn = labels != IGNORE
+        if (learn & (labels != tokens)).any():
+            raise Broken("each label must be -100 or its own token; Pitstop shifts them")
+        for name in columns.keys() & _TOKEN_MASKS:
+            learn &= columns[name][real] != 0
+        cuts = np.flatnonzero(np.diff(learn)) + 1
+        parts = np.split(tokens.astype(self.tokenizer.dtype), cuts)
+        return list(zip(parts, learn[[0, *cuts]].tolist(), strict=True))
+
+
+def _exchanges(pairs: list[Any]) -> Iterator[Record]:
+    for pair in pairs:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise Broken("the field history must hold pairs of a question and its answer")
+        yield {"role": "user", "content": pair[0]}
+        yield {"role": "assistant", "content": pair[1]}
+
+
+def _changes_learning(name: str, value: Any) -> str | None:
+    """Why a field that the form has no use for cannot be passed over, if so."""
+    if is_empty(value):
+        return None
+    if name in _MEDIA:
+        return "belongs to a model that sees or hears, and only text is read"
+    if name in ("system", "tools"):
+        return "needs a chat; give the record as messages"
+    if name == "functions":
+        return "is OpenAI's older form; give them as tools"
+    if name == "label" and value is False:
+        return "marks a bad answer, as for KTO; leave such records out"
+    if name in ("weight", "loss_weight", "sample_weight") and value != 1:
+        return "weighs a record, which is not supported; use a mixture"
+    if name == "seq_lengths" and isinstance(value, list) and len(value) > 1:
+        return "keeps packed records apart, which is not supported; give them one by one"
+    return None

@@ -1,0 +1,130 @@
+"""Brings a chat, in any of its usual forms, into the one that chat templates take."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.data.broken import Broken
+from trainer.data.documents.fields import Record, field, is_empty
+
+# What a record may hold beside its messages.
+CHAT_FIELDS = ("system", "tools", "documents", "chat_template_kwargs")
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    # ShareGPT's, and LLaMA-Factory's additions to them.
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+}
+# Whether to learn a message, as OpenAI's format and axolotl say it. torchtune says `masked`.
+_MARKS = ("weight", "train", "training")
+_PARTLY_LEARNT = ("train_detail", "training_detail", "train_details")
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages, which of them to learn, and the template's other arguments."""
+
+    messages: list[Record]
+    learn: list[bool]
+    options: Record
+
+
+def chat_of(record: Record, context: list[Any], turns: list[Any]) -> Chat:
+    """Of `turns`, the assistant's are learnt. Nothing of `context`, which comes first, is."""
+    marked = [_message(one) for one in (*context, *turns)]
+    messages = [message for message, _ in marked]
+    learn = [mark and number >= max(1, len(context)) for number, (_, mark) in enumerate(marked)]
+    if not is_empty(record.get("system")):
+        system = {"role": "system", "content": field(record, "system", str)}
+        if not messages or messages[0]["role"] != "system":
+            messages, learn = [system, *messages], [False, *learn]
+        elif messages[0]["content"] != system["content"]:
+            raise Broken("the field system and the first message give two system prompts")
+    if not any(learn):
+        raise Broken("no message is an answer of the role assistant that is to be learnt")
+    options = _parsed(record.get("chat_template_kwargs") or {}, "chat_template_kwargs", dict)
+    for name in ("tools", "documents"):
+        if not is_empty(record.get(name)):
+            options = options | {name: _parsed(record[name], name, list)}
+    return Chat(messages, learn, _without_nulls(options))
+
+
+def _message(given: Any) -> tuple[Record, bool]:
+    """The message, and whether it is to be learnt."""
+    if not isinstance(given, dict):
+        raise Broken("a message has no role")
+    message = _without_nulls(given)
+    role = message.pop("role" if "role" in message else "from", None)
+    if not isinstance(role, str):
+        raise Broken("a message has no role")
+    if role.lower() not in _ROLES:
+        raise Broken(f"the role {role} is not known; use system, user, assistant or tool")
+    role = _ROLES[role.lower()]
+    if call := message.pop("function_call", None):  # OpenAI's older form.
+        message["tool_calls"] = [{"type": "function", "function": call}]
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [_call(one) for one in _parsed(calls, "tool_calls", list)]
+    content = message.pop(
+        "content" if "content" in message else "value", "" if calls or call else None
+    )
+    learn = _is_learnt(message, role)
+    return {"role": role, "content": _text(content)} | message, learn
+
+
+def _is_learnt(message: Record, role: str) -> bool:
+    """Takes the marks out of `message`."""
+    for name in _PARTLY_LEARNT:
+        if message.pop(name, None):
+            raise Broken(f"{name} is not supported; give such records as input_ids and labels")
+    marks = {name: message.pop(name) for name in _MARKS if name in message}
+    if "masked" in message:
+        marks["masked"] = not message.pop("masked")
+    for name, value in marks.items():
+        if value not in (0, 1):
+            raise Broken(f"a message's {name} is {value!r}, and only 0 and 1 are supported")
+        if value and role != "assistant":
+            raise Broken(f"{name} asks to learn a message of {role}, and only answers are learnt")
+    return role == "assistant" and all(marks.values())
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        raise Broken("a message's content is not text")
+    for part in content:
+        if part.get("type") not in ("text", "input_text", "output_text"):
+            raise Broken(f"a message has a part of the type {part.get('type')}; only text is read")
+    return "".join(field(part, "text" if "text" in part else "content", str) for part in content)
+
+
+def _call(call: Any) -> Record:
+    """OpenAI gives arguments as JSON text, which a template would put in quotes once more."""
+    if not isinstance(call, dict):
+        raise Broken("a tool call is not an object")
+    function = call.get("function")
+    if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+        arguments = _parsed(function["arguments"] or "{}", "a tool call's arguments", dict)
+        return call | {"function": function | {"arguments": arguments}}
+    return call
+
+
+def _parsed(value: Any, name: str, kind: type) -> Any:
+    """Tables often hold nested values as JSON text."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise Broken(f"{name} is not valid JSON") from None
+    if not isinstance(value, kind):
+        raise Broken(f"{name} is not {'a list' if kind is list else 'an object'}")
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others, with null."""
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return value

@@ -1,0 +1,39 @@
+"""Shows a sample as the model will get it, so that a user can see what is learnt."""
+
+import itertools
+import json
+
+import numpy as np
+from torch import Tensor
+
+from trainer.data import Data, tokenizers
+from trainer.data.collate import PROBE
+from trainer.tasks.cross_entropy import IGNORE
+
+_MOST_CHARACTERS = 1000
+
+
+def first_sample(data: Data) -> str | None:
+    """Its text, or for an image its shape, with the targets in `[[ ]]`. None for other data."""
+    inputs, targets = data.train.batch(np.zeros(PROBE, dtype=np.int64), 0, 0)
+    if not isinstance(inputs, Tensor) or not isinstance(targets, Tensor):
+        return None
+    if data.info.classes and targets.ndim == 1:
+        return f"{' x '.join(map(str, inputs.shape[1:]))} values of [[class {targets[0].item()}]]"
+    if not data.info.vocab_size or inputs.ndim != 2 or inputs.shape != targets.shape:
+        return None
+    state = data.info.tokenizer
+    decode = tokenizers.restore(state).decode if state else lambda some: str(some)[1:-1]
+    learnt = [False, *(targets[0] != IGNORE).tolist()]
+    tokens = [*inputs[0].tolist(), int(targets[0, -1])]
+    # What follows the last target is padding, or teaches nothing.
+    length = max(
+        (place + 1 for place, learn in enumerate(learnt) if learn), default=len(tokens) - 1
+    )
+    text = ""
+    for learn, places in itertools.groupby(range(length), learnt.__getitem__):
+        part = decode([tokens[place] for place in places])
+        text += f"[[{part}]]" if learn else part
+    if len(text) > _MOST_CHARACTERS:
+        text = f"{text[: _MOST_CHARACTERS // 2]} ... {text[-_MOST_CHARACTERS // 2 :]}"
+    return json.dumps(text, ensure_ascii=False)  # Line ends and control characters are shown.
