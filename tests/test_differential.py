@@ -24,6 +24,7 @@ BEYOND_SHARDING = {
     *("scalar", "complex", "integer", "experts"),
     *("drawn.Centred", "drawn.Normalised", "drawn.by_shape", "drawn.by_place"),
 }
+COUNTING = {"drawn.Remembering", "drawn.Lookahead", *(n for n in drawn.OPTIMIZERS if "Free" in n)}
 
 
 @dataclass
@@ -167,9 +168,10 @@ def test_a_drawn_run_is_right_or_refused(seed, new_run, capsys):
     code = cli.main(run.arguments(*first, ranks=case.ranks))
     if code == 2:
         message = the_error(capsys)
-        schedule_free = "ScheduleFree" in case.optimizer and case.engine.endswith("3")
+        # DeepSpeed calls `step` several times a step.
+        counts = case.engine.startswith("deepspeed") and case.optimizer in COUNTING
         assert case.engine != "ddp", message
-        assert BEYOND_SHARDING & {*case.features, case.optimizer} or schedule_free, message
+        assert BEYOND_SHARDING & {*case.features, case.optimizer} or counts, message
         assert "use strategy" in message or "give it shape" in message
         assert not run.rows()
         return

@@ -16,15 +16,13 @@ from launch import cli
 pytestmark = pytest.mark.slow
 CONTEXT = 12
 ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+DENSE = """
+    llama mistral qwen2 qwen3 gpt2 gpt_neox gptj opt bloom falcon mpt phi phi3 gemma gemma2
+    gemma3_text olmo olmo2 stablelm starcoder2 gpt_bigcode cohere granite glm4 smollm3 nemotron
+    persimmon biogpt xglm mamba falcon_mamba
+"""
 ARCHITECTURES = {
-    **{
-        kind: {}
-        for kind in (
-            "llama mistral qwen2 qwen3 gpt2 gpt_neox gptj opt bloom falcon mpt phi phi3 gemma "
-            "gemma2 gemma3_text olmo olmo2 stablelm starcoder2 gpt_bigcode cohere granite glm4 "
-            "smollm3 nemotron persimmon biogpt xglm mamba falcon_mamba granitemoe deepseek_v3"
-        ).split()
-    },
+    **{kind: {} for kind in (*DENSE.split(), "granitemoe", "deepseek_v3")},
     **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss"), ROUTED),
     "bert": {"is_decoder": True},
 }

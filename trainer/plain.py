@@ -97,7 +97,14 @@ def construct(config: ModelConfig, info: DataInfo, given: Any = None) -> nn.Modu
 
 def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = None) -> nn.Module:
     seed_all(derive(seed, "model"))
-    model = construct(config, info, given)
+    try:
+        model = construct(config, info, given)
+    except RuntimeError as error:
+        if not isinstance(config, DecoderConfig) or "allocate memory" not in str(error):
+            raise
+        sizes = ("width", "hidden", "context", "vocab_size")
+        keys = " ".join(f"model.{key}={vars(config)[key]}" for key in sizes if vars(config)[key])
+        raise InputError(f"{keys} give one matrix that is larger than all memory") from None
     if any(nn.parameter.is_lazy(p) for p in model.parameters()):
         raise InputError("the model has lazy layers; run it once when you build it")
     has_values = hasattr(model, "initial_values") or hasattr(model, "stored_rows")

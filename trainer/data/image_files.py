@@ -45,7 +45,7 @@ class Index:
         return f"{path}, the image at byte {row['offset']:,}" if row["offset"] else path
 
     def decode(self, number: int) -> Image.Image | Tensor:
-        """RGB: an image of 8 bits, or else a tensor of floats from 0 to 1."""
+        """RGB: an image of 8 bits, or a tensor, whose floats go from 0 to 1."""
         file, _, offset, size = self.rows[number].tolist()
         if size > LIMIT:
             raise Broken("it is larger than 256 MiB, the limit for an image")
@@ -84,7 +84,9 @@ def _deep_grey(image: Image.Image, kind: str | None) -> Tensor:
             "(save it with 8 or 16 unsigned bits, or as floats from 0 to 1)"
         )
     if image.mode != "F":
-        values = values / 257 / 255  # In two steps, a picture of 8 bits keeps its exact values.
+        if not (values % 257).any():  # A picture of 8 bits, saved with 16.
+            return (values / 257).to(torch.uint8).expand(3, -1, -1)
+        values /= 65535
     if not 0 <= values.min() <= values.max() <= 1:
         raise Broken(f"its pixels are floats from {values.min():g} to {values.max():g}, not 0 to 1")
     return values.expand(3, -1, -1)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,13 @@ class Tokenizer:
     def require_rows(self, text: str) -> None:
         """Raises `Broken` if `text` has a token that the model has no embedding for."""
 
-    def chat(self, messages: list[dict[str, Any]], answer_next: bool, options: Any) -> str:
-        """The messages as one text. `options` are the template's other arguments."""
+    def chat(
+        self, messages: list[dict[str, Any]], answer_next: bool, options: Any, now: datetime
+    ) -> str:
+        """The messages as one text. `options` are the template's other arguments.
+
+        `now` is the time that a template prints, if it prints one.
+        """
         lines = [f"{key}: {json.dumps(options[key])}" for key in _WRITTEN if key in options]
         for message in messages:
             calls = json.dumps(message["tool_calls"]) if "tool_calls" in message else ""
@@ -209,7 +215,9 @@ class HFTokenizer(Tokenizer):
                 "(resize_token_embeddings gives the model one, and then save it again)"
             )
 
-    def chat(self, messages: list[dict[str, Any]], answer_next: bool, options: Any) -> str:
+    def chat(
+        self, messages: list[dict[str, Any]], answer_next: bool, options: Any, now: datetime
+    ) -> str:
         if not self.has_chat_template:
             raise InputError(
                 f"data.tokenizer={self.name} has no chat template; "
@@ -217,8 +225,13 @@ class HFTokenizer(Tokenizer):
             )
         if taken := options.keys() & _NOT_THE_TEMPLATES:
             raise Broken(f"chat_template_kwargs cannot set {min(taken)}")
+        template = _at_time(self.library.get_chat_template(tools=options.get("tools")), now)
         return self.library.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=answer_next, **options
+            messages,
+            chat_template=template,
+            tokenize=False,
+            add_generation_prompt=answer_next,
+            **options,
         )
 
     def end_of_turn(self, chat: str, start: int) -> int:
@@ -233,6 +246,16 @@ class HFTokenizer(Tokenizer):
     def identity(self) -> str:
         parts = [self._core.to_str(), self.library.chat_template, self.closing]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+@functools.lru_cache(4)
+def _at_time(template: str, now: datetime) -> str:
+    """Stops a template's clock. It has to be a macro, since the library passes in no functions."""
+    if "strftime_now" not in template:
+        return template
+    codes = [*(f"%{letter}" for letter in "aAbBcdeFHIjmMpSTxXyYzZ"), "%-d", "%-m"]
+    filters = "".join(f" | replace('{code}', '{now.strftime(code)}')" for code in codes)
+    return f"{{% macro strftime_now(text) %}}{{{{ text{filters} }}}}{{% endmacro %}}\n{template}"
 
 
 def named(name: str, needs: Needs) -> Tokenizer:

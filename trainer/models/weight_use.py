@@ -25,6 +25,8 @@ class WeightUse:
 
     # Blocks whose weights are used from outside, or that only some batches call.
     irregular: set[str] = field(default_factory=set)
+    # Those of them that one batch was seen to call and another not.
+    conditional: set[str] = field(default_factory=set)
     # Parameters that the forward pass changes.
     written: set[str] = field(default_factory=set)
     # Whether it is a user's model, which may do other things in other batches.
@@ -44,6 +46,7 @@ def observe(copy: nn.Module, blocks: list[str], batches: Iterable[Any]) -> Weigh
     for block in blocks:
         calls = {order.count(block) for order in orders}
         if len(calls) > 1:  # Its neighbours in the list are then likely to be chosen among, too.
+            use.conditional.add(block)
             parent = block.rpartition(".")[0]
             use.irregular |= {other for other in blocks if other.rpartition(".")[0] == parent}
         elif calls == {0}:

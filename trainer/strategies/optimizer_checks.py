@@ -33,9 +33,9 @@ class _Trial:
         config: OptimizerConfig,
         shapes: Shapes | None,
         part: Callable[[Tensor], Tensor] = torch.clone,
-        flat: bool = False,
+        zero: int = 0,
     ) -> None:
-        """It holds a `part` of each weight; if `flat`, as a vector once it has been built."""
+        """It holds a `part` of each weight; and steps as that stage of ZeRO does, if any."""
         if not shapes or is_stock(config):  # These treat all weights alike.
             shapes = {"matrix": torch.Size([1, 1])}
         self._sizes = {
@@ -43,11 +43,22 @@ class _Trial:
             for name, shape in shapes.items()
         }
         self._part = part
+        self._zero = zero
         self.named = {name: nn.Parameter(values) for name, values in self._draw(0).items()}
         self.optimizer = build_optimizer(config, self.named)
+        if zero:
+            self._hand_over_to_zero()
         self.state = OptimizerState(self.optimizer)
-        for parameter in self.named.values() if flat else ():
-            parameter.data = parameter.data.flatten()
+
+    def _hand_over_to_zero(self) -> None:
+        """ZeRO puts flat masters in the place of the parameters, and builds Adagrad anew."""
+        masters = {p: nn.Parameter(p.detach().flatten()) for p in self.named.values()}
+        self.named = {name: masters[parameter] for name, parameter in self.named.items()}
+        for group in self.optimizer.param_groups:
+            group["params"] = [masters[parameter] for parameter in group["params"]]
+        if isinstance(self.optimizer, torch.optim.Adagrad):
+            groups, defaults = self.optimizer.param_groups, self.optimizer.defaults
+            self.optimizer = torch.optim.Adagrad(groups, **defaults)
 
     def _draw(self, seed: int) -> dict[str, Tensor]:
         generator, drawn = torch.Generator().manual_seed(seed), {}
@@ -65,8 +76,27 @@ class _Trial:
             seed_all(step)
             for name, gradient in self._draw(1 + step).items():
                 self.named[name].grad = gradient.view_as(self.named[name])
-            self.optimizer.step()
+            self._step()
         return [parameter.detach().flatten().clone() for parameter in self.named.values()]
+
+    def _step(self) -> None:
+        """ZeRO calls `step` once for each group, and in stage 3 for each piece of a group."""
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        if not self._zero:
+            optimizer.step()
+        elif self._zero < 3:
+            for group in groups:
+                optimizer.param_groups = [group]
+                optimizer.step()
+            optimizer.param_groups = groups
+        else:
+            every = [group["params"] for group in groups]
+            for piece in self.named.values():
+                for group, parameters in zip(groups, every, strict=True):
+                    group["params"] = [piece] if piece in set(parameters) else []
+                optimizer.step()
+            for group, parameters in zip(groups, every, strict=True):
+                group["params"] = parameters
 
     def take_over(self, other: "_Trial") -> None:
         """As a resume does."""
@@ -82,25 +112,25 @@ def _agree(one: list[Tensor], other: list[Tensor]) -> bool:
 
 
 def require_elementwise(
-    config: OptimizerConfig, key: str, shapes: Shapes | None = None, flat: bool = False
+    config: OptimizerConfig, key: str, shapes: Shapes | None = None, zero: int = 0
 ) -> None:
     """A sharded optimizer sees parts of weights, which is right only if that changes nothing."""
     trials = [
-        _Trial(config, shapes, lambda whole, rank=rank: whole.chunk(_RANKS)[rank].clone(), flat)  # type: ignore[misc]
+        _Trial(config, shapes, lambda whole, rank=rank: whole.chunk(_RANKS)[rank].clone(), zero)  # type: ignore[misc]
         for rank in range(_RANKS)
     ]
     try:
         expected = _Trial(config, shapes).run(range(_STEPS))
         parts = [trial.run(range(_STEPS)) for trial in trials]
         same = _agree(expected, [torch.cat(pieces) for pieces in zip(*parts, strict=True)])
-    except (RuntimeError, ValueError, LookupError, AssertionError):
+    except (RuntimeError, ValueError, LookupError, AssertionError, AttributeError, TypeError):
         same = False
     # A checkpoint could not tell whose parts such tensors hold.
     loose = any(torch.is_tensor(one) and one.ndim for one in trials[0].state.shared().values())
     if not same or loose:
         raise InputError(
-            f"optimizer._target_={config.target} looks at whole matrices, and {key} gives it "
-            "parts; use strategy=ddp, or an element-wise optimizer such as AdamW"
+            f"optimizer._target_={config.target} looks at whole matrices or whole steps, and {key} "
+            "gives it parts; use strategy=ddp, or an element-wise optimizer such as AdamW"
         )
 
 

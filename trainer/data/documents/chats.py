@@ -15,7 +15,7 @@ from trainer.data.tokenizers import Tokenizer
 
 # Some templates print today's date, and a run has to read the same tokens on any day. This is the
 # one that Llama 3's own templates fall back on.
-_TODAY = datetime.date(2024, 7, 26)
+_TODAY = datetime.datetime(2024, 7, 26)
 # From a private area of Unicode. Where it turns up shows where a template puts a text.
 _MARK = "\U000f0001"
 
@@ -45,8 +45,7 @@ class ChatWriter:
         return document
 
     def _write(self, chat: Chat, upto: int | None = None, answer_next: bool = False) -> str:
-        options = {"strftime_now": _TODAY.strftime} | chat.options
-        return self.tokenizer.chat(chat.messages[:upto], answer_next, options)
+        return self.tokenizer.chat(chat.messages[:upto], answer_next, chat.options, _TODAY)
 
     def _account_for_all(self, chat: Chat, whole: str) -> None:
         """Changes one thing at a time, and looks whether the text changes too."""

@@ -15,13 +15,13 @@ _SHAREGPT = {"human": "user", "gpt": "assistant"}
 
 def document(record: Record, name: str, tokenizer: Tokenizer, began: float | None) -> Document:
     """`began` is when the run did, for a template that prints the date."""
-    options = {"strftime_now": datetime.datetime.fromtimestamp(began).strftime} if began else {}
+    now = datetime.datetime.fromtimestamp(began) if began else datetime.datetime.now()
 
     def write(messages: list[Record], answer_next: bool) -> str:
         if isinstance(tokenizer, HFTokenizer):
-            return tokenizer.chat(messages, answer_next, options)
+            return tokenizer.chat(messages, answer_next, {}, now)
         plain = [{key: one[key] for key in ("role", "content")} for one in messages]
-        return tokenizer.chat(plain, answer_next, {})
+        return tokenizer.chat(plain, answer_next, {}, now)
 
     messages = [_message(one) for one in field(record, name, list)]
     answers = [n for n, message in enumerate(messages) if n and message["role"] == "assistant"]

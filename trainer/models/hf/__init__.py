@@ -67,6 +67,8 @@ def architecture(config: HFModelConfig, transformers: Any) -> Any:
 
 def _merged(known: Any, given: Any) -> Any:
     """A change to one of `rope_parameters`, say, leaves the others as they are."""
+    if type(known) is float and type(given) is int:  # The library is strict about that.
+        return float(given)
     if not (isinstance(known, dict) and isinstance(given, dict)):
         return given
     return known | {key: _merged(known.get(key), value) for key, value in given.items()}

@@ -30,7 +30,6 @@ from trainer.strategies.optimizer_checks import (
 from trainer.strategies.passes import Objective, global_count
 from trainer.strategies.state import State
 from trainer.strategies.unused import UnusedParameters
-from trainer.targets import locate
 
 
 class DeepSpeed:
@@ -47,11 +46,12 @@ class DeepSpeed:
 
     def _refuse_what_it_cannot_do(self) -> None:
         setup, key = self.setup, f"strategy=deepspeed strategy.zero={self.config.zero}"
-        require_elementwise(setup.optimizer, "strategy=deepspeed", self._shapes, flat=True)
-        if self.config.zero == 3 and hasattr(locate("optimizer", setup.optimizer.target), "eval"):
+        require_elementwise(setup.optimizer, "strategy=deepspeed", self._shapes, self.config.zero)
+        conditional = setup.weight_use.conditional
+        if conditional and setup.world.size > self.config.pp * self.config.tp:
             raise InputError(
-                f"optimizer._target_={setup.optimizer.target} changes all weights between steps, "
-                f"and {key} lends it some at a time; use strategy.zero=2 or strategy=fsdp"
+                f"only some batches call {min(conditional)}, and ZeRO needs all ranks to use the "
+                "same parameters; use strategy=ddp or strategy=fsdp"
             )
         split.require_one_type(setup.model, key, (torch.float32,), self.config.zero == 3)
         # Before ZeRO-3, only a weight that trains has a master beside it.

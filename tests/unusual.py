@@ -1,0 +1,194 @@
+"""Models, losses and optimizers that plain PyTorch trains, and that a trainer can get wrong."""
+
+import copy
+import random
+import time
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+
+class Samples(TensorDataset):
+    def __init__(self, *shape):
+        generator = torch.Generator().manual_seed(1)
+        inputs = torch.randn(8, 8, generator=generator)
+        super().__init__(inputs, torch.randint(4, (8, *shape), generator=generator))
+
+
+def data(shape=()):
+    """One batch."""
+    return Samples(*shape), Samples(*shape)
+
+
+def named_validation():
+    return {"train": Samples(), "val": {"near": Samples(), "far": Samples()}}
+
+
+class InPairs(Samples):
+    def collate(self, samples):
+        assert len(samples) % 2 == 0, "as Mixup does"
+        return torch.utils.data.default_collate(samples)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(3)
+        self.blocks = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
+        self.head = nn.Linear(8, 4)
+
+    def body(self, x):
+        for block in self.blocks:
+            x = torch.tanh(block(x))
+        return x
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+
+class Growing(Net):
+    """One buffer is rebuilt at another size, and another grows in each step."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.zeros(2))
+        self.register_buffer("history", torch.zeros(1))
+
+    def forward(self, x):
+        if len(self.table) < x.shape[1]:
+            self.table = torch.arange(x.shape[1], device=x.device).float().sin()
+        if self.training:
+            self.history = torch.cat([self.history, x.mean()[None]])
+        return super().forward(x + self.table + self.history.sum())
+
+
+class Momentum(Net):
+    """Keeps a slow copy of its head, as MoCo does."""
+
+    def __init__(self):
+        super().__init__()
+        self.slow = copy.deepcopy(self.head).requires_grad_(False)
+
+    def forward(self, x):
+        hidden = self.body(x)
+        if self.training:
+            self.slow.weight.data.lerp_(self.head.weight.data, 0.5)
+        return self.head(hidden) + self.slow(hidden.detach())
+
+
+class Clamping(Net):
+    def forward(self, x):
+        with torch.no_grad():
+            self.head.bias.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+class CallingForward(Net):
+    def body(self, x):
+        return self.blocks[1].forward(self.blocks[0](x))
+
+
+class Skipping(Net):
+    """Drops a block by a draw of its own, which differs from rank to rank."""
+
+    def body(self, x):
+        for block in self.blocks:
+            x = block(x) if x.is_meta or random.random() < 0.5 else x
+        return x
+
+
+class Spectral(Net):
+    """Its forward pass reads buffers that it also updates."""
+
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks:
+            nn.utils.parametrizations.spectral_norm(block)
+
+
+class Square(Net):
+    """Gives 4 places with 4 classes each."""
+
+    def forward(self, x):
+        return super().forward(x)[:, :, None] * x[:, None, :4]
+
+
+class Planes(Net):
+    """Gives `[batch, 4 classes, 2, 4]`."""
+
+    def forward(self, x):
+        return super().forward(x)[:, :, None, None] * x.view(-1, 1, 2, 4)
+
+
+class Averaging(Net):
+    """Computes its own loss, as a mean."""
+
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
+def as_given(outputs, targets):
+    return outputs
+
+
+def contrastive(outputs, targets):
+    scores = outputs[:, :2] @ outputs[:, 2:].T
+    return F.cross_entropy(scores, torch.arange(len(scores)), reduction="sum")
+
+
+class Hoarding(torch.optim.SGD):
+    """Keeps its state where `state_dict` does not see it."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.sums = {}
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = self.sums[parameter] = self.sums.get(parameter, 0) + parameter.grad
+        return super().step()
+
+
+class FailingEvaluation:
+    """Cross-entropy, whose `correct` has a bug until the file `mended` exists."""
+
+    def __init__(self, mended):
+        self.mended = mended
+
+    def count(self, targets):
+        return len(targets)
+
+    def loss(self, outputs, targets):
+        return F.cross_entropy(outputs, targets, reduction="sum")
+
+    def correct(self, outputs, targets):
+        with open(self.mended, encoding="utf-8") as file:  # noqa: PTH123
+            return int(file.read())
+
+
+class Quoting(Net):
+    def __init__(self, clientSecret, db_pass):
+        super().__init__()
+        self.login = f"{clientSecret} and {db_pass}"
+
+    def forward(self, x):
+        if x.requires_grad or (self.training and not x.is_meta):
+            raise ValueError(f"cannot log in with {self.login}")
+        return super().forward(x)
+
+
+class Sleeping(Net):
+    """Hangs in its fourth pass of training, or of evaluation."""
+
+    def __init__(self, in_training):
+        super().__init__()
+        self.in_training, self.passes = in_training, 0
+
+    def forward(self, x):
+        self.passes += self.training == self.in_training
+        if self.passes == 4:
+            time.sleep(600)
+        return super().forward(x)
