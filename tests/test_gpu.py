@@ -145,3 +145,30 @@ def test_the_copy_for_a_save_is_pinned_only_within_the_budget(text, new_run, cop
     run = new_run().train(*overrides, f"launch.snapshot_gib={copies * state / 2**30}")
     assert run.log().count("does not fit launch.snapshot_gib") == (copies < 3)
     assert not run.events("snapshots_off")
+
+
+def test_compiled_recomputation_updates_batch_norm_once(new_run):
+    overrides = (*REGRESSION, "model.batch_norm=true", "train.steps=3", "train.precision=fp32")
+    lean = ("train.device=cuda", "strategy=fsdp", "train.activation_checkpointing=true")
+    run, reference = new_run().train(*overrides, *lean), new_run().train(*overrides)
+    for name in ("running_mean", "running_var", "num_batches_tracked"):
+        both = (one.state()[f"model.layers.1.{name}"] for one in (run, reference))
+        torch.testing.assert_close(*both, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_nested_optimizer_state_resumes_on_the_gpu(new_run, strategy):
+    overrides = (*REGRESSION, "optimizer._target_=drawn.Remembering", "train.steps=4")
+    on_gpu = (*overrides, *CUDA, "train.precision=fp32", f"strategy={strategy}")
+    run = new_run().train(*on_gpu, "train.stop_at=2").train(*on_gpu)
+    reference = new_run().train(*overrides)
+    assert run.column("loss") == pytest.approx(reference.column("loss"), abs=1e-4)
+
+
+def test_zero_3_offloads_weights_when_its_file_says_so(text, new_run, tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"offload_param": {"device": "cpu"}}}')
+    overrides = (*text, "train.steps=4", "eval.every=2", "train.precision=fp32")
+    zero = ("strategy=deepspeed", "strategy.zero=3", "strategy.offload=true", *CUDA)
+    zero += (f"strategy.config={tmp_path}/ds.json",)
+    run = new_run().train(*overrides, *zero, "train.stop_at=2").train(*overrides, *zero)
+    assert_same_curve(run, new_run().train(*overrides), 1e-4)

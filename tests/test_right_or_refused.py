@@ -1,5 +1,6 @@
 """What plain PyTorch trains gives its numbers here, or exits 2 with the cause and a remedy."""
 
+import copy
 import gc
 import json
 import os
@@ -15,6 +16,7 @@ import unusual
 from helpers import PITSTOP, Run, command, the_error
 
 import trainer
+from trainer.strategies.blocks import tune_blocks
 
 PLAIN = (
     *("model._target_=unusual.Net", "data._target_=unusual.data", "optimizer.weight_decay=0"),
@@ -180,3 +182,11 @@ def train_from_python(folder):
 def test_a_call_from_python_leaves_its_process_as_it_was(tmp_path):
     script = "import torch._dynamo, test_right_or_refused as t; t.train_from_python('run')"
     command(sys.executable, "-c", script, cwd=tmp_path)
+
+
+def test_a_deep_copy_of_a_model_with_recomputed_blocks_uses_its_own_weights():
+    model, inputs = unusual.Net(), torch.ones(2, 8)
+    tune_blocks(list(model.blocks), recomputed=True, compiled=False)
+    twin = copy.deepcopy(model)
+    torch.nn.init.zeros_(model.blocks[0].weight)
+    assert torch.equal(twin(inputs), unusual.Net()(inputs))

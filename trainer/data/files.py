@@ -36,7 +36,9 @@ def find(key: str, place: str, patterns: tuple[str, ...], needs: Needs) -> list[
         return [path]
     if os.path.isdir(path):  # noqa: PTH112
         if files := matching(path, patterns, needs):
-            if others := sorted(set(_walk(path)).difference(files)):
+            # A narrower pattern says by itself what is not wanted.
+            everywhere = all(pattern.startswith("**/") for pattern in patterns)
+            if everywhere and (others := sorted(set(_walk(path)).difference(files))):
                 shown = some_of([str(file.relative_to(path)) for file in others])
                 needs.note(f"ignored in {place}, as not {' or '.join(patterns)}: {shown}")
             return files
@@ -58,10 +60,11 @@ def matching(folder: Path, patterns: tuple[str, ...], needs: Needs) -> list[Path
     """The files below `folder` that match any of `patterns`, in name order."""
     found = {file for pattern in patterns for file in _matching(folder, pattern)}
     # `**` follows no link to a folder, so version 1 leaves those out.
-    for link in _linked_folders(folder) if needs.history.reader > 1 else ():
-        for pattern in patterns:
+    deep = [pattern for pattern in patterns if "**/" in pattern and needs.history.reader > 1]
+    for link in _linked_folders(folder) if deep else ():
+        for pattern in deep:
             head, anywhere, tail = pattern.partition("**/")
-            if anywhere and any(map(link.is_relative_to, folder.glob(head) if head else [folder])):
+            if any(map(link.is_relative_to, folder.glob(head) if head else [folder])):
                 found.update(_matching(link, anywhere + tail))
     return sorted(found)
 
@@ -118,8 +121,8 @@ def splits(
         taken = {file.resolve() for file in val}
         if not (train := [file for file in train if file.resolve() not in taken]):
             raise InputError("data.val_path names every file of data.path")
-    used = {file.resolve() for file in (*train, *val)}
-    if unused := [file.name for file in every if file.resolve() not in used]:
+    used = {file.resolve() for file in val}
+    if unused := [f.name for f in sorted(set(every) - set(train)) if f.resolve() not in used]:
         needs.note(f"ignored, as neither the training nor the validation split: {some_of(unused)}")
     return [train, val]
 

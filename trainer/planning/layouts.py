@@ -173,9 +173,9 @@ def variants(job: Job, strategy: StrategyConfig) -> Iterator[list[Layout]]:
     most = -(-job.config.train.global_batch * tp * pp // job.ranks // pp)
     sizes = sorted({most, *(n << e for n in (1, 3) for e in range(20) if n << e < most)})
     sizes = [fixed["train.micro_batch"]] if "train.micro_batch" in fixed else sizes
-    # Batch norm would take each batch in twice, and half a backward pass recompute a whole block.
+    # Half a backward pass would recompute a whole block.
     halves = getattr(strategy, "schedule", None) == "zero_bubble" and pp > 1
-    free = job.plain.blocks and job.plain.castable and not halves
+    free = job.plain.blocks and not halves
     ways: list[bool | str] = [False, "selective", True] if free else [False]
     if getattr(strategy, "zero", 0) == 3:
         ways = [way for way in ways if way != "selective"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,32 +43,33 @@ def tune_blocks(blocks: list[nn.Module], recomputed: bool | str | None, compiled
             "in an nn.ModuleList or nn.Sequential"
         )
     for block in blocks:
-        if recomputed:
-            block.forward = _recomputing(block, recomputed == "selective")
+        if recomputed and "_plain_forward" not in vars(block):  # Python may train a model twice.
+            # Both are methods, which a deep copy of the block binds to that copy.
+            vars(block)["_plain_forward"] = block.forward
+            block.forward = types.MethodType(_recomputing(recomputed == "selective"), block)
         if compiled:
             block.compile()
 
 
-def _recomputing(block: nn.Module, selective: bool) -> Callable[..., Any]:
-    forward = block.forward
-    buffers = [
+def _recomputing(selective: bool) -> Callable[..., Any]:
+    # Not a partial: Dynamo would meet `checkpoint` as its first frame, and there it is turned off.
+    def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
+        options: dict[str, Any] = {"context_fn": _selective} if selective else {}
+        # A compiled graph changes each buffer once by itself.
+        if not torch.compiler.is_compiling() and (buffers := _stored_buffers(block)):
+            options = {"context_fn": functools.partial(_contexts, buffers, selective)}
+        return checkpoint(block._plain_forward, *args, use_reentrant=False, **options, **kwargs)
+
+    return forward
+
+
+def _stored_buffers(block: nn.Module) -> list[tuple[nn.Module, str]]:
+    return [
         (module, name)
         for module in block.modules()
-        for name, _ in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
     ]
-    compiled: dict[str, Any] = {"context_fn": _selective} if selective else {}
-    eager = (
-        {"context_fn": functools.partial(_contexts, buffers, selective)} if buffers else compiled
-    )
-
-    # Not a partial: Dynamo would meet `checkpoint` as its first frame, and there it is turned off.
-    def recomputing_forward(*args: Any, **kwargs: Any) -> Any:
-        # A compiled graph changes each buffer once by itself.
-        options = compiled if torch.compiler.is_compiling() else eager
-        return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
-
-    return recomputing_forward
 
 
 def _contexts(buffers: list[tuple[nn.Module, str]], selective: bool) -> Any:
