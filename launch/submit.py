@@ -11,7 +11,6 @@ from launch.arguments import require_program, split_command
 from launch.schedulers.jobs import Scheduler, Submission
 from launch.schedulers.lookup import SCHEDULERS
 from launch.supervisor import fit
-from trainer import stored
 from trainer.config import Config
 from trainer.config.custom import Custom
 from trainer.config.data import HFDataConfig, MixtureConfig
@@ -47,8 +46,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments, command = split_command(parser, argv)
     scheduler = SCHEDULERS[arguments.scheduler]
-    trains = not (command or arguments.doctor)
-    tree = (stored.gather if trains else gather)(arguments.overrides, *config_sources(arguments))
+    tree = gather(arguments.overrides, *config_sources(arguments))
     submission = _prepare(arguments.scheduler, tree, command, arguments.doctor)
     text, config = scheduler.render(submission), submission.config
     if arguments.dry_run:

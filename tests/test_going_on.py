@@ -6,6 +6,7 @@ import pytest
 from helpers import PITSTOP, assert_same_curve, command, environment, the_error
 
 from launch import cli
+from trainer.settings.secrets import redact
 
 OWN = ("model._target_=unusual.Net", "data._target_=unusual.data", "train.global_batch=8")
 
@@ -70,6 +71,12 @@ def test_no_secret_is_stored_or_quoted(new_run, capsys):
     assert "cannot log in with <redacted> and <redacted>" in everything
     assert "s3cr3t-one" not in everything
     assert "hunter2" not in everything
+
+
+def test_secrets_are_told_from_settings_by_their_names():
+    secret = dict.fromkeys(("passWord", "dbPass", "clientSecret", "WandB_key", "smtp_pwd"), "x" * 9)
+    plain = {"n_pass": 3, "encoder_pass": 2, "two_pass": "always", "padToken": "<pad>"}
+    assert redact(secret | plain) == dict.fromkeys(secret, "<redacted>") | plain
 
 
 @pytest.mark.parametrize(

@@ -205,6 +205,51 @@ def test_answers_are_found_under_a_template_that_rewrites_them(
     )
 
 
+# As gpt-oss's: a tool call has no content, and thoughts go once there is a final answer.
+CHANNELS = (
+    "{% for m in messages %}{% if m.tool_calls %}"
+    "{% if m.thinking and messages[-1].role != 'assistant' or loop.last %}"
+    "assistant<s>{{ m.thinking }}</s>{% endif %}"
+    "assistant to={{ m.tool_calls[0].function.name }}<s>"
+    "{{ m.tool_calls[0].function.arguments | tojson }}</s>"
+    "{% else %}{{ m.role }}<s>{{ m.content }}</s>{% endif %}{% endfor %}"
+    "{{ 'assistant' if add_generation_prompt }}"
+)
+
+
+def test_a_tool_call_is_learnt_whole_and_a_dropped_one_is_refused(tmp_path, tokenizer):
+    _, named = tokenizer(CHANNELS)
+    calling = said("assistant", "", thinking="hm", tool_calls=[CALL])
+    text, _ = read(tmp_path, {"messages": [Q, calling, said("tool", "1"), A]}, named)
+    assert text == 'user<s>Q</s>assistant[[ to=f<s>{"x": 1}</s>]]tool<s>1</s>assistant[[<s>A</s>]]'
+    with pytest.raises(InputError, match="only one of a message's tool calls"):
+        read(tmp_path, {"messages": [Q, calling | {"tool_calls": [CALL, CALL]}]}, named)
+
+
+def test_a_template_that_takes_arguments_as_text_gets_them_so(tmp_path, tokenizer):
+    as_text = "{{ '(' + m.tool_calls[0].function.arguments }}"
+    _, named = tokenizer(
+        CHANNELS.replace("{{ m.tool_calls[0].function.arguments | tojson }}", as_text)
+    )
+    text, _ = read(tmp_path, {"messages": [Q, said("assistant", "", tool_calls=[CALL])]}, named)
+    assert text.endswith('({"x": 1}</s>]]')
+
+
+def test_what_only_looks_like_a_convention_is_not_taken_for_one(tmp_path):
+    assert read(tmp_path, {"messages": [Q, A], "tools": "[]"}) == (PLAIN, "")
+    assert read(tmp_path, {"prompt": "Q", "response": "A", "conversation": "c17"})[0] == "Q[[A\n]]"
+    assert read(tmp_path, {"input_ids": [65, 66], "system": "S"})[0] == "A[[B]]"
+    call = {"function": {"name": "f", "arguments": {"a": None}}}
+    assert "null" in read(tmp_path, {"messages": [Q, said("assistant", "", tool_calls=[call])]})[0]
+
+
+def test_a_description_beside_the_validation_records_is_not_read(tmp_path):
+    (val := tmp_path / "val").mkdir()
+    jsonl(val / "v.jsonl", [{"text": "box"}])
+    (val / "meta.json").write_text("{\n}")
+    assert "meta.json" in read(tmp_path, {"text": "AB"}, f"data.val_path={val}")[1]
+
+
 def test_a_template_that_drops_tools_is_refused_and_one_with_a_date_is_fixed(tmp_path, tokenizer):
     made, named = tokenizer()
     with pytest.raises(InputError, match="leaves out tools"):
@@ -255,6 +300,7 @@ def test_linked_folders_are_read_and_other_files_reported(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("x" * 999 + "\n")
     (tmp_path / "corpus" / "books").symlink_to(tmp_path / "books")
+    (tmp_path / "corpus" / "latest").symlink_to(tmp_path / "books")
     (tmp_path / "books" / "loop").symlink_to(tmp_path / "corpus")
     data = load(f"data.path={tmp_path}/corpus", "data.val_fraction=0", context=10)
     assert len(data.train) == 199

@@ -48,6 +48,7 @@ def curve(run):
         ("Growing", "strategy=ddp", 1),
         ("Momentum", "strategy=ddp", 2),
         ("Momentum", "strategy=deepspeed strategy.zero=2", 2),
+        ("Forces", "train.activation_checkpointing=true", 1),
         ("CallingForward", "strategy=fsdp", 2),
         ("Spectral", "train.activation_checkpointing=true", 1),
         ("Spectral", "train.activation_checkpointing=selective", 1),
@@ -96,6 +97,11 @@ def test_torchs_loss_finds_a_decoders_classes_where_sizes_coincide(corpus, new_r
     overrides += ("train.steps=1", "train.global_batch=2", "eval.every=0")
     named = new_run().train(*overrides, "task._target_=torch.nn.CrossEntropyLoss")
     assert named.column("loss") == pytest.approx(new_run().train(*overrides).column("loss"))
+
+
+def test_the_trial_of_the_loss_leaves_the_weights_alone(new_run):
+    run = new_run().train(*PLAIN, "model._target_=unusual.Merging", "eval.every=0")
+    assert run.column("loss") == pytest.approx(plain_loop(unusual.Merging())[:4], abs=1e-5)
 
 
 def test_collate_is_never_tried_with_one_sample(new_run):

@@ -108,6 +108,31 @@ class Spectral(Net):
             nn.utils.parametrizations.spectral_norm(block)
 
 
+class Merging(Net):
+    """Folds an adapter into its weight to evaluate, as loralib's layers do."""
+
+    merged = False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.head.weight.data += -0.1 * torch.eye(4, 8) if mode else 0.1 * torch.eye(4, 8)
+            self.merged = not mode
+        return super().train(mode)
+
+
+class Forces(Net):
+    """Differentiates its own output, so each block is recomputed twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].register_buffer("centres", torch.ones(3))
+
+    def forward(self, x):
+        with torch.enable_grad():
+            energy = super().forward(x := x.detach().requires_grad_()).sum()
+            return torch.autograd.grad(energy, x, create_graph=True)[0][:, :4] + 0 * energy
+
+
 class Square(Net):
     """Gives 4 places with 4 classes each."""
 

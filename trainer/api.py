@@ -32,7 +32,8 @@ def train(
         f"{key}._target_={FROM_PYTHON}" for key, part in vars(given).items() if part is not None
     ]
     config = compose([*overrides, *marks], config_dir)
-    require_launcher(config.launch)
+    if not dist.is_initialized():
+        require_launcher(config.launch)
     # A script may go on using a launcher's group, and a sharded model needs its own.
     own_group = not (dist.is_initialized() or launched()) and config.strategy.name == "ddp"
     with caller.process_restored():

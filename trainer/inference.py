@@ -9,7 +9,7 @@ from trainer import parts, plain
 from trainer.checkpoint.resume import check_vocabulary
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config import Config
-from trainer.data import READER_VERSION, History, tokenizers
+from trainer.data import History, tokenizers
 from trainer.errors import InputError
 from trainer.evaluation import evaluate
 from trainer.models.initial import materialise
@@ -34,9 +34,8 @@ def score(run_dir: str, step: int | None, overrides: list[str]) -> dict[str, Any
     with ending_on_a_hang(pulse):
         world = join(config.train.device)
         saved = store.open(step, world)
-        # The run's own data is read as the run read it.
-        other_data = any(parse(text).key.startswith("data.") for text in overrides)
-        history = History(READER_VERSION if other_data else saved.manifest.data.reader)
+        # The data is read as the run read it, so that the same samples are held out.
+        history = History(saved.manifest.data.reader, RunDir(run_dir).began())
         unsplit = plain.build(config, world, beat=pulse.beat_if_starting, history=history)
         check_vocabulary(saved.manifest, unsplit.data.info)
         saved.check_fits(unsplit.model)

@@ -17,6 +17,7 @@ from trainer.data import DataInfo
 from trainer.data.iterables import Iterated, StreamLoader
 from trainer.data.loader import Loader, sample_shapes
 from trainer.data.order import SampleOrder
+from trainer.errors import InputError
 from trainer.health.stopwatch import Stopwatch
 from trainer.layout import data_ranks
 from trainer.models import cost
@@ -74,14 +75,11 @@ def build(
     micro_batch, sample = world.broadcast((micro_batch, sample))
 
     whole = data_ranks(config, world.size) == 1 and micro_batch >= config.train.global_batch
+    notices = [] if whole else _split_statistics(model, micro_batch)
     if vetted:
         preflight.trust_the_loss(plain, True)
     else:
-        require_resumable(config.optimizer, trainable_shapes(model))
-        preflight.require_causal(config, world, plain)
-        preflight.check_loss(
-            config, world, plain, sample, whole and degree(config.strategy, "pp") == 1
-        )
+        notices += _vet(config, world, plain, sample, whole and degree(config.strategy, "pp") == 1)
     weight_use = world.broadcast(preflight.observe_weights(config, plain))
 
     if config.train.float8:
@@ -101,7 +99,7 @@ def build(
         resuming=will_load,
         engine_settings=engine_settings,
         weight_use=weight_use,
-        notices=[] if whole else _split_statistics(model, micro_batch),
+        notices=notices,
     )
     engine = importlib.import_module(f"trainer.strategies.{config.strategy.name}")
     strategy: Strategy = engine.build(config.strategy, setup)
@@ -145,6 +143,21 @@ def build(
         aliases=tied,
         notices=setup.notices,
     )
+
+
+def _vet(
+    config: Config, world: World, plain: Plain, sample: cost.Cost | None, whole: bool
+) -> list[str]:
+    """Runs the trials. A run that began before there were any goes on, and is told instead."""
+    try:
+        require_resumable(config.optimizer, trainable_shapes(plain.model))
+        preflight.require_causal(config, world, plain)
+        preflight.check_loss(config, world, plain, sample, whole)
+    except InputError as error:
+        if plain.data.info.reader > 1:
+            raise
+        return [f"a new run would be refused: {error}"]
+    return []
 
 
 def _split_statistics(model: nn.Module, micro_batch: int) -> list[str]:

@@ -81,7 +81,7 @@ def observe_weights(config: Config, plain: Plain) -> WeightUse:
     try:
         if _is_small(model):
             batches = (_samples(plain.data.train, first, 2)[0] for first in range(0, 12, 2))
-            return weight_use.observe(_copy(config, model, share=False), blocks, batches)
+            return weight_use.observe(_copy(config, model), blocks, batches)
     except Exception as error:  # Users' models may do anything, such as run on CUDA alone.
         log.info("the model does not run on the CPU (%r)", error)
     return WeightUse(unknown=True)
@@ -141,7 +141,7 @@ def _whole_over_halves(config: Config, plain: Plain, device: torch.device) -> fl
 
     source, half = plain.data.train, _SAMPLES // 2
     try:
-        model = _copy(config, plain.model, share=device.type == "cpu").to(device).eval()
+        model = _copy(config, plain.model).to(device).eval()
         batch = _samples(source, 0, _SAMPLES)
         whole = loss(batch)
         if not whole or not math.isclose(whole, loss(batch, seed=1), rel_tol=_ROUNDING / 4):
@@ -178,7 +178,7 @@ def require_causal(config: Config, world: World, plain: Plain) -> None:
 
 def _sees_ahead(config: Config, plain: Plain) -> bool:
     """Whether the first position's logits have a gradient for a later token's embedding."""
-    model: Any = _copy(config, plain.model, share=True).eval()
+    model: Any = _copy(config, plain.model).eval()
     embedded = []
 
     def keep(_: Any, __: Any, output: Tensor) -> Tensor:
@@ -201,10 +201,9 @@ def _is_small(model: nn.Module) -> bool:
     return sum(parameter.numel() for parameter in model.parameters()) <= _MOST_PARAMETERS
 
 
-def _copy(config: Config, model: nn.Module, share: bool) -> nn.Module:
-    """A model with values, on the CPU. It may `share` the memory of weights that have theirs."""
-    held = (p for p in model.parameters() if share and not p.is_meta)
-    twin = copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in held})
+def _copy(config: Config, model: nn.Module) -> nn.Module:
+    """A model with values, on the CPU. It shares no memory, as `eval()` may change weights."""
+    twin = copy.deepcopy(model)
     initial.materialise(twin, config.train.seed, torch.device("cpu"))
     return twin
 

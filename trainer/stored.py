@@ -27,20 +27,16 @@ def compose(
     config_name: str | None = None,
     frozen: Sequence[str] = (),
 ) -> Config:
-    """The config to train with. See `gather`."""
-    return composing.training_config(gather(overrides, config_dir, config_name, frozen))
-
-
-def gather(
-    overrides: Sequence[str],
-    config_dir: str | None = None,
-    config_name: str | None = None,
-    frozen: Sequence[str] = (),
-) -> Tree:
-    """The unresolved config. A command that names an existing run and no data changes that run's.
+    """The config to train with: that of an existing run, if a command names it and no data.
 
     A command that names its data is complete, and the stored config plays no part in it.
     """
+    return composing.training_config(_gather(overrides, config_dir, config_name, frozen))
+
+
+def _gather(
+    overrides: Sequence[str], config_dir: str | None, config_name: str | None, frozen: Sequence[str]
+) -> Tree:
     tree = composing.gather(overrides, config_dir, config_name, frozen)
     data, place = tree.get("data"), tree.get("run")
     folder = place.get("dir") if isinstance(place, dict) else None
@@ -60,6 +56,13 @@ def gather(
         train["stop_at"] = None  # It has done its work.
     tree = composing.gather(overrides, base=escaped_tree(stored))
     given = {parse(text).key for text in overrides}
+    elsewhere = (stored.get("checkpoint") or {}).get("dir")
+    moved = Path(str((stored.get("run") or {}).get("dir"))).resolve() != run.path.resolve()
+    if elsewhere and moved and "checkpoint.dir" not in given:
+        raise InputError(
+            f"{run.path} has been moved or copied, and going on would prune the checkpoints in "
+            f"{elsewhere}; if they are this run's alone, add checkpoint.dir={elsewhere}"
+        )
     require_trusted({name: values for name, values in tree.items() if name not in given}, given)
     return tree
 

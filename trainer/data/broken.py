@@ -22,7 +22,9 @@ class Tally:
     ignored: list[str] = field(default_factory=list)
 
     def ignore(self, what: str) -> None:
-        if what not in self.ignored and len(self.ignored) < _MOST_NAMED:
+        if len(self.ignored) >= _MOST_NAMED and what not in self.ignored:
+            what = "yet more"
+        if what not in self.ignored:
             self.ignored.append(what)
 
     def add(self, where: str, reason: object) -> None:

@@ -29,26 +29,33 @@ def is_stray(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM
 
 
-def find(key: str, place: str, patterns: tuple[str, ...], needs: Needs) -> list[Path]:
-    """In name order. `patterns` choose among the files of a folder, in either letter case."""
+def find(
+    key: str, place: str, patterns: tuple[str, ...], needs: Needs, otherwise: tuple[str, ...] = ()
+) -> list[Path]:
+    """In name order. `patterns` choose among the files of a folder, in either letter case.
+
+    In a folder where they match nothing, those of `otherwise` do.
+    """
     path = Path(place).expanduser()
     if os.path.isfile(path):  # noqa: PTH113
         return [path]
     if os.path.isdir(path):  # noqa: PTH112
-        if files := matching(path, patterns, needs):
+        if files := _find_in(path, patterns, needs) or _find_in(path, otherwise, needs):
             # A narrower pattern says by itself what is not wanted.
             everywhere = all(pattern.startswith("**/") for pattern in patterns)
             if everywhere and (others := sorted(set(_walk(path)).difference(files))):
                 shown = some_of([str(file.relative_to(path)) for file in others])
-                needs.note(f"ignored in {place}, as not {' or '.join(patterns)}: {shown}")
+                needs.note(f"ignored in {place}, as files of another kind: {shown}")
             return files
-        raise InputError(f"{key}={place} has no file that matches {' or '.join(patterns)}")
+        raise InputError(
+            f"{key}={place} has no file that matches {' or '.join(patterns + otherwise)}"
+        )
     if numbers := re.search(r"\{(\d+)\.\.(\d+)\}", place):
         span, width = range(int(numbers[1]), int(numbers[2]) + 1), len(numbers[1])
         if not 0 < len(span) <= _MOST_NUMBERED:
             raise InputError(f"{key}={place} must count upwards, to at most a million files")
         names = (place.replace(numbers[0], f"{number:0{width}}", 1) for number in span)
-        return [file for name in names for file in find(key, name, patterns, needs)]
+        return [file for name in names for file in find(key, name, patterns, needs, otherwise)]
     found = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
     if files := sorted(file for file in found if file.is_file() and not is_stray(file.name)):
         return files
@@ -56,7 +63,7 @@ def find(key: str, place: str, patterns: tuple[str, ...], needs: Needs) -> list[
     raise Unavailable(f"{key}={place} {reason}")
 
 
-def matching(folder: Path, patterns: tuple[str, ...], needs: Needs) -> list[Path]:
+def _find_in(folder: Path, patterns: tuple[str, ...], needs: Needs) -> list[Path]:
     """The files below `folder` that match any of `patterns`, in name order."""
     found = {file for pattern in patterns for file in _matching(folder, pattern)}
     # `**` follows no link to a folder, so version 1 leaves those out.
@@ -70,11 +77,17 @@ def matching(folder: Path, patterns: tuple[str, ...], needs: Needs) -> list[Path
 
 
 def _tree(folder: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with its files. It follows links, but none back to a folder that it is in."""
+    """Each folder with its files, once. It follows the links that lead somewhere new."""
+    roots = [folder.resolve()]
     for name, folders, files in os.walk(folder, followlinks=True):
         here = Path(name)
-        above = {one.resolve() for one in (here, *here.parents) if one.is_relative_to(folder)}
-        folders[:] = [f for f in folders if not is_stray(f) and (here / f).resolve() not in above]
+        folders[:] = sorted(one for one in folders if not is_stray(one))
+        for link in [here / one for one in folders if (here / one).is_symlink()]:
+            target = link.resolve()
+            if any(target.is_relative_to(root) or root.is_relative_to(target) for root in roots):
+                folders.remove(link.name)
+            else:
+                roots.append(target)
         yield here, files
 
 
@@ -100,10 +113,14 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def splits(
-    config: FilesConfig, needs: Needs, patterns: tuple[str, ...], by_name: bool = True
+    config: FilesConfig,
+    needs: Needs,
+    patterns: tuple[str, ...],
+    by_name: bool = True,
+    otherwise: tuple[str, ...] = (),
 ) -> list[list[Path]]:
     """The training and the validation files. Beside `train.bin`, `val.bin` is not for training."""
-    train, val = find("data.path", config.path, patterns, needs), list[Path]()
+    train, val = find("data.path", config.path, patterns, needs, otherwise), list[Path]()
     every = train
     words = [set(re.findall("[a-z]+", name.lower())) for name in names(train)]
     if by_name and any("train" in some for some in words):
@@ -117,7 +134,7 @@ def splits(
         ]
         train, val = sorted(set(train).difference(*held)), held[0] or held[1]
     if config.val_path:
-        val = find("data.val_path", config.val_path, patterns, needs)
+        val = find("data.val_path", config.val_path, patterns, needs, otherwise)
         taken = {file.resolve() for file in val}
         if not (train := [file for file in train if file.resolve() not in taken]):
             raise InputError("data.val_path names every file of data.path")

@@ -20,10 +20,8 @@ _NOT_SPACE = re.compile(r"\S")
 
 def load(config: JsonlConfig, needs: Needs) -> Data:
     # Beside JSON Lines, a .json file is more often a description of them.
-    folder = Path(config.path).expanduser()
-    has_lines = folder.is_dir() and files.matching(folder, _PATTERNS, needs)
-    patterns = _PATTERNS if has_lines else (*_PATTERNS, "**/*.json")
-    return records.load_files(config, needs, patterns, "line", _rows)
+    splits = files.splits(config, needs, _PATTERNS, otherwise=("**/*.json",))
+    return records.load_files(config, needs, splits, "line", _rows)
 
 
 def _rows(file: Path, _: object, tell: Callable[[int], None]) -> Iterator[tuple[int, Any]]:

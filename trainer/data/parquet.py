@@ -12,7 +12,8 @@ from trainer.errors import InputError, brief
 
 
 def load(config: ParquetConfig, needs: Needs) -> Data:
-    return records.load_files(config, needs, ("**/*.parquet", "**/*.pq"), "row", _rows)
+    splits = files.splits(config, needs, ("**/*.parquet", "**/*.pq"))
+    return records.load_files(config, needs, splits, "row", _rows)
 
 
 def _rows(

@@ -14,13 +14,13 @@ from trainer.settings.tree import Tree, to_tree
 REDACTED = "<redacted>"
 _SECRET_NAME = re.compile(
     r"(^|_)(secret|passphrase|credentials?|authorization|api_?key)(_|$)|(password|passwd)(_|$)"
-    r"|(access|private|account|wandb)_?key|(^|(auth|access|api|hf|hub|session|bearer)_?)token$"
-    r"|(^|_)(pass|pwd)$",
+    r"|(access|private|account|wandb)_?key|(^|(auth|access|api|hf|hub|session|bearer)_?)token$",
     re.IGNORECASE,
 )
+_SHORT_FOR_PASSWORD = re.compile(r"(^|_)(pass|pwd)$", re.IGNORECASE)
 # As in `two_pass` and `forward_pass`.
 _OTHER_PASS = re.compile(
-    r"(^|_)(one|two|single|multi|first|second|last|forward|backward|low|high|band|by|per)_pass$",
+    r"(^|_)(n|num|one|two|single|multi|first|second|last|forward|backward|low|high|band|by|per)_pass$",
     re.IGNORECASE,
 )
 _URL_SECRET = re.compile(
@@ -81,7 +81,9 @@ def redact(value: Any, key: str = "", clean: Callable[[str], str] = scrub) -> An
         return {k: redact(v, key if _is_secret(key) else str(k), clean) for k, v in value.items()}
     if isinstance(value, list):
         return [redact(item, key, clean) for item in value]
-    if _is_secret(key) and value is not None and not isinstance(value, bool):
+    # A small number under such a name counts passes.
+    counts = type(value) is int and value < 1000 and _SHORT_FOR_PASSWORD.search(key)
+    if _is_secret(key) and value is not None and not isinstance(value, bool) and not counts:
         return REDACTED
     return clean(value) if isinstance(value, str) else value
 
@@ -101,6 +103,9 @@ def public_yaml(config: PlacementConfig) -> str:
 
 @functools.cache
 def _is_secret(key: str) -> bool:
-    key = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[-.]", "_", key).lstrip("_")
-    harmless = key.lower().endswith(("_file", "_path", "_dir")) or _OTHER_PASS.search(key)
-    return bool(_SECRET_NAME.search(key)) and not harmless
+    key = re.sub(r"[-.]", "_", key).lstrip("_")
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key)
+    if words.lower().endswith(("_file", "_path", "_dir")):
+        return False
+    password = _SHORT_FOR_PASSWORD.search(words) and not _OTHER_PASS.search(words)
+    return bool(_SECRET_NAME.search(key) or _SECRET_NAME.search(words) or password)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,20 +73,26 @@ def _stored_buffers(block: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def _contexts(buffers: list[tuple[nn.Module, str]], selective: bool) -> Any:
-    """The second pass gets copies of the buffers as the first found them, and may change those."""
-    before = [getattr(module, name).clone() for module, name in buffers]
-    first, second = _selective() if selective else (contextlib.nullcontext(),) * 2
+    first, again = _selective() if selective else (contextlib.nullcontext(),) * 2
+    return first, _WithEarlierBuffers(buffers, again)
 
-    @contextlib.contextmanager
-    def recomputing() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for (module, name), copy in zip(buffers, before, strict=True):
-                stack.callback(setattr, module, name, getattr(module, name))
-                setattr(module, name, copy)
-            with second:
-                yield
 
-    return first, recomputing()
+class _WithEarlierBuffers:
+    """Each recomputation gets copies of the buffers as the forward pass found them."""
+
+    def __init__(self, buffers: list[tuple[nn.Module, str]], inner: Any) -> None:
+        self._before = [(module, name, getattr(module, name).clone()) for module, name in buffers]
+        self._inner = inner
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        for module, name, value in self._before:
+            self._undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value.clone())
+        self._undo.enter_context(self._inner)
+
+    def __exit__(self, *error: Any) -> None:
+        self._undo.__exit__(*error)
 
 
 def _selective() -> Any:

@@ -127,7 +127,9 @@ def require_elementwise(
         same = False
     # A checkpoint could not tell whose parts such tensors hold.
     loose = any(torch.is_tensor(one) and one.ndim for one in trials[0].state.shared().values())
-    if not same or loose:
+    # Between steps, stage 3 leaves the groups empty, so there would be no weights to switch.
+    switches = zero == 3 and hasattr(trials[0].optimizer, "eval")
+    if not same or loose or switches:
         raise InputError(
             f"optimizer._target_={config.target} looks at whole matrices or whole steps, and {key} "
             "gives it parts; use strategy=ddp, or an element-wise optimizer such as AdamW"

@@ -47,8 +47,10 @@ class OptimizerState:
 
     def put(self, parameter: Tensor, flat: Flat) -> None:
         state = _unflatten(flat)
-        for name, store in self._stores.items():
-            store[parameter].update(state[name] if len(self._stores) > 1 else state)
+        # Format 1 has only the outer state of a wrapper.
+        by_store = state if len(self._stores) > 1 and "" in state else {"": state}
+        for name, part in by_store.items():
+            self._stores[name][parameter].update(part)
 
     def in_groups(self) -> dict[tuple[str, str], Any]:
         """By group and key. Some count beside their settings, and what has changed is state."""

@@ -23,12 +23,9 @@ class CrossEntropy:
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         logits = _logits(outputs)
-        # Either may have been flattened already.
-        if (
-            logits.ndim > 2
-            and targets.ndim > 1
-            and _sides(logits.shape[:-1]) != _sides(targets.shape)
-        ):
+        # Either may have been flattened, but with as many axes they have to be the same ones.
+        places, wanted = _sides(logits.shape[:-1]), _sides(targets.shape)
+        if len(places) == len(wanted) > 1 and places != wanted:
             raise InputError(
                 f"the default task needs the classes last, and the model gives "
                 f"{list(logits.shape)} for targets of {list(targets.shape)}; if they are second, "

@@ -10,7 +10,7 @@ import jinja2
 from trainer.data.broken import Broken, Tally
 from trainer.data.documents import Document
 from trainer.data.documents.fields import pieces
-from trainer.data.documents.messages import Chat
+from trainer.data.documents.messages import Chat, with_arguments
 from trainer.data.tokenizers import Tokenizer
 
 # Some templates print today's date, and a run has to read the same tokens on any day. This is the
@@ -33,7 +33,7 @@ class ChatWriter:
         last = max(number for number, learn in enumerate(chat.learn) if learn)
         chat = replace(chat, messages=chat.messages[: last + 1])
         try:
-            whole = self._write(chat)
+            chat, whole = self._written(chat)
             self._account_for_all(chat, whole)
             document, done = [], 0
             for number in filter(chat.learn.__getitem__, range(last + 1)):
@@ -43,6 +43,18 @@ class ChatWriter:
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise Broken(f"the chat template refuses it: {error}") from None
         return document
+
+    def _written(self, chat: Chat) -> tuple[Chat, str]:
+        """Most templates take a tool call's arguments as an object, and some only as text."""
+        try:
+            return chat, self._write(chat)
+        except TypeError:
+            as_text = [
+                with_arguments(message, lambda given: getattr(given, "text", given))
+                for message in chat.messages
+            ]
+            chat = replace(chat, messages=as_text)
+            return chat, self._write(chat)
 
     def _write(self, chat: Chat, upto: int | None = None, answer_next: bool = False) -> str:
         return self.tokenizer.chat(chat.messages[:upto], answer_next, chat.options, _TODAY)
@@ -57,11 +69,17 @@ class ChatWriter:
                 self.tally.ignore(f"the template option {name}")
             self._settled.add(name)
         for number, message in enumerate(chat.messages):
-            role = message["role"]
-            if role not in self._settled and "tool_calls" not in message:
+            role, calls = message["role"], message.get("tool_calls", [])
+            # Many templates take a system message only at the start.
+            kind = f"{'a later' if number else 'a first'} message of the role {role}"
+            if kind not in self._settled and not calls:
                 if _MARK not in self._marked(chat, number, whole) and role != "assistant":
-                    raise Broken(f"the chat template leaves out the messages of the role {role}")
-                self._settled.add(role)
+                    raise Broken(f"the chat template leaves out {kind}")
+                self._settled.add(kind)
+            if calls[1:] and "several calls" not in self._settled:
+                if self._with(chat, number, message | {"tool_calls": calls[:-1]}) == whole:
+                    raise Broken("the chat template writes only one of a message's tool calls")
+                self._settled.add("several calls")
             for key in message.keys() - {"role", "content"} - self._settled:
                 bare = {name: value for name, value in message.items() if name != key}
                 if self._with(chat, number, bare) == whole:
@@ -81,9 +99,14 @@ class ChatWriter:
             return None
 
     def _marked(self, chat: Chat, number: int, whole: str) -> str:
-        """The text with a mark behind the content of one message."""
+        """The text with a mark at the end of one message: of its tool calls, or its content."""
         message = chat.messages[number]
-        text = self._with(chat, number, message | {"content": message["content"] + _MARK}) or whole
+        if calls := message.get("tool_calls"):
+            last = with_arguments({"tool_calls": calls[-1:]}, _with_mark)["tool_calls"]
+            message = message | {"tool_calls": calls[:-1] + last}
+        else:
+            message = message | {"content": message["content"] + _MARK}
+        text = self._with(chat, number, message) or whole
         # A template may write a tool's result as JSON in ASCII.
         return text.replace("\\udb80\\udc01", _MARK)
 
@@ -95,15 +118,22 @@ class ChatWriter:
             return len(before), len(upto)
         # The template writes a turn in another way once more turns follow it.
         marked = self._marked(chat, number, whole)
-        end = _shared(whole, marked if _MARK in marked else upto)
-        asked = _shared(whole, self._marked(chat, number - 1, whole))
+        end = _shared(whole, marked) if _MARK in marked else -1
+        asked = max(done, _shared(whole, self._marked(chat, number - 1, whole)))
         start = _shared(whole, before)
-        if not max(asked, done) <= start <= end:
+        if not asked <= start <= end:  # It has rewritten an earlier turn too.
+            header = before[_shared(before, self._write(chat, number)) :]
+            place = whole.find(header, asked, end) if header else -1
             visible = chat.messages[number]["content"].rpartition("</think>")[2].strip()
-            start = whole.rfind(visible, done, end) if visible else -1
-        if start < 0:
+            fallback = whole.rfind(visible, done, end) if visible else -1
+            start = place + len(header) if place >= 0 else fallback
+        if min(start, end) < 0:
             raise Broken("the chat template rewrites an answer, so its place is not known")
         return start, len(whole) if upto == whole else self.tokenizer.end_of_turn(whole, end)
+
+
+def _with_mark(arguments: Any) -> Any:
+    return arguments | {_MARK: 0} if isinstance(arguments, dict) else f"{arguments}{_MARK}"
 
 
 def _shared(one: str, other: str) -> int:

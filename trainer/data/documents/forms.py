@@ -16,6 +16,7 @@ from trainer.tasks.cross_entropy import IGNORE
 
 # TRL's and others' ways to say which tokens are learnt.
 _TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_CHATS = ("conversations", "conversation")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
@@ -31,7 +32,8 @@ class Form(NamedTuple):
 
     def fits(self, record: Record) -> bool:
         values = [record.get(name) for name in self.fields]
-        if self.kind == "chat" and len(values) == 2 and not self.is_alpaca:
+        # These names are also in use for other things, such as text or an id.
+        if self.kind == "chat" and not self.is_alpaca and (values[1:] or self.fields[0] in _CHATS):
             return all(isinstance(value, list) for value in values)
         return all(value is not None for value in values)
 
@@ -56,7 +58,7 @@ def candidates(config: RecordsConfig, reader: int) -> list[Form]:
     def since_2(forms: list[Form]) -> list[Form]:
         return forms if reader > 1 else []
 
-    other_chats = [] if named["chat"] else ["conversations", "conversation"]
+    other_chats = [] if named["chat"] else list(_CHATS)
     alpaca = [] if named["pairs"] else ["chat", "pairs"]
     forms = [
         Form("tokens", ["input_ids", "attention_mask", "labels"]),
@@ -94,8 +96,8 @@ class Maker:
     def __call__(self, record: Record) -> Document:
         if self.history.reader == 1:
             return self._make({name: record.get(name) for name in self.form.fields})
-        for name in record.keys() - self._used:
-            if self.form.kind != "text" and (problem := _changes_learning(name, record[name])):
+        for name in sorted(record.keys() - self._used):
+            if problem := _changes_learning(self.form.kind, name, record[name]):
                 raise Broken(f"the field {name} {problem}")
             self.tally.ignore(f"the field {name}")
         document = self._make(record)
@@ -173,9 +175,11 @@ def _exchanges(pairs: list[Any]) -> Iterator[Record]:
         yield {"role": "assistant", "content": pair[1]}
 
 
-def _changes_learning(name: str, value: Any) -> str | None:
+def _changes_learning(kind: str, name: str, value: Any) -> str | None:
     """Why a field that the form has no use for cannot be passed over, if so."""
-    if is_empty(value):
+    # Tokens have been made of a chat's parts already.
+    written = kind == "tokens" and name in ("system", "tools", "functions")
+    if kind == "text" or written or is_empty(value):
         return None
     if name in _MEDIA:
         return "belongs to a model that sees or hears, and only text is read"

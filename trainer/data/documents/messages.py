@@ -1,6 +1,7 @@
 """Brings a chat, in any of its usual forms, into the one that chat templates take."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ from trainer.data.documents.fields import Record, field, is_empty
 # What a record may hold beside its messages.
 CHAT_FIELDS = ("system", "tools", "documents", "chat_template_kwargs")
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **{role: role for role in ("ipython", "environment")},
     # ShareGPT's, and LLaMA-Factory's additions to them.
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
@@ -30,6 +32,26 @@ class Chat:
     options: Record
 
 
+class Arguments(dict[str, Any]):
+    """A tool call's arguments, with the JSON `text` that they came as."""
+
+    def __init__(self, values: Record, text: str) -> None:
+        super().__init__(values)
+        self.text = text
+
+
+def with_arguments(message: Record, change: Callable[[Any], Any]) -> Record:
+    """`message` with `change` applied to the arguments of each of its tool calls."""
+
+    def changed(call: Record) -> Record:
+        if isinstance(call.get("function"), dict):
+            return call | {"function": changed(call["function"])}
+        return call | {"arguments": change(call.get("arguments", {}))}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(changed, calls))} if calls else message
+
+
 def chat_of(record: Record, context: list[Any], turns: list[Any]) -> Chat:
     """Of `turns`, the assistant's are learnt. Nothing of `context`, which comes first, is."""
     marked = [_message(one) for one in (*context, *turns)]
@@ -45,16 +67,16 @@ def chat_of(record: Record, context: list[Any], turns: list[Any]) -> Chat:
         raise Broken("no message is an answer of the role assistant that is to be learnt")
     options = _parsed(record.get("chat_template_kwargs") or {}, "chat_template_kwargs", dict)
     for name in ("tools", "documents"):
-        if not is_empty(record.get(name)):
-            options = options | {name: _parsed(record[name], name, list)}
-    return Chat(messages, learn, _without_nulls(options))
+        if listed := _parsed(record.get(name) or [], name, list):
+            options = options | {name: listed}
+    return Chat(messages, learn, options)
 
 
 def _message(given: Any) -> tuple[Record, bool]:
     """The message, and whether it is to be learnt."""
     if not isinstance(given, dict):
         raise Broken("a message has no role")
-    message = _without_nulls(given)
+    message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role" if "role" in message else "from", None)
     if not isinstance(role, str):
         raise Broken("a message has no role")
@@ -106,7 +128,9 @@ def _call(call: Any) -> Record:
     function = call.get("function")
     if isinstance(function, dict) and isinstance(function.get("arguments"), str):
         arguments = _parsed(function["arguments"] or "{}", "a tool call's arguments", dict)
-        return call | {"function": function | {"arguments": arguments}}
+        return call | {
+            "function": function | {"arguments": Arguments(arguments, function["arguments"])}
+        }
     return call
 
 
@@ -121,10 +145,9 @@ def _parsed(value: Any, name: str, kind: type) -> Any:
     return value
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others, with null."""
+def without_nulls(value: Any) -> Any:
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [without_nulls(item) for item in value]
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return value

@@ -4,13 +4,16 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from trainer.config.data import RecordsConfig
+from trainer.config.data import JsonlConfig, RecordsConfig
 from trainer.data import Data, Needs, files, tokenizers
 from trainer.data.broken import Broken
 from trainer.data.documents import Document, Origin, Reading, corpus, forms
+from trainer.data.documents.fields import Record
 from trainer.data.documents.forms import Form
+from trainer.data.documents.messages import without_nulls
 from trainer.errors import InputError
 
 
@@ -26,7 +29,7 @@ class Table:
 
 
 def load_files(
-    config: RecordsConfig, needs: Needs, patterns: tuple[str, ...], unit: str, rows: Any
+    config: RecordsConfig, needs: Needs, splits: list[list[Path]], unit: str, rows: Any
 ) -> Data:
     """`rows` is that of a `Table`, with the file as its first argument."""
     train, val = (
@@ -40,27 +43,30 @@ def load_files(
             )
             for name, f in zip(files.names(some), some, strict=True)
         ]
-        for some in files.splits(config, needs, patterns)
+        for some in splits
     )
     return load(config, needs, train, val)
 
 
 def load(config: RecordsConfig, needs: Needs, train: list[Table], val: list[Table]) -> Data:
-    form, present = _form(config, needs, train)
+    form = _form(config, needs, train)
     reader = needs.history.reader
     # Other columns cannot change what plain text teaches, so they need not be read.
     columns = form.fields if reader == 1 or form.kind == "text" else None
-    unread = present - form.used() if columns and reader > 1 else set()
+    # Arrow gives each object the keys of all the others, with null.
+    padded = form.kind == "chat" and reader > 1 and not isinstance(config, JsonlConfig)
 
     def read(table: Table, reading: Reading) -> Iterator[Document]:
         make = forms.Maker(form, reading, needs.history)
-        for name in unread:
-            reading.tally.ignore(f"the field {name}")
+        if columns and reader > 1 and not isinstance(config, JsonlConfig):
+            for _, first in itertools.islice(table.rows(None, lambda _: None), 1):
+                for name in sorted(first.keys() - form.used()):
+                    reading.tally.ignore(f"the field {name}")
         for number, record in table.rows(columns, reading.tell):
             try:
                 if isinstance(record, Broken):
                     raise record
-                document = make(record)
+                document = make(without_nulls(record) if padded else record)
             except Broken as error:
                 reading.tally.add(f"{table.place} {number}", error)
             else:
@@ -75,8 +81,7 @@ def load(config: RecordsConfig, needs: Needs, train: list[Table], val: list[Tabl
     return corpus.load(config, needs, origins(train), origins(val), form.kind, config.skip_broken)
 
 
-def _form(config: RecordsConfig, needs: Needs, tables: list[Table]) -> tuple[Form, set[str]]:
-    """With all the fields of the record that decided."""
+def _form(config: RecordsConfig, needs: Needs, tables: list[Table]) -> Form:
     choices = forms.candidates(config, needs.history.reader)
     found = ""
     rows = ((table, *row) for table in tables for row in table.rows(None, lambda _: None))
@@ -86,20 +91,24 @@ def _form(config: RecordsConfig, needs: Needs, tables: list[Table]) -> tuple[For
                 break
             continue
         for form in choices:
-            if form.fits(record) and _can_be_written(form, config, needs):
-                return form, set(record)
+            if form.fits(record) and not _gives_way(form, record, choices, config, needs):
+                return form
         found = found or f"{table.place} {number} has the fields {', '.join(list(record)[:20])}"
     if found:
         raise InputError(
             f"{found}; name the right ones in data.text, data.prompt and data.response, "
             "or data.messages"
         )
-    return choices[0], set()
+    return choices[0]
 
 
-def _can_be_written(form: Form, config: RecordsConfig, needs: Needs) -> bool:
-    """An Alpaca record is a chat if the tokenizer has a template, and otherwise a pair."""
-    if not form.is_alpaca or form.kind != "chat" or config.records == "chat":
-        return True
+def _gives_way(
+    form: Form, record: Record, choices: list[Form], config: RecordsConfig, needs: Needs
+) -> bool:
+    """Without a chat template, a record that is also a pair or a text is read as that."""
+    if form.kind != "chat" or form.fields == [config.messages]:
+        return False
+    if not any(other.kind != "chat" and other.fits(record) for other in choices):
+        return False
     name = corpus.tokenizer_name(config, needs)
-    return name in ("byte", "char") or tokenizers.named(name, needs).has_chat_template
+    return name not in ("byte", "char") and not tokenizers.named(name, needs).has_chat_template

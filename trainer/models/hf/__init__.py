@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainer import extras, hub
 from trainer.config.model import HFModelConfig
-from trainer.data import DataInfo
+from trainer.data import READER_VERSION, DataInfo
 from trainer.errors import InputError, brief, suggest
 from trainer.models import Penalised
 from trainer.models.hf import llama
@@ -22,15 +22,15 @@ _BALANCE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
 
 def build(config: HFModelConfig, info: DataInfo) -> nn.Module:
     with hub.transformers("model.path", config.path) as transformers:
-        settings = architecture(config, transformers)
+        settings = architecture(config, transformers, info.reader)
         _check(config, settings.get_text_config(), info)
-        _require_decoder(config, settings, transformers)
-        # A run that began with one weight for both goes on with it.
-        if config.pretrained and info.reader > 1:
+        # A run that began with version 1 goes on with the model that it began with.
+        if info.reader > 1:
+            _require_plain_causal(config, settings, transformers)
             _untie_a_head_of_its_own(config, settings, transformers.AutoModelForCausalLM)
         model = _model(config, settings, transformers.AutoModelForCausalLM).train()
     if config.lora_rank:
-        _add_adapters(model, config)
+        _add_adapters(model, config, info.reader)
     text = settings.get_text_config()
     model.config.use_cache = text.use_cache = False
     model.decoder_shape = (getattr(text, "num_hidden_layers", 0), getattr(text, "hidden_size", 0))
@@ -41,7 +41,7 @@ def build(config: HFModelConfig, info: DataInfo) -> nn.Module:
     return model
 
 
-def architecture(config: HFModelConfig, transformers: Any) -> Any:
+def architecture(config: HFModelConfig, transformers: Any, reader: int = READER_VERSION) -> Any:
     """Its `config.json`, with the user's changes."""
     folder = hub.folder("model.path", config.path, config.revision, hub.DESCRIPTIONS)
     if not (folder / "config.json").is_file():
@@ -61,7 +61,7 @@ def architecture(config: HFModelConfig, transformers: Any) -> Any:
         dict.fromkeys(drops, config.dropout) if config.dropout is not None else {}
     )
     for key, value in config.options.items():
-        changes[key] = _merged(known[key], value)
+        changes[key] = _merged(known[key], value) if reader > 1 else value
     return load(**changes)
 
 
@@ -81,11 +81,6 @@ def _is_number(value: Any) -> bool:
 def _check(config: HFModelConfig, settings: Any, info: DataInfo) -> None:
     if getattr(settings, "quantization_config", None):
         raise InputError(f"model.path={config.path} is quantised; name the original model")
-    if getattr(settings, "z_loss_coefficient", 0):
-        raise InputError(
-            f"model.path={config.path} adds a z-loss, which is not supported; "
-            "set model.options.z_loss_coefficient=0 to train without it"
-        )
     most = getattr(settings, "max_position_embeddings", None)
     if most and 0 < most < (info.shape[0] if info.shape else config.context):
         raise InputError(f"model.context={config.context} exceeds this model's {most} positions")
@@ -96,9 +91,14 @@ def _check(config: HFModelConfig, settings: Any, info: DataInfo) -> None:
         )
 
 
-def _require_decoder(config: HFModelConfig, settings: Any, transformers: Any) -> None:
+def _require_plain_causal(config: HFModelConfig, settings: Any, transformers: Any) -> None:
     """`AutoModelForCausalLM` also builds encoders, whose positions see their own answers."""
     text = settings.get_text_config()
+    if getattr(text, "z_loss_coefficient", 0):
+        raise InputError(
+            f"model.path={config.path} adds a z-loss, which is not supported; "
+            "set model.options.z_loss_coefficient=0 to train without it"
+        )
     masked = transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     # An encoder and decoder in one gives its decoder alone.
     encoder = settings.model_type in masked and not settings.is_encoder_decoder
@@ -117,7 +117,7 @@ def _require_decoder(config: HFModelConfig, settings: Any, transformers: Any) ->
 
 def _untie_a_head_of_its_own(config: HFModelConfig, settings: Any, auto: Any) -> None:
     """As `from_pretrained` does, where the config says tied and the files hold two matrices."""
-    if not getattr(settings, "tie_word_embeddings", False):
+    if not config.pretrained or not getattr(settings, "tie_word_embeddings", False):
         return
     with empty_parameters():
         model = auto.from_config(settings, trust_remote_code=False)
@@ -169,7 +169,7 @@ def _model(config: HFModelConfig, settings: Any, auto: Any) -> Any:
     return model
 
 
-def _add_adapters(model: Any, config: HFModelConfig) -> None:
+def _add_adapters(model: Any, config: HFModelConfig, reader: int) -> None:
     peft = extras.require("peft", "model.lora_rank")
     head = model.get_output_embeddings()
     linear = {
@@ -180,6 +180,7 @@ def _add_adapters(model: Any, config: HFModelConfig) -> None:
     }
     # Mamba's kernels read the weights of these directly, so an adapter would never run.
     unreached = [n for n in linear if _is_mamba(model, n) and n.endswith((".out_proj", ".dt_proj"))]
+    unreached = unreached if reader > 1 else []
     targets = [] if config.lora_targets else [name for name in linear if name not in unreached]
     for wanted in config.lora_targets:
         if not (found := [name for name in linear if f".{name}".endswith(f".{wanted}")]):

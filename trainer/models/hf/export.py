@@ -41,7 +41,8 @@ def finish(config: HFModelConfig, manifest: Manifest, weights: Path, dtype: torc
     folder, state = weights.parent, manifest.data.tokenizer
     tokenizer = tokenizers.restore(state) if state else None
     with hub.transformers("model.path", config.path) as transformers:
-        auto, settings = transformers.AutoModelForCausalLM, architecture(config, transformers)
+        auto = transformers.AutoModelForCausalLM
+        settings = architecture(config, transformers, manifest.data.reader)
         if not manifest.aliases:
             untie(settings)
         with empty_parameters():
