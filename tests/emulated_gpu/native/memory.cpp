@@ -119,6 +119,8 @@ cudaError_t cudaMemcpyAsync(
   wait_for(stream);
   emulatedCounters.launches++;
   if (!dry() || size <= kSmallCopy) memmove(target, source, size);
+  // A flag that no kernel has computed reads as false, and not as what its memory held before.
+  if (dry() && size == 1) memset(target, 0, size);
   return cudaSuccess;
 }
 
