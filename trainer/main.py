@@ -36,7 +36,8 @@ def main(argv: list[str], prog: str = "python -m trainer") -> int:
             return code
         raise
     except (SaveError, Corrupted) as error:
-        return FatalError(error).report() if os.environ.get("RANK", "0") == "0" else 1
+        message = "; ".join(filter(None, [str(error), getattr(error, "lost", "")]))
+        return FatalError(message).report() if os.environ.get("RANK", "0") == "0" else 1
 
 
 def _train(argv: list[str], prog: str) -> int:

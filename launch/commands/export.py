@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from launch.commands.arguments import ANY_PLACE, checkpoint_parser
+from trainer.utils.errors import InputError
 
 
 def main(argv: list[str]) -> int:
@@ -24,12 +25,23 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help="write only the LoRA adapters, as a folder for peft (default: RUN_DIR/adapter)",
     )
-    arguments = parser.parse_args(argv)
-    from trainer.checkpoint.export import export_checkpoint
-
-    done = export_checkpoint(
-        arguments.run_dir, arguments.step, arguments.output, arguments.dtype, arguments.adapter
+    parser.add_argument(
+        "--dcp",
+        action="store_true",
+        help="write no weights, and make the checkpoint itself readable by stock DCP",
     )
-    line = f"wrote {done.tensors} tensors of step {done.step} to {done.path}"
+    arguments = parser.parse_args(argv)
+    if arguments.dcp and (arguments.output or arguments.adapter or arguments.dtype != "fp32"):
+        raise InputError("--dcp leaves the weights where they are; drop the other options")
+    from trainer.checkpoint.export import add_dcp_metadata, export_checkpoint
+
+    if arguments.dcp:
+        done = add_dcp_metadata(arguments.run_dir, arguments.step)
+        line = f"stock DCP can read the {done.tensors} tensors in {done.path}"
+    else:
+        done = export_checkpoint(
+            arguments.run_dir, arguments.step, arguments.output, arguments.dtype, arguments.adapter
+        )
+        line = f"wrote {done.tensors} tensors of step {done.step} to {done.path}"
     print(json.dumps(done._asdict()) if arguments.json else line)
     return 0

@@ -5,7 +5,7 @@ import sys
 import torch
 
 from launch.doctor import host, probes
-from launch.doctor.findings import judge
+from launch.doctor.findings import Finding, Node, judge
 from launch.supervisor.rendezvous.failures import Failure, ReportedFailure
 from trainer.config.schema import Config
 from trainer.distributed import devices
@@ -13,7 +13,7 @@ from trainer.distributed.world import init_world
 from trainer.run.directory import RunDir
 from trainer.run.lease import Superseded
 from trainer.training.supervision import Supervision
-from trainer.utils.errors import InputError
+from trainer.utils.errors import InputError, SaveError, using_storage
 
 
 def check(config: Config, supervision: Supervision) -> None:
@@ -22,7 +22,7 @@ def check(config: Config, supervision: Supervision) -> None:
     A node that fails it is the first to be replaced.
     """
     world = init_world(config.train.device)
-    if not world.any_rank(not supervision.checked):
+    if not world.any_rank(not supervision.has_trained):
         return
     devices.tune(config.train, world)
     device = probes.device(world, seconds=0.05)
@@ -31,35 +31,49 @@ def check(config: Config, supervision: Supervision) -> None:
         torch.cuda.reset_peak_memory_stats()
     if not device["correct"]:
         raise ReportedFailure(Failure(world.rank, "corruption", "its device gives wrong products"))
-    facts = {} if world.local_rank else host.facts(RunDir(config.run.dir or "").path, quick=True)
+    folder = RunDir(config.run.dir or "").path
+    with using_storage(folder):
+        facts = {} if world.local_rank else host.facts(folder, quick=True)
     try:
         if facts:
             supervision.fence.check()
     except (Superseded, OSError):
         facts["storage"]["error"] = "it is not the folder that the other nodes see"
-    gathered = world.gather_object((facts, device))
+    gathered = world.gather_object((facts, device, supervision.has_trained))
     size = world.local_size
     nodes = []
     for first in range(0, len(gathered), size):
-        host_facts, _ = gathered[first]
-        node_devices = [measured for _, measured in gathered[first : first + size]]
-        nodes.append(host_facts | {"devices": node_devices})
+        host_facts, _, has_trained = gathered[first]
+        node_devices = [measured for _, measured, _ in gathered[first : first + size]]
+        nodes.append(host_facts | {"devices": node_devices, "has_trained": has_trained})
     findings = [finding for finding in judge(nodes) if finding.level != "ok"] if nodes else []
     # A spare node would not mend a failure of the versions or of the storage.
     failed = [finding for finding in findings if finding.level == "fail"]
-    if fatal := world.broadcast_object(
-        [finding for finding in failed if finding.check in ("versions", "storage")]
-    ):
-        _, _, name, message, advice = fatal[0]
-        if supervision.proven:  # A newcomer must not end a sound run.
-            reason = f"{name}: {message}"
-            raise ReportedFailure(
-                Failure(world.rank, "crash", reason, secondary=supervision.checked)
-            )
-        raise InputError(f"{name}: {message}. {advice}, or set launch.check=false")
+    fatal = [finding for finding in failed if finding.check in ("versions", "storage")]
+    if error := world.broadcast_object(_error(fatal[0], nodes, size) if fatal else None):
+        raise error
     hosts = [node["host"] for node in nodes]
     for finding in findings:
         print(f"pitstop: {finding}", file=sys.stderr, flush=True)
         supervision.findings.append(finding._asdict())
         if finding in failed and hosts.count(finding.host) == 1:
             supervision.heartbeat.unfit[str(hosts.index(finding.host) * size)] = finding.message
+
+
+def _error(finding: Finding, nodes: list[Node], ranks_per_node: int) -> Exception:
+    """The error for a finding that rules out training. It blames a newcomer if there is one."""
+    veterans = [node for node in nodes if node["has_trained"]]
+    if any("error" in node["storage"] for node in veterans):
+        return SaveError(f"cannot use {finding.message}")
+    error = InputError(
+        f"{finding.host}: {finding.message}. {finding.advice}, or set launch.check=false"
+    )
+    for number, node in enumerate(nodes):
+        differs = veterans and node["versions"] != veterans[0]["versions"]
+        if (
+            error.rank is None
+            and not node["has_trained"]
+            and (differs or "error" in node["storage"])
+        ):
+            error.rank = number * ranks_per_node
+    return error

@@ -57,7 +57,7 @@ class SingleRankWorld(World):
         """Returns this rank's own value."""
         return value
 
-    def all_gather_object(self, value: Any) -> list[Any]:
+    def gather_object(self, value: Any) -> list[Any]:
         """Returns this rank's value once for each rank."""
         return [value] * self.size
 

@@ -36,7 +36,7 @@ def summarize(run: RunDir, job: Job | None, live: bool) -> dict[str, Any]:
         "scores": {key: value for key, value in scored.items() if key.startswith("val_")},
         "best": best and best._asdict(),
         "parent": run.parent(),
-        "checkpoint_step": run.last_saved() or None,
+        "checkpoint_step": run.newest_checkpoint() or None,
         "failure_count": len(failures),
         "last_failure": failures[-1] if failures else None,
         "alerts": alerts[-5:],

@@ -8,7 +8,7 @@ from trainer.utils.durations import format_duration
 # The events that a user should know of.
 ALERTS = (
     *("failure", "straggler", "unhealthy", "corruption", "node_benched", "rollback"),
-    *("checkpoint_rejected", "checkpoint_failed", "doctor"),
+    *("checkpoint_rejected", "checkpoint_failed", "snapshot_rejected", "node_refused", "doctor"),
 )
 
 

@@ -10,6 +10,7 @@ from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import public_tree
 from trainer.config.tree import flatten
 from trainer.distributed.rank_counts import node_counts
+from trainer.run import user_code
 
 # These may differ between the nodes of one run.
 _PER_NODE_KEYS = (
@@ -25,10 +26,17 @@ _PER_NODE_KEYS = (
 )
 
 
-def training_spec(config: Config) -> JobSpec:
+def training_spec(config: Config, sources: user_code.Sources | None = None) -> JobSpec:
     """Returns the spec of a `pitstop train` job. It raises if the layout does not fit."""
     ranks = count_ranks(config)
-    return JobSpec(config.launch, node_counts(config, ranks), ranks, _shared_config(config, ranks))
+    return JobSpec(
+        config.launch,
+        node_counts(config, ranks),
+        ranks,
+        _shared_config(config, ranks),
+        code=user_code.digests(sources or {}),
+        retry_seconds=config.checkpoint.retry_seconds,
+    )
 
 
 def command_spec(config: PlacementConfig, command: list[str]) -> JobSpec:

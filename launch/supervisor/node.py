@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import multiprocessing
 import os
 import secrets
 import socket
@@ -11,23 +12,30 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from launch.schedulers import allocation
 from launch.supervisor import fork_server, network
 from launch.supervisor.agent import NodeAssignment
+from launch.supervisor.memory_server import MemoryServer
 from launch.supervisor.rank_main import InheritedFd, Job
 from launch.supervisor.ranks import Ranks, run_round
 from launch.supervisor.rendezvous import address
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.participant import Participant
+from trainer.checkpoint.snapshots.memory import NodeMemory, replica_slot
 from trainer.config.schema import Config
 from trainer.config.schema.placement import PlacementConfig
 from trainer.distributed.world import allow_many_sockets
 from trainer.run.directory import RunDir
 from trainer.run.lease import Fence, Holder, looks_alive
+from trainer.run.secret import run_secret
+from trainer.run.user_code import Sources
+from trainer.utils.channel import SECRET_VARIABLE
 from trainer.utils.clock import AwakeClock
 from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, InputError
+from trainer.utils.output import is_blocked
 from trainer.utils.signals import StopFlag
 
 # How many node timeouts to wait for missing nodes in an allocation that cannot grow.
@@ -48,6 +56,10 @@ class Workload:
     arguments: tuple
     preload: list[str]
     launched_at: float = field(default_factory=time.time)
+    # The user's Python files as the launch found them, if the ranks are to keep to those.
+    sources: Sources | None = None
+    # Takes the same arguments, and fills a spare's caches while it waits.
+    warm_up: Callable[..., None] | None = None
 
 
 def supervise(work: Workload, stop: StopFlag) -> int:
@@ -86,8 +98,13 @@ class _Node:
         self.address = address.of_node(self.launch)
         host = socket.gethostname()
         self.variables = network.variables(self.launch, self.address)
-        # None of these files has a name, so the kernel frees them however the supervisor ends.
-        self.slots = [_memory_file(stack) for _ in range(2 * self.spec.ranks_per_node + 1)]
+        alone = self.launch.single_node
+        self.secret = run_secret(None if alone else self.run_dir)
+        self.memory = stack.enter_context(
+            contextlib.closing(MemoryServer(self.spec.ranks_per_node))
+        )
+        timeout = self.launch.node_timeout
+        memory_port = 0 if alone else self.memory.serve(self.address, self.secret, timeout)
         self.scratch = InheritedFd(stack.enter_context(tempfile.TemporaryFile()).fileno())  # noqa: SIM115
         self.listener = address.listen(self.address)
         stack.callback(lambda: self.listener.close())
@@ -100,15 +117,23 @@ class _Node:
         self.node_id = secrets.token_hex(8)
         self._last_event = self.run_dir.events.last()
         report = Report(
-            self.node_id, host, name, self.address, self.spec.digest, self._port, work.launched_at
+            self.node_id,
+            host,
+            name,
+            self.address,
+            self.spec.digest,
+            self._port,
+            work.launched_at,
+            memory_port,
         )
         self.participant = stack.enter_context(
-            contextlib.closing(Participant(self.spec, self.run_dir, report))
+            contextlib.closing(Participant(self.spec, self.run_dir, report, self.secret))
         )
         self._printed: list[Any] = []
         # How many nodes there were in the latest round.
         self._node_count = 0
-        self._checked = False
+        self._warming: BaseProcess | None = None
+        stack.callback(self._end_warm_up)
 
     @property
     def _port(self) -> int:
@@ -134,7 +159,9 @@ class _Node:
             if plan.has_member(self.node_id) and plan.round != self.participant.report.round:
                 self._join_round(plan)
             elif self.stop.raised and not plan.has_member(self.node_id):
-                return EXIT_INTERRUPTED
+                return self._leave(plan)
+            elif plan.round:
+                self._warm_up()
             if plan.round:
                 busy_at = clock()
             elif not self.launch.single_node and self._has_ended():
@@ -152,10 +179,37 @@ class _Node:
             raise (InputError if plan.exit_code == 2 else FatalError)(plan.message)
         return 0
 
+    def _leave(self, plan: Plan) -> int:
+        """The exit code after a signal. It says "saved" only if no save has failed."""
+        lost = "" if plan.round else plan.lost
+        if lost and not self.launch.single_node:
+            lost += ", unless other nodes go on from memory"
+        if plan.unsaved and not plan.round:
+            raise FatalError("; ".join(filter(None, [plan.unsaved, lost])))
+        if lost:
+            _print_notice(f"the signal came before the ranks could save; {lost}")
+        return EXIT_INTERRUPTED
+
+    def _warm_up(self) -> None:
+        """Has a spare fill its caches, once."""
+        work = self.work
+        if work.warm_up and not self._warming and not self.participant.report.round:
+            fork_server.start(*work.preload)
+            context = multiprocessing.get_context("forkserver")
+            self._warming = context.Process(target=work.warm_up, args=work.arguments)
+            self._warming.start()
+
+    def _end_warm_up(self) -> None:
+        if self._warming:
+            self._warming.kill()
+            self._warming.join()
+
     def _has_ended(self) -> bool:
         """Whether the run has finished unknown to this node, which came late or was cut off."""
         config = self.work.config
-        last = self.run_dir.events.last()
+        last = {}
+        with contextlib.suppress(OSError):
+            last = self.run_dir.events.last()
         if last.get("event") != "finish":
             return False
         if last != self._last_event:
@@ -189,6 +243,7 @@ class _Node:
             self.participant.update(leaving=True)
             _print_notice("saving at the next step boundary; Ctrl-C again stops without saving")
         plan = self.participant.plan(wait)
+        self.memory.admit(plan.round)
         if plan.round:
             self._node_count = len(plan.nodes)
         for key, line in plan.news:
@@ -207,6 +262,7 @@ class _Node:
             self.participant.update(state="ready", **fresh)
             return
         self.participant.update(state="running", **fresh)
+        self._end_warm_up()  # The ranks finish what it has begun.
         fork_server.start(*self.work.preload)  # In case the fork server has been killed.
         node = plan.members.index(self.node_id)
         if plan.nodes[0] == self.node_id and self.allocation.job:
@@ -220,47 +276,68 @@ class _Node:
             port=plan.port,
             listener=self.listener if node == 0 else None,
         )
-        ranks = run_round(assignment, self._job(plan), functools.partial(self._watch, plan.round))
+        ranks = run_round(assignment, self._job(plan), functools.partial(self._watch, plan))
         self.listener.close()
         self.listener = address.listen(self.address)
-        self._checked = self._checked or bool(ranks.step)
+        if self.work.sources is not None:
+            self.work.sources.update(ranks.sources)
         ended = "done" if all(ranks.values) else "interrupted"
         self.participant.update(
             state=ended if ranks.done else "ready",
             port=self._port,
             step=ranks.step,
+            has_trained=self.participant.report.has_trained or bool(ranks.step),
             readings=[],
             failures=[asdict(failure) for failure in ranks.failures],
         )
 
     def _job(self, plan: Plan) -> Job:
+        own_slots = self.memory.descriptors[: replica_slot(self.spec.ranks_per_node) + 1]
+        descriptors: list[int] = [InheritedFd(slot) for slot in own_slots]
+        if self.launch.snapshot_gib == 0:
+            descriptors = []
         supervision = {
             "fence": Fence(self.run_dir.path, Holder(**plan.holder)),
-            "slots": self.slots if self.launch.snapshot_gib != 0 else [],
+            "memory": NodeMemory(descriptors, plan.servers, plan.round, self.launch.node_timeout),
             "scratch": self.scratch,
             "failures": plan.failures,
             "seconds": plan.seconds,
             "proven": plan.proven,
             "launched_at": plan.launched_at,
-            "checked": self._checked,
+            "has_trained": self.participant.report.has_trained,
+            "out_of_memory": plan.out_of_memory,
         }
         # TORCH_FR_BUFFER_SIZE makes NCCL keep a flight record.
         environment = {"TORCH_FR_BUFFER_SIZE": "2000"} | self.variables | dict(os.environ)
+        if not self.spec.is_user_command:
+            environment[SECRET_VARIABLE] = self.secret
         work = self.work
         timeout = self.launch.fixed_hang_timeout
-        return Job(work.function, work.arguments, supervision, timeout, plan.patience, environment)
+        return Job(
+            work.function,
+            work.arguments,
+            supervision,
+            timeout,
+            plan.patience,
+            environment,
+            work.sources,
+        )
 
-    def _watch(self, round: str, ranks: Ranks) -> None:
+    def _watch(self, first: Plan, ranks: Ranks) -> None:
         """Reports on the ranks and passes orders to them, until they end or the round does."""
         stop_sent = False
+        servers = first.servers
         while not ranks.done and not ranks.failures:
             plan = self._poll_plan()
-            if plan.round != round or plan.action == "halt":
+            if plan.round != first.round or plan.action == "halt":
                 ranks.end(self.run_dir.stacks if plan.hung else None)
                 return
             if (self.stop.raised or plan.action == "pause") and not stop_sent:
                 ranks.send_order("stop")
                 stop_sent = True
+            if plan.servers != servers:  # A spare has come or gone.
+                servers = plan.servers
+                ranks.send_order("servers", servers)
             ranks.poll(0.2)
             self.participant.update(urgent=False, step=ranks.step, readings=ranks.readings())
         self.participant.update(
@@ -268,14 +345,7 @@ class _Node:
         )
 
 
-def _memory_file(stack: contextlib.ExitStack) -> InheritedFd:
-    if sys.platform != "linux":
-        return InheritedFd(stack.enter_context(tempfile.TemporaryFile()).fileno())
-    descriptor = os.memfd_create("pitstop-snapshot")
-    stack.callback(os.close, descriptor)
-    return InheritedFd(descriptor)
-
-
 def _print_notice(line: str) -> None:
     with contextlib.suppress(OSError):  # The terminal may have gone.
-        print(f"pitstop: {line}", file=sys.stderr, flush=True)
+        if not is_blocked(sys.stderr):
+            print(f"pitstop: {line}", file=sys.stderr, flush=True)

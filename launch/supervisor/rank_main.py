@@ -18,8 +18,11 @@ from launch.supervisor.rendezvous import failures
 from trainer.distributed import flight_recorder
 from trainer.distributed.world import destroy_world
 from trainer.health import heartbeat
+from trainer.run import user_code
 from trainer.training.supervision import Supervision
 from trainer.utils import signals
+from trainer.utils.channel import SECRET_VARIABLE
+from trainer.utils.output import is_blocked
 from trainer.utils.textfile import print_in_utf8
 
 STACKS_SIGNAL = signal.SIGUSR2
@@ -50,6 +53,8 @@ class Job:
     # Multiplies the hang timeout.
     patience: float = 1.0
     environment: dict[str, str] = field(default_factory=dict)
+    # The user's Python files to import, in place of what the disk holds by now.
+    sources: user_code.Sources | None = None
 
 
 def main(job: Job, pipes: list[Connection], stacks: list[int], fork_marker: int) -> NoReturn:
@@ -57,11 +62,13 @@ def main(job: Job, pipes: list[Connection], stacks: list[int], fork_marker: int)
 
     `fork_marker` stays open, so that the supervisor can find the processes that this rank forks.
     """
-    _end_with_supervisor()
+    end_with_supervisor()
     print_in_utf8()
     rank = int(os.environ["RANK"])
     local_rank = int(os.environ["LOCAL_RANK"])
     os.environ.pop("PYTHONSAFEPATH", None)  # It was meant for the fork server alone.
+    if not os.environ.get(SECRET_VARIABLE):  # An empty one counts as unset.
+        os.environ.pop(SECRET_VARIABLE, None)
     for key, value in job.environment.items():
         os.environ.setdefault(key, value)
     faulthandler.register(STACKS_SIGNAL, stacks[local_rank])
@@ -71,6 +78,9 @@ def main(job: Job, pipes: list[Connection], stacks: list[int], fork_marker: int)
     )
     arguments = (*job.arguments, supervision) if job.supervision else job.arguments
     connection = _SupervisorConnection(pipes[local_rank], supervision)
+    supervision.tell = connection.send
+    if job.sources is not None:
+        user_code.pin(job.sources, lambda *source: connection.send("source", source))
     with supervision.stop.raised_by_signals(impatient=False):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
         threading.Thread(target=connection.serve, daemon=True).start()
@@ -86,7 +96,7 @@ def main(job: Job, pipes: list[Connection], stacks: list[int], fork_marker: int)
         _exit()
 
 
-def _end_with_supervisor() -> None:
+def end_with_supervisor() -> None:
     """Makes this rank die when the supervisor does.
 
     The rank dies with the fork server. The fork server ends with the supervisor, but only if no
@@ -106,17 +116,20 @@ class _SupervisorConnection:
         self.supervision = supervision
         self._sending = threading.Lock()
         self._halting = threading.Lock()
+        self._pid = os.getpid()
 
     def send(self, kind: str, value: Any = None) -> None:
         """Sends a message to the supervisor, and ignores a closed pipe."""
+        if os.getpid() != self._pid:  # A loader's fork would garble this rank's messages.
+            return
         with self._sending, contextlib.suppress(OSError):
             self.pipe.send((kind, value))
 
     def serve(self) -> None:
-        """Sends a heartbeat reading each tick, and carries out `stop` and `halt` orders."""
+        """Sends a heartbeat reading each tick, and carries out the supervisor's orders."""
         while True:
             order = ""
-            argument = None
+            argument: Any = None
             try:
                 if self.pipe.poll(heartbeat.TICK):
                     order, argument = self.pipe.recv()
@@ -125,6 +138,8 @@ class _SupervisorConnection:
             self.send("reading", vars(self.supervision.heartbeat.read()))
             if order == "stop":
                 self.supervision.stop.raised = True
+            elif order == "servers":
+                self.supervision.memory.servers = argument
             elif order == "halt":
                 self.halt(argument)
 
@@ -144,5 +159,6 @@ def _exit() -> NoReturn:
     """Exits at once. The interpreter's shutdown takes a second, and may wait for a dead peer."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
-            stream.flush()
+            if not is_blocked(stream):
+                stream.flush()
     os._exit(0)

@@ -23,6 +23,7 @@ from launch.supervisor.rendezvous.address import LOOPBACK, listen
 from launch.supervisor.rendezvous.failures import Failure
 from trainer.health.heartbeat import RankStatus
 from trainer.run.directory import flight_record_beside
+from trainer.run.user_code import Sources
 from trainer.utils.clock import AwakeClock
 
 # How long a rank has to answer an order.
@@ -57,6 +58,9 @@ class Ranks:
         self._clock = clock
         self._oom_kills = failures.oom_kills()
         self.failures: list[Failure] = []
+        # The user's files that the ranks have imported besides those that they were given.
+        self.sources: Sources = {}
+        self._micro_batch: dict[str, Any] = {}
 
     @property
     def done(self) -> bool:
@@ -88,12 +92,16 @@ class Ranks:
             worker.ended = code is not None
             if code is not None and (not worker.state or (code and worker.state == "halting")):
                 ran_out = failures.oom_kills() > self._oom_kills
-                self.failures.append(failures.from_exit(worker.number, self.step, code, ran_out))
+                self._record(failures.from_exit(worker.number, self.step, code, ran_out))
 
     def _handle_message(self, worker: _Rank, kind: str, value: Any) -> None:
         worker.heard_at = self._clock()
         if kind == "reading":
             worker.reading = value
+        elif kind == "micro_batch":
+            self._micro_batch = value
+        elif kind == "source":
+            self.sources.setdefault(*value)
         elif kind == "halting":
             worker.state = worker.state or kind
             worker.reading = worker.reading | {"step": value}
@@ -101,7 +109,12 @@ class Ranks:
             worker.state = kind
             worker.value = value
             if kind == "failed":
-                self.failures.append(value)
+                self._record(value)
+
+    def _record(self, failure: Failure) -> None:
+        if failure.cause == "oom":
+            failure.micro_batch = self._micro_batch
+        self.failures.append(failure)
 
     def readings(self) -> list[dict[str, Any]]:
         """Returns the latest heartbeat reading of each unfinished rank, for the watchdog."""
@@ -120,10 +133,10 @@ class Ranks:
                 readings.append(reading | known | {"idle": reading["idle"] + silence})
         return readings
 
-    def send_order(self, order: str) -> None:
+    def send_order(self, order: str, argument: Any = None) -> None:
         """Sends an order, such as `stop`, to every rank."""
         for worker in self._ranks:
-            _send(worker, order)
+            _send(worker, order, argument)
 
     def end(self, stacks: Callable[[int], Path] | None = None) -> None:
         """Halts all ranks, and kills those that do not exit in time.

@@ -108,7 +108,7 @@ def _record(
     hosts = sorted({worker["host"] for worker in workers})
     supervision.fence.check()
     hardware = {"world_size": len(workers), "hosts": hosts}
-    run_dir.begin_attempt(config, environment.describe(hardware), None)
+    run_dir.begin_attempt(config, environment.describe(hardware), supervision.fence.holder.token)
     for worker in workers:
         run_dir.event("worker_start", **worker)
 

@@ -1,5 +1,6 @@
 """Supervises one training run, or a sweep of them."""
 
+import contextlib
 import os
 import time
 from dataclasses import replace
@@ -8,13 +9,19 @@ from launch.doctor import quick
 from launch.schedulers.allocation import node_fault
 from launch.supervisor import fork_server, job_spec
 from launch.supervisor.node import Workload, supervise
+from launch.supervisor.rank_main import end_with_supervisor
 from launch.supervisor.rendezvous import failures
 from trainer.config.schema import Config
+from trainer.config.schema.model import HFModelConfig
 from trainer.config.schema.placement import RunConfig
-from trainer.config.secrets import remember_secrets
+from trainer.config.secrets import remember_secrets, scrub
 from trainer.config.tree import to_tree
+from trainer.data import hub
+from trainer.data.formats import registry
 from trainer.distributed.allocated_gpus import missing_gpus
-from trainer.run.directory import new_name
+from trainer.models.hf.weights import weights_folder
+from trainer.run import user_code
+from trainer.run.directory import RunDir, new_name
 from trainer.training import worker
 from trainer.training.supervision import Supervision
 from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, Unavailable
@@ -24,9 +31,11 @@ from trainer.utils.signals import StopFlag
 def run(config: Config, launched_at: float, stop: StopFlag) -> int:
     """Supervises this node's ranks until the run ends, and returns the exit code."""
     config = replace(config, run=RunConfig(config.run.dir or new_name()))
-    spec = job_spec.training_spec(config)
+    sources = user_code.read_ahead(to_tree(config))
+    spec = job_spec.training_spec(config, sources)
     preload = fork_server.needs(config)
-    return supervise(Workload(config, spec, train_in_rank, (config,), preload, launched_at), stop)
+    work = Workload(config, spec, train_in_rank, (config,), preload, launched_at, sources, warm_up)
+    return supervise(work, stop)
 
 
 def run_sweep(configs: list[Config], titles: list[str], stop: StopFlag) -> int:
@@ -58,8 +67,28 @@ def train_in_rank(config: Config, supervision: Supervision) -> bool:
     except Unavailable as error:
         if not supervision.proven:
             raise
-        failure = failures.from_exception(int(os.environ["RANK"]), 0, OSError(str(error)))
-        raise failures.ReportedFailure(replace(failure, secondary=error.from_peer)) from None
+        rank = int(os.environ["RANK"]) if error.rank is None else error.rank
+        failure = failures.from_exception(rank, 0, OSError(str(error)))
+        failure = replace(failure, reason=scrub(str(error)), bad_input=True)
+        raise failures.ReportedFailure(failure) from None
+
+
+def warm_up(config: Config) -> None:
+    """Downloads and tokenises on a spare what the ranks would have to when it joins."""
+    end_with_supervisor()
+    os.nice(19)
+    # The ranks will report any error. The user's own code may expect to run in a rank.
+    with (
+        contextlib.suppress(Exception),
+        open(os.devnull, "w") as silence,  # noqa: PTH123
+        contextlib.redirect_stdout(silence),
+        contextlib.redirect_stderr(silence),
+    ):
+        if not registry.is_users_code(config.data):
+            hub.pin(RunDir(config.run.dir or "").hub_commits())
+            registry.load(config)
+            if isinstance(config.model, HFModelConfig) and config.model.pretrained:
+                weights_folder(config.model)
 
 
 def _separate(configs: list[Config]) -> list[Config]:

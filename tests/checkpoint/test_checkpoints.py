@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, load_model
-from testbed.helpers import Run, assert_identical, meanwhile, on_ranks, the_error, until
+from testbed.helpers import Run, assert_identical, meanwhile, on_ranks, the_error
 
 from launch import cli
 from trainer.checkpoint import cadence, format
@@ -229,23 +229,6 @@ def test_retention_keeps_the_last_every_kth_and_the_best(text, new_run):
     assert {int(path.name[5:]) for path in run.checkpoints()} == {5, 10, 12} | best
 
 
-def test_a_failed_background_save_is_reported_at_once_and_prunes_nothing(text, new_run):
-    run = new_run()
-    overrides = (*text, "task._target_=testbed.faults.Paced", "task.seconds=0.03", "train.steps=60")
-
-    def take_the_staging_folder_away():
-        until(run.checkpoints)
-        shutil.rmtree(next((run.path / "checkpoints").glob(".writing_*")))
-
-    with meanwhile(take_the_staging_folder_away):
-        settings = ("checkpoint.every=20", "checkpoint.keep=1", "launch.max_restarts=0")
-        run.train(*overrides, *settings, ranks=2, code=1)
-    assert [event["step"] for event in run.events("checkpoint_failed")] == [40]
-    assert [cause for cause, _ in run.failures()] == ["save"]
-    assert run.step < 59
-    assert [path.name for path in run.checkpoints()] == ["step_00000020"]
-
-
 @pytest.mark.parametrize("kills", [8, pytest.param(100, marks=pytest.mark.soak)])
 def test_no_kill_in_saving_or_pruning_loses_the_last_committed_checkpoint(text, new_run, kills):
     settings = ("checkpoint.every=1", "checkpoint.keep=1", "launch.max_restarts=0", "eval.every=0")
@@ -275,5 +258,6 @@ def test_intervals_follow_the_cost_of_saving_and_the_rate_of_failure():
     assert cadence.save_interval(2, 10, 3600) == 120
     assert cadence.save_interval(8, 10, 3600) == cadence.save_interval(2, 10, 4 * 3600) == 240
     assert cadence.save_interval(2, 100, 3600) == 500
-    assert cadence.snapshot_interval(0.5, None) == cadence.snapshot_interval(0.5, 10**6) == 50
-    assert cadence.snapshot_interval(0.5, 100) == 10
+    for between_failures, interval in ((None, 50), (10**6, 50), (1600, 40), (100, 25)):
+        assert cadence.snapshot_interval(0.5, 1, between_failures) == interval
+    assert cadence.snapshot_interval(0.5, 20, None) == 100

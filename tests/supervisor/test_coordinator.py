@@ -24,12 +24,14 @@ from trainer.run.directory import RunDir
 from trainer.run.lease import current_holder
 from trainer.utils.errors import InputError
 
+SECRET = "not-a-real-secret"
+
 
 def agent(folder, name):
     """A supervisor's side of the rendezvous. It writes down each round that it is seated in."""
     spec = JobSpec(LaunchConfig(nodes=64, min_nodes=62, node_timeout=3), [62, 63, 64], 1, {})
     participant = Participant(
-        spec, RunDir(folder / "run"), Report(name, name, name, "127.0.0.1", spec.digest)
+        spec, RunDir(folder / "run"), Report(name, name, name, "127.0.0.1", spec.digest), SECRET
     )
     while True:
         plan = participant.plan(1)
@@ -112,7 +114,7 @@ def test_a_node_whose_supervisor_is_stuck_leaves_so_that_the_others_go_on(tmp_pa
         links = {}
         for name in ("stuck", "sound"):
             report = Report(name, name, name, "127.0.0.1", spec.digest)
-            links[name] = Participant(spec, RunDir(tmp_path), report)
+            links[name] = Participant(spec, RunDir(tmp_path), report, SECRET)
             stack.callback(links[name].close)
             until(lambda name=name: name in links[name].plan().nodes)
         until(lambda: links["sound"].plan().members == ["sound"], 30)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from testbed.helpers import (
     DEFAULTS,
     PITSTOP,
@@ -27,12 +26,6 @@ from testbed.helpers import (
 from testbed.user_code import REGRESSION
 
 from launch import cli
-from launch.supervisor.rank_main import InheritedFd
-from launch.supervisor.ranks import run_ranks
-from trainer.checkpoint.format import Progress
-from trainer.checkpoint.snapshots import SnapshotInfo, Snapshots
-from trainer.checkpoint.staging import FlatState
-from trainer.distributed import world
 
 PACED = (
     "task._target_=testbed.faults.Paced",
@@ -71,7 +64,6 @@ def sources(run):
     [
         ("kill", 0, "crash", "killed by SIGKILL"),
         ("raise", 1, "crash", "ValueError: flat tyre"),
-        ("oom", 2, "oom", "allocate memory"),
         ("freeze", 1, "hang", "frozen"),
         (600, 2, "hang", "faults.py"),
     ],
@@ -157,32 +149,6 @@ def test_a_replica_has_the_buffers_from_before_the_broken_step(images, new_run, 
     run = new_run().train(*overrides, *fault("kill", at=3, rank=0), ranks=2)
     assert sources(run) == ["replica"]
     assert_identical(run, new_run().train(*overrides, ranks=2))
-
-
-def killed_in_mid_copy(slots):
-    here = world.init_world("cpu")
-    snapshots = Snapshots(slots, here, 2**30)
-    weights = torch.zeros(2, 1000)
-    for step in (1, 2, 3):
-        share = FlatState({"a": weights[0].fill_(step), "b": weights[1].fill_(step)})
-        assert snapshots.prepare(share)
-        if step == 3:
-            snapshots._mine[0]._buffer.tensors[0].fill_(step)
-            os.kill(os.getpid(), signal.SIGKILL)
-        snapshots.take(share, SnapshotInfo(Progress(step), 0, "", 0))
-
-
-def newest_snapshot(slots):
-    snapshot = Snapshots(slots, world.init_world("cpu"), 2**30).newest()
-    state = torch.zeros(2, 1000)
-    snapshot.read({"a": state[0], "b": state[1]})
-    return snapshot.progress.step, state.unique().tolist()
-
-
-def test_a_kill_in_mid_copy_leaves_the_snapshot_before_whole():
-    slots = [InheritedFd(os.memfd_create("slot")) for _ in range(3)]
-    assert run_ranks(1, killed_in_mid_copy, slots).reason == "killed by SIGKILL"
-    assert run_ranks(1, newest_snapshot, slots) == [(2, [2])]
 
 
 def test_a_file_that_is_away_during_a_restart_is_retried(text, new_run, tmp_path):

@@ -7,8 +7,10 @@ from trainer.config.schema.training import CheckpointConfig
 # Used until a run has shown how often it fails.
 _ASSUMED_SECONDS_BETWEEN_FAILURES = 6 * 3600.0
 _MIN_SAVE_SECONDS = 30.0
-# The fraction of training time that snapshots may take.
+# The fraction of training time that snapshots take, and the most if failures are frequent.
 _SNAPSHOT_OVERHEAD = 0.01
+_MOST_SNAPSHOT_OVERHEAD = 0.02
+_LONGEST_RETRY_PAUSE = 30.0
 
 
 def best_interval(cost: float, between_failures: float | None) -> float:
@@ -27,15 +29,21 @@ def save_interval(cost: float, duration: float, between_failures: float | None) 
     return max(_MIN_SAVE_SECONDS, 5 * duration, best_interval(cost, between_failures))
 
 
-def snapshot_interval(cost: float, between_failures: float | None) -> float:
-    """Returns the seconds between snapshots at which they cost 1% of training time.
+def snapshot_interval(cost: float, duration: float, between_failures: float | None) -> float:
+    """Returns the seconds between snapshots, each of which takes `duration` to copy.
 
-    The interval is shorter if the run fails so often that more snapshots pay off.
+    They cost 1% of training time, and up to 2% if the run fails so often that this pays off. The
+    network is left idle for most of the time.
     """
-    affordable = cost / _SNAPSHOT_OVERHEAD
-    if not between_failures:
-        return affordable
-    return min(affordable, best_interval(cost, between_failures))
+    interval = cost / _SNAPSHOT_OVERHEAD
+    if between_failures:
+        interval = min(interval, best_interval(cost, between_failures))
+    return max(interval, cost / _MOST_SNAPSHOT_OVERHEAD, 5 * duration)
+
+
+def retry_pause(failing_for: float) -> float:
+    """Returns the seconds to wait before storage is tried again."""
+    return min(_LONGEST_RETRY_PAUSE, failing_for / 2)
 
 
 def due_by_step(config: CheckpointConfig, step: int, saved_step: int) -> bool:

@@ -17,7 +17,7 @@ from trainer.data import DataInfo
 from trainer.data.tokenizers import vocabulary
 from trainer.distributed.world import World
 from trainer.models.hf.weights import weights_folder
-from trainer.utils.errors import InputError, Unavailable
+from trainer.utils.errors import InputError, Unavailable, using_storage
 
 _FIXED_SECTIONS = ("model.", "data.")
 _FIXED_KEYS = ("train.seed", "train.global_batch", "optimizer._target_")
@@ -36,7 +36,8 @@ class CheckpointFinder:
     def __init__(self, store: CheckpointStore, world: World) -> None:
         self.store = store
         self.world = world
-        found = (store.steps(), store.has_damaged()) if world.rank == 0 else ([], False)
+        with using_storage(store.url):
+            found = (store.steps(), store.has_damaged()) if world.rank == 0 else ([], False)
         self.steps, self._has_damaged = world.broadcast_object(found)
         # What is wrong with each damaged checkpoint, by step.
         self.rejected: dict[int, str] = {}
@@ -49,7 +50,9 @@ class CheckpointFinder:
         """
         while self.steps and not self._open:
             try:
-                self._open = Checkpoint(self.store.storage, folder_name(self.steps[-1]), self.world)
+                with using_storage(self.store.url):
+                    name = folder_name(self.steps[-1])
+                    self._open = Checkpoint(self.store.storage, name, self.world)
             except Damaged as damage:
                 self.rejected[self.steps.pop()] = str(damage)
         if not self._open and (self.rejected or self._has_damaged):
@@ -68,21 +71,6 @@ class CheckpointFinder:
             except Damaged as damage:
                 self.rejected[self.steps.pop()] = str(damage)
                 self._open = None
-
-
-def check_owner(manifest: Manifest, config: Config, run_id: str | None) -> None:
-    """Refuses a `checkpoint.dir` that holds another run's checkpoints.
-
-    Two runs in one folder would resume and prune each other's checkpoints.
-    """
-    owner_dir = manifest.config["run"]["dir"]
-    # Where only the checkpoints outlive a machine, the run directory is made anew.
-    same_run = manifest.run_id == run_id or (not run_id and owner_dir == config.run.dir)
-    if config.checkpoint.dir and not same_run:
-        raise InputError(
-            f"checkpoint.dir={config.checkpoint.dir} belongs to the run in {owner_dir}; use that "
-            "run.dir, or another checkpoint.dir (train.init_from takes over the weights)"
-        )
 
 
 def check_config(manifest: Manifest, config: Config, fork: bool = False) -> None:
@@ -154,8 +142,16 @@ def check_samples(
     """Refuses data whose fingerprint is not the saved one, and names the files that differ."""
     if fingerprint == info.fingerprint:
         return
-    before = _without_times(files)
-    now = _without_times(info.files)
+    raise InputError(
+        f"cannot resume from step {step}: the data ({changed_files(files, info.files)}) no longer "
+        f"gives the same samples. Restore it, {_ADVICE}"
+    )
+
+
+def changed_files(old: dict[str, str] | None, new: dict[str, str]) -> str:
+    """Names the first few files that differ between two sets of digests, as far as those tell."""
+    before = _without_times(old)
+    now = _without_times(new)
     changes = []
     if before and now:
         for name in before | now:
@@ -165,11 +161,7 @@ def check_samples(
                 changes.append(f"{name} is new")
             elif before[name] != now[name]:
                 changes.append(f"{name} has changed")
-    which = ", ".join(changes[:3]) or "data.path, or your data set"
-    raise InputError(
-        f"cannot resume from step {step}: the data ({which}) no longer gives the same samples. "
-        f"Restore it, {_ADVICE}"
-    )
+    return ", ".join(changes[:3]) or "data.path, or your data set"
 
 
 def _without_times(files: dict[str, str] | None) -> dict[str, str]:

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from trainer.checkpoint import export_hf, export_lora
+from trainer.checkpoint import export_hf, export_lora, writing
 from trainer.checkpoint.export_weights import write_safetensors
+from trainer.checkpoint.format import DCP_METADATA
 from trainer.checkpoint.locate import Step, locate
 from trainer.config.tree import section_from
 from trainer.data import hub
@@ -61,3 +62,14 @@ def export_checkpoint(
     except OSError as error:
         raise FatalError(f"cannot export to {output}: {error.strerror or error}") from None
     return Exported(str(output), checkpoint.progress.step, tensors)
+
+
+def add_dcp_metadata(place: str, step: Step) -> Exported:
+    """Gives a checkpoint the file by which stock DCP reads it, if it was too large to get one."""
+    store, step = locate(place, step)
+    checkpoint = store.open(step)
+    if DCP_METADATA not in checkpoint.manifest.checksums:
+        tables = {rank: checkpoint.table(rank) for rank in checkpoint.files}
+        content = writing.dcp_metadata(checkpoint.catalog, checkpoint.files, tables)
+        store.storage.put(f"{checkpoint.folder.name}/{DCP_METADATA}", content)
+    return Exported(checkpoint.name, checkpoint.progress.step, len(checkpoint.tensors))

@@ -4,13 +4,14 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 import xxhash
 from torch import nn
 
 from trainer.data import DataInfo
 from trainer.utils.errors import InputError
 
-VERSION = 3
+VERSION = 4
 MANIFEST = "manifest.json"
 INDEX = "index.json"
 DCP_METADATA = ".metadata"
@@ -31,7 +32,7 @@ CHUNK = 4 << 20
 
 
 class Damaged(InputError):
-    """A checkpoint's file is missing, or is not what was written."""
+    """A checkpoint's file or a snapshot is missing, or is not what was written."""
 
 
 class Age(NamedTuple):
@@ -81,8 +82,11 @@ class Manifest:
     aliases: dict[str, str] = field(default_factory=dict)
     # State that is not a tensor. DCP would pickle it.
     values: dict[str, Any] = field(default_factory=dict)
-    # The checksums of the index and of DCP's metadata.
+    # The checksums of the index, and of DCP's metadata if that was written.
     checksums: dict[str, str] = field(default_factory=dict)
+    # The launch that wrote it, and the absolute path of that launch's run directory.
+    launch: str = ""
+    run_dir: str = ""
 
     def encode(self) -> bytes:
         """Returns the manifest as JSON, with the format's version and a checksum of its own."""
@@ -117,6 +121,14 @@ def _sealed(fields: dict[str, Any]) -> bytes:
 def checksum(data: Any) -> str:
     """Returns the XXH3 hash of a bytes-like object, in hex."""
     return xxhash.xxh3_64_hexdigest(data)
+
+
+def dtype_named(name: str, key: str) -> torch.dtype:
+    """Returns the `torch.dtype` that an index gives for the tensor `key`."""
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f"{key} has the type {name}, which this torch lacks")
+    return dtype
 
 
 def optimizer_key(parameter: str, key: str) -> str:

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
-from trainer.checkpoint.store import FOLDER, CheckpointStore
+from trainer.checkpoint.store import CheckpointStore
 from trainer.run.best import best_score
-from trainer.run.directory import RunDir
+from trainer.run.directory import CHECKPOINT_FOLDER, RunDir
 from trainer.utils.errors import InputError
 
 # None is the newest.
@@ -23,7 +23,7 @@ def locate(place: str, step: Step = None) -> tuple[CheckpointStore, int | None]:
     if step == "best":
         raise InputError(f"--step best needs a run's metrics, and {place} is no run directory")
     parent, _, name = place.rstrip("/").rpartition("/")
-    if match := FOLDER.fullmatch(name):
+    if match := CHECKPOINT_FOLDER.fullmatch(name):
         return CheckpointStore(parent), step or int(match[1])
     return CheckpointStore(place), step
 

@@ -99,6 +99,11 @@ class S3:
         with _as_os_errors(), self._fs.open(self._path(name), "xb") as file:
             yield file
 
+    def put(self, name: str, content: bytes) -> None:
+        """Uploads an object."""
+        with _as_os_errors():
+            self._fs.pipe_file(self._path(name), content)
+
     def commit(self, folder: str, manifest: bytes) -> None:
         """Uploads the manifest, which makes the checkpoint exist, and deletes the marker.
 

@@ -1,14 +1,14 @@
 """Presents a stored state to the strategies, whichever layout wrote it and wherever it lies."""
 
+import contextlib
 import copy
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.format import (
     AVERAGE,
     BASE,
@@ -17,52 +17,21 @@ from trainer.checkpoint.format import (
     OPTIMIZER,
     RESIZED,
     Progress,
+    dtype_named,
     model_state,
 )
+from trainer.checkpoint.shard_files import ShardFile, Table
 from trainer.distributed.shards import TensorShard, sharded_tensors
+from trainer.distributed.world import World
 from trainer.models.base import base_names, base_of, set_base
 from trainer.utils.errors import InputError
 
 
-class StoredShard(NamedTuple):
-    """A shard of the tensor `key` in a file or a snapshot.
-
-    Only that source interprets `location`.
-    """
+class Overlap(NamedTuple):
+    """One copy that loading has to make: the part `slices` of a stored shard goes to `target`."""
 
     key: str
-    dtype: str
     shard: TensorShard
-    location: Any = None
-
-    @classmethod
-    def from_row(cls, row: list[Any]) -> "StoredShard":
-        """Reads a row of an index."""
-        key, dtype, shape, offset, size, location = row
-        return cls(key, dtype, TensorShard(tuple(shape), tuple(offset), tuple(size)), location)
-
-    def to_row(self) -> list[Any]:
-        """Returns its row in an index. The order of the fields is part of the checkpoint format."""
-        return [self.key, self.dtype, *self.shard, self.location]
-
-    @property
-    def torch_dtype(self) -> torch.dtype:
-        """The `torch.dtype` that `dtype` names."""
-        dtype = vars(torch).get(self.dtype)
-        if not isinstance(dtype, torch.dtype):
-            raise InputError(f"{self.key} has the type {self.dtype}, which this torch lacks")
-        return dtype
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the shard's values in bytes."""
-        return self.shard.numel * self.torch_dtype.itemsize
-
-
-class Overlap(NamedTuple):
-    """One copy that loading has to make: the part `slices` of `stored` belongs in `target`."""
-
-    stored: StoredShard
     slices: tuple[slice, ...]
     target: Tensor
 
@@ -74,18 +43,20 @@ class SavedState:
     name: str
 
     def __init__(
-        self, progress: Progress, values: dict[str, Any], shards: Iterable[StoredShard]
+        self, progress: Progress, values: dict[str, Any], catalog: Catalog, world: World | None
     ) -> None:
+        """With a `world`, all ranks read together, and each learns of damage that any finds."""
         self.progress = progress
         self.values = values
-        self.shards: dict[str, list[StoredShard]] = defaultdict(list)
-        for stored in shards:
-            self.shards[stored.key].append(stored)
+        self.catalog = catalog
+        self.world = world
         # The shape and the dtype of each whole tensor.
         self.tensors = {
-            key: (torch.Size(first.shard.shape), first.torch_dtype)
-            for key, (first, *_) in self.shards.items()
+            key: (torch.Size(shape), dtype_named(dtype, key))
+            for key, (dtype, shape) in catalog.tensors.items()
         }
+        # The keys that are read from another key's shards.
+        self._redirected: dict[str, str] = {}
         self._optimizer_keys = defaultdict(list)
         for key in (*self.tensors, *self.values):
             if key.startswith((OPTIMIZER, GROUPS)):
@@ -108,9 +79,9 @@ class SavedState:
     def averaged(self) -> Self:
         """Returns a view of this state in which each weight that has an average is that average."""
         view = copy.copy(self)
-        view.shards = self.shards | {
-            MODEL + key.removeprefix(AVERAGE): shards
-            for key, shards in self.shards.items()
+        view._redirected = {
+            MODEL + key.removeprefix(AVERAGE): key
+            for key in self.tensors
             if key.startswith(AVERAGE)
         }
         return view
@@ -154,26 +125,41 @@ class SavedState:
 
     def read(self, into: dict[str, Any]) -> None:
         """Fills the tensors among the values of `into`, in place. All ranks call it together."""
-        raise NotImplementedError
+        with sync_errors(self.world):
+            for rank, overlaps in sorted(self.overlaps(into).items()):
+                with self._open(rank) as (file, table):
+                    overlaps.sort(key=lambda one: table[one.key, one.shard.offset].offset)
+                    for key, shard, slices, target in overlaps:
+                        _, dtype = self.tensors[key]
+                        file.copy(table[key, shard.offset], shard, dtype, slices, target)
 
-    def overlaps(self, into: dict[str, Any]) -> list[Overlap]:
-        """Lists the copies that fill the tensors of `into`. Raises if they would leave a gap."""
-        found = []
-        for key, local_shards in sharded_tensors(into).items():
+    def overlaps(self, into: dict[str, Any]) -> dict[int, list[Overlap]]:
+        """The copies that fill the tensors of `into`, by the rank that has stored their shards.
+
+        It raises if they would leave a gap.
+        """
+        found = defaultdict(list)
+        for name, local_shards in sharded_tensors(into).items():
+            key = self._redirected.get(name, name)
+            holders = self.catalog.holders(key)
             for wanted, view in local_shards.items():
-                overlaps = [
-                    Overlap(stored, common.slices(stored.shard), view[common.slices(wanted)])
-                    for stored in self.shards.get(key, ())
-                    if (common := stored.shard.intersect(wanted))
-                ]
-                if sum(overlap.target.numel() for overlap in overlaps) != view.numel():
-                    raise InputError(f"the model does not fit {self.name}: it lacks part of {key}")
-                found += overlaps
+                covering = self.catalog.covering(key, wanted)
+                if sum(common.numel for _, common in covering) != view.numel():
+                    raise InputError(f"the model does not fit {self.name}: it lacks part of {name}")
+                for shard, common in covering:
+                    overlap = Overlap(key, shard, common.slices(shard), view[common.slices(wanted)])
+                    found[self._choose(holders[shard])].append(overlap)
         return found
 
+    def _choose(self, ranks: list[int]) -> int:
+        """Which of the ranks that have stored the same shard to read it from."""
+        return ranks[0]
 
-def tensor_at(memory: Any, offset: int, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Returns a tensor that views `memory` from `offset`, with just its own bytes as storage."""
-    if not (count := math.prod(size)):
-        return torch.empty(size, dtype=dtype)
-    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(size)
+    def _open(self, rank: int) -> contextlib.AbstractContextManager[tuple[ShardFile, Table]]:
+        """Opens what `rank` has stored."""
+        raise NotImplementedError
+
+
+def sync_errors(world: World | None) -> contextlib.AbstractContextManager[None]:
+    """The world's `sync_errors`, or a block that does nothing for a reader that is alone."""
+    return world.sync_errors() if world else contextlib.nullcontext()

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import json
 import math
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -21,13 +22,26 @@ from trainer.checkpoint.format import (
     Manifest,
     checksum,
 )
-from trainer.checkpoint.saved import StoredShard
-from trainer.checkpoint.staging import Buffer, FlatState, SavePlanner
+from trainer.checkpoint.planner import SavePlanner
+from trainer.checkpoint.shard_files import Span, Table
+from trainer.checkpoint.staging import Buffer, FlatState
 from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config.schema.training import CheckpointConfig
 from trainer.distributed.shards import LocalShards
 from trainer.distributed.world import World
 from trainer.utils.errors import Diverged, FatalError, SaveError
+
+# DCP's metadata describes every shard, which takes rank 0 half a second for this many.
+MOST_SHARDS_FOR_DCP = 16_384
+
+
+class WrittenFile(NamedTuple):
+    """What a rank tells rank 0 about its file."""
+
+    name: str
+    span: Span
+    # Only if DCP's metadata is to be written.
+    table: Table | None
 
 
 class AsyncSaver:
@@ -43,14 +57,16 @@ class AsyncSaver:
         world: World,
         on_end: Callable[[int, Exception | None], None] = lambda step, error: None,
         on_progress: Callable[[], None] = lambda: None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`on_end` is called from the background as soon as a save is committed or has failed."""
+        self.clock = clock
         self.store = store
         self.config = config
         self.world = world
         self.on_end = on_end
         self.on_progress = on_progress
-        self._planner = SavePlanner(world)
+        self._planner = SavePlanner(world, world.size)
         self._buffer: Buffer | None = None
         self._background_world: World | None = None
         self._thread: threading.Thread | None = None
@@ -67,16 +83,21 @@ class AsyncSaver:
         self.wait()
         # A thread cannot share a group with the training that goes on beside it.
         self._background_world = self._background_world or self.world.with_own_group()
-        start = time.monotonic()
+        start = self.clock()
         flat = FlatState({key: value for key, value in state.items() if SECOND_COPY not in key})
-        plan = self._planner.plan(flat)
-        if not self._buffer or self._buffer.plan is not plan:
+        self._plan = self._planner.plan(flat)
+        if key := self._plan.misfit:  # Such a checkpoint would pass every checksum, and never load.
+            raise FatalError(
+                f"cannot save {key}: the ranks' pieces of it do not add up to one tensor"
+            )
+        local = self._plan.local
+        if not self._buffer or self._buffer.plan is not local:
             self._buffer = None  # Or there would be two copies for a moment.
             on_gpu = self.world.device.type == "cuda"
-            self.over_budget = on_gpu and plan.nbytes > pinnable
-            self._buffer = Buffer(plan, pin=on_gpu and not self.over_budget)
+            self.over_budget = on_gpu and local.nbytes > pinnable
+            self._buffer = Buffer(local, pin=on_gpu and not self.over_budget)
             self.pinning_failed = self._buffer.pinning_failed
-            start = time.monotonic()
+            start = self.clock()
         self._buffer.fill(flat)
         progress = copy.deepcopy(manifest.progress)
         values = copy.deepcopy(flat.values)
@@ -85,6 +106,11 @@ class AsyncSaver:
         arguments = (replace(manifest, progress=progress, values=values), finite_keys, start)
         self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
         self._thread.start()
+
+    @property
+    def busy(self) -> bool:
+        """Whether this rank's part of a save is still running."""
+        return bool(self._thread and self._thread.is_alive())
 
     def wait(self) -> None:
         """Waits for the save in flight, and raises the last save's error if it failed."""
@@ -97,19 +123,19 @@ class AsyncSaver:
             raise error
 
     def _run(self, manifest: Manifest, finite_keys: set[str], start: float) -> None:
-        stall = time.monotonic() - start
+        stall = self.clock() - start
         step = manifest.progress.step
         try:
             self._write(manifest, finite_keys)
         except Exception as error:
             self.error = error
         self.cost = stall + time.thread_time()
-        self.duration = time.monotonic() - start
+        self.duration = self.clock() - start
         try:
             self.on_end(step, self.error)
             if not self.error and self.world.rank == 0:
                 self.store.prune(self.config, step)
-        except (OSError, FatalError) as error:
+        except FatalError as error:
             self.error = self.error or error
 
     def _write(self, manifest: Manifest, finite_keys: set[str]) -> None:
@@ -135,10 +161,12 @@ class AsyncSaver:
         if not isinstance(outcome, Exception):
             place = outcome
             written = attempt(self._write_local_shards, place, step, finite_keys)
-            results = world.gather_object((written, manifest.values))
-            outcome = next((result for result, _ in results if isinstance(result, Exception)), None)
+            files = world.gather_object(written)
+            digest = checksum(json.dumps(manifest.values).encode())
+            values = list(world.gather_distinct({digest: manifest.values}).values())
+            outcome = next((file for file in files if isinstance(file, Exception)), None)
             if is_rank_zero:
-                outcome = outcome or attempt(self._commit, place, manifest, results)
+                outcome = outcome or attempt(self._commit, place, manifest, files, values)
                 if outcome:  # It may have filled the disk.
                     with contextlib.suppress(OSError, FatalError):
                         storage.abandon(folder)
@@ -147,54 +175,49 @@ class AsyncSaver:
             raise outcome
 
     def _begin(self, manifest: Manifest) -> str:
-        if self.config.dir:
-            self.store.require_own(manifest.run_id)
+        self.store.require_own()
         return self.store.begin(manifest.progress.step)
 
     def _write_local_shards(
         self, place: str, step: int, finite_keys: set[str]
-    ) -> list[StoredShard]:
-        assert self._buffer
-        shards = self._buffer.plan.shards
-        tensors = self._buffer.tensors
-        for stored, tensor in zip(shards, tensors, strict=True):
+    ) -> WrittenFile | None:
+        buffer = self._buffer
+        assert buffer
+        for (key, *_), tensor in zip(buffer.plan.shards, buffer.tensors, strict=True):
             # A finite gradient can still overflow in the optimizer.
-            is_ours = not stored.key.startswith(CALLBACKS)  # A callback may keep a NaN.
-            if is_ours and _has_bad_values(tensor, stored.key in finite_keys):
-                raise Diverged(f"{stored.key} is not finite after step {step}", step, step)
-        if not shards:
-            return []
+            is_ours = not key.startswith(CALLBACKS)  # A callback may keep a NaN.
+            if is_ours and _has_bad_values(tensor, key in finite_keys):
+                raise Diverged(f"{key} is not finite after step {step}", step, step)
+        if not buffer.tensors:
+            return None
         name = f"rank{self.world.rank}_{secrets.token_hex(4)}.distcp"
         with self.store.storage.create(f"{place}/{name}") as file:
-            return writing.write_shards(file, name, shards, tensors, self.on_progress)
+            table = writing.write_shards(file, buffer, self.on_progress)
+            span = writing.write_table(file, table)
+        for_dcp = self._plan.catalog.count <= MOST_SHARDS_FOR_DCP
+        return WrittenFile(name, span, table if for_dcp else None)
 
     def _commit(
-        self, place: str, manifest: Manifest, results: list[tuple[list[StoredShard], Any]]
+        self,
+        place: str,
+        manifest: Manifest,
+        files: list[WrittenFile | None],
+        values: list[dict[str, Any]],
     ) -> None:
-        shards = [stored for written, _ in results for stored in written]
-        _require_whole(shards)
         # Where ranks differ, the lowest rank's value wins.
-        manifest.values = {
-            key: value for _, values in reversed(results) for key, value in values.items()
-        }
-        for name, encode in ((INDEX, writing.index), (DCP_METADATA, writing.dcp_metadata)):
-            with self.store.storage.create(f"{place}/{name}") as file:
-                content = encode(shards)
-                file.write(content)
+        manifest.values = {key: value for some in reversed(values) for key, value in some.items()}
+        catalog = self._plan.catalog
+        written = {rank: file for rank, file in enumerate(files) if file}
+        listed = [(rank, file.name, *file.span) for rank, file in written.items()]
+        contents = {INDEX: writing.index(catalog, listed)}
+        if tables := {rank: file.table for rank, file in written.items() if file.table}:
+            names = {rank: file.name for rank, file in written.items()}
+            contents[DCP_METADATA] = writing.dcp_metadata(catalog, names, tables)
+        for name, content in contents.items():
+            with self.store.storage.create(f"{place}/{name}") as stream:
+                stream.write(content)
             manifest.checksums = manifest.checksums | {name: checksum(content)}
         self.store.storage.commit(folder_name(manifest.progress.step), manifest.encode())
-
-
-def _require_whole(shards: list[StoredShard]) -> None:
-    """Raises unless the shards of each tensor add up to its size.
-
-    A checkpoint with gaps or overlaps would pass every checksum, and never load.
-    """
-    missing = {stored.key: math.prod(stored.shard.shape) for stored in shards}
-    for stored in shards:
-        missing[stored.key] -= stored.shard.numel
-    if key := next((key for key, count in missing.items() if count), None):
-        raise FatalError(f"cannot save {key}: the ranks' pieces of it do not add up to one tensor")
 
 
 def _has_bad_values(tensor: Tensor, must_be_finite: bool) -> bool:

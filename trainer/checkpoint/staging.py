@@ -1,32 +1,40 @@
-"""Decides which rank saves each shard, and copies a rank's shards into reused host memory."""
+"""Copies a rank's shards into reused host memory."""
 
 import contextlib
 import mmap
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.saved import StoredShard, tensor_at
-from trainer.distributed.shards import sharded_tensors
-from trainer.distributed.world import World
+from trainer.checkpoint.catalog import Holding
+from trainer.checkpoint.shard_files import tensor_at
+from trainer.distributed.shards import TensorShard, sharded_tensors
 
+# Each shard starts at a multiple of this. The first such stretch is left free for a header.
 ALIGNMENT = 64
+
+
+class PlannedShard(NamedTuple):
+    """A shard of the tensor `key`, and the byte at which it starts in a buffer."""
+
+    key: str
+    dtype: torch.dtype
+    shard: TensorShard
+    start: int
 
 
 @dataclass(frozen=True)
 class LocalSavePlan:
-    """The shards that this rank stores. Each one's `location` is its offset in a buffer."""
+    """The shards that this rank stores, laid out in a buffer of `nbytes`."""
 
-    shards: list[StoredShard]
+    shards: list[PlannedShard]
     # Their indices among all the shards that this rank holds.
     indices: list[int]
     nbytes: int
-    # How many different shards all ranks hold.
-    total: int
 
 
 class FlatState:
@@ -42,72 +50,27 @@ class FlatState:
             for shard, view in shards.items()
         ]
 
-    def shards(self) -> list[StoredShard]:
-        """Describes each of `views`, in the same order and as yet without a location."""
+    def holdings(self, rank: int) -> list[Holding]:
+        """Its shards as those of `rank` in a catalog."""
+        keys = defaultdict(list)
+        for key, dtype, shard in self.signature:
+            keys[dtype, shard].append(key)
         return [
-            StoredShard(key, str(dtype).removeprefix("torch."), shard)
-            for key, dtype, shard in self.signature
+            Holding(tuple(alike), str(dtype).removeprefix("torch."), shard, rank)
+            for (dtype, shard), alike in keys.items()
         ]
 
-    def plan(self, indices: list[int], total: int) -> LocalSavePlan:
-        """Lays out the shards at `indices` in one buffer. All ranks hold `total` different ones."""
-        held = self.shards()
+    def plan(self, chosen: Container[tuple[str, TensorShard]] | None = None) -> LocalSavePlan:
+        """Lays out the `chosen` shards, or all, in one buffer."""
         shards = []
-        offset = ALIGNMENT
-        for index in indices:
-            shards.append(held[index]._replace(location=offset))
-            offset += -(-held[index].nbytes // ALIGNMENT) * ALIGNMENT
-        return LocalSavePlan(shards, indices, offset, total)
-
-
-class SavePlanner:
-    """Picks one rank to store each shard that several ranks hold.
-
-    Ranks with another `scope`, such as those of another node, store a copy of their own.
-    """
-
-    def __init__(self, world: World, scope: Hashable = None) -> None:
-        self.world = world
-        self.scope = scope
-        self._signature: Any = None
-
-    def plan(self, flat: FlatState) -> LocalSavePlan:
-        """Returns this rank's plan, the same object for as long as no rank's shards change.
-
-        All ranks call it together.
-        """
-        if self.world.any_rank(flat.signature != self._signature):
-            sizes = [
-                ((stored.key, *stored.shard.offset), stored.nbytes) for stored in flat.shards()
-            ]
-            held = self.world.gather_object((self.scope, sizes))
-            indices, total = self.world.scatter_object(_assign_shards(held) if held else [])
-            self._plan = flat.plan(indices, total)
-            self._signature = flat.signature
-        return self._plan
-
-
-def _assign_shards(
-    held: list[tuple[Hashable, list[tuple[Any, int]]]],
-) -> list[tuple[list[int], int]]:
-    """Gives each shard, largest first, to the holder that has the fewest bytes so far.
-
-    Returns for each rank the indices of its shards, and how many different shards there are.
-    """
-    holders = defaultdict(list)
-    for rank, (scope, shards) in enumerate(held):
-        for index, (name, nbytes) in enumerate(shards):
-            holders[scope, name, nbytes].append((rank, index))
-    loads = [0] * len(held)
-    indices: list[list[int]] = [[] for _ in held]
-    by_size = [(nbytes, choices) for (_, _, nbytes), choices in holders.items()]
-    by_size.sort(key=lambda pair: -pair[0])
-    for nbytes, choices in by_size:
-        rank, index = min(choices, key=lambda choice: loads[choice[0]])
-        loads[rank] += nbytes
-        indices[rank].append(index)
-    total = len({name for _, name, _ in holders})
-    return [(sorted(assigned), total) for assigned in indices]
+        indices = []
+        start = ALIGNMENT
+        for index, (key, dtype, shard) in enumerate(self.signature):
+            if chosen is None or (key, shard) in chosen:
+                shards.append(PlannedShard(key, dtype, shard, start))
+                indices.append(index)
+                start += -(-shard.numel * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        return LocalSavePlan(shards, indices, start)
 
 
 class Buffer:
@@ -119,9 +82,10 @@ class Buffer:
         # Faulting all pages in at once is several times as fast as one by one.
         memory = mmap.mmap(descriptor, plan.nbytes, flags | getattr(mmap, "MAP_POPULATE", 0))
         self.tensors = [
-            tensor_at(memory, stored.location, stored.shard.size, stored.torch_dtype)
-            for stored in plan.shards
+            tensor_at(memory, planned.start, planned.shard.size, planned.dtype)
+            for planned in plan.shards
         ]
+        self.memory = memoryview(memory)
         self._whole = torch.frombuffer(memory, dtype=torch.uint8)
         self._pinned = pin and _pin(memory, self._whole)
         # Copies from the GPU are then several times slower.

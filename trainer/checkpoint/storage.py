@@ -10,7 +10,7 @@ from typing import BinaryIO, Protocol
 
 from trainer.checkpoint.format import MANIFEST
 from trainer.run.lease import Fence
-from trainer.utils.files import fsync_path
+from trainer.utils.files import fsync_path, write_atomically
 
 _STAGING_PREFIX = ".writing_"
 
@@ -41,6 +41,9 @@ class Storage(Protocol):
 
     def create(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
         """Opens a new file for writing. The file is durable once the block ends."""
+
+    def put(self, name: str, content: bytes) -> None:
+        """Adds a file to a committed checkpoint, all at once. It needs no `take_over`."""
 
     def commit(self, folder: str, manifest: bytes) -> None:
         """Adds the manifest to a begun checkpoint, and makes the checkpoint exist all at once."""
@@ -103,6 +106,11 @@ class FileSystem:
 
     def begin(self, folder: str) -> str:
         """Makes `folder` inside the staging folder, and returns its relative path."""
+        if not self._staging.is_dir():  # Someone may have cleared it away to make room.
+            self._fence.check()
+            self._staging.mkdir()
+            self._fence.check()
+        self.abandon(folder)  # A failed save may not have been able to.
         (self._staging / folder).mkdir()
         return f"{self._staging.name}/{folder}"
 
@@ -113,6 +121,10 @@ class FileSystem:
             yield file
             file.flush()
             os.fsync(file.fileno())
+
+    def put(self, name: str, content: bytes) -> None:
+        """Writes a file under another name, and renames it."""
+        write_atomically(self.path / name, content)
 
     def commit(self, folder: str, manifest: bytes) -> None:
         """Writes the manifest, and renames the checkpoint out of the staging folder."""

@@ -3,16 +3,15 @@
 import contextlib
 import itertools
 import math
-import re
 
-from trainer.checkpoint.format import Damaged
+from trainer.checkpoint.format import Damaged, Manifest
+from trainer.checkpoint.owner import Owner
 from trainer.checkpoint.reading import Checkpoint, Folder
 from trainer.checkpoint.storage import open_storage
 from trainer.config.schema.training import CheckpointConfig
 from trainer.distributed.world import World
+from trainer.run.directory import CHECKPOINT_FOLDER
 from trainer.utils.errors import InputError
-
-FOLDER = re.compile(r"step_(\d{8,})")
 
 
 def folder_name(step: int) -> str:
@@ -27,10 +26,14 @@ class CheckpointStore:
         self.storage = open_storage(url)
         self.url = self.storage.url
         self._scores: dict[int, dict[str, float]] = {}
+        # Set by a run that writes to a `checkpoint.dir`, which other runs may name too.
+        self.owner: Owner | None = None
 
     def steps(self) -> list[int]:
         """Lists the steps of the committed checkpoints, oldest first."""
-        return sorted(int(m[1]) for name in self.storage.names() if (m := FOLDER.fullmatch(name)))
+        return sorted(
+            int(m[1]) for name in self.storage.names() if (m := CHECKPOINT_FOLDER.fullmatch(name))
+        )
 
     def has_damaged(self) -> bool:
         """Whether any checkpoint has been set aside as damaged."""
@@ -67,19 +70,17 @@ class CheckpointStore:
         self._scores.pop(step, None)
         return new
 
-    def require_own(self, run_id: str) -> None:
-        """Refuses a store whose newest checkpoint was written by another run.
-
-        Two runs that began on one empty folder would prune each other's checkpoints.
-        """
-        for step in self.steps()[-1:]:
+    def newest_manifest(self) -> Manifest | None:
+        """The manifest of the newest checkpoint that has a sound one."""
+        for step in reversed(self.steps()):
             with contextlib.suppress(Damaged):
-                newest = Folder(self.storage, folder_name(step)).manifest()
-                if newest.run_id != run_id:
-                    raise InputError(
-                        f"checkpoint.dir={self.url} belongs to the run in "
-                        f"{newest.config['run']['dir']}; choose another"
-                    )
+                return Folder(self.storage, folder_name(step)).manifest()
+        return None
+
+    def require_own(self) -> None:
+        """Refuses a store whose newest checkpoint is not from its `owner`."""
+        if self.owner and (newest := self.newest_manifest()):
+            self.owner.check(newest, self.url)
 
     def begin(self, step: int) -> str:
         """Starts the checkpoint of `step`, and returns the place for its files.
@@ -91,7 +92,14 @@ class CheckpointStore:
         return self.storage.begin(folder_name(step))
 
     def prune(self, config: CheckpointConfig, committed: int) -> None:
-        """Removes the checkpoints up to the step `committed` that `config` does not keep."""
+        """Removes the checkpoints up to the step `committed` that `config` does not keep.
+
+        What a failing storage leaves behind is removed after a later save.
+        """
+        with contextlib.suppress(OSError):
+            self._prune(config, committed)
+
+    def _prune(self, config: CheckpointConfig, committed: int) -> None:
         steps = [step for step in self.steps() if step <= committed]
         kept = set(steps[-config.keep :])
         if config.keep_every:
@@ -103,18 +111,20 @@ class CheckpointStore:
             ranked = sorted((score, step) for step, score in scores.items() if math.isfinite(score))
             kept |= {step for _, step in ranked[: config.keep_best]}
         for step in steps:
-            if step not in kept and not self._was_a_milestone(step):
+            if step not in kept and not self._is_protected(step):
                 self.storage.remove(folder_name(step))
                 self._scores.pop(step, None)
 
-    def _was_a_milestone(self, step: int) -> bool:
-        """Whether the `keep_every` of the launch that saved `step` keeps it.
+    def _is_protected(self, step: int) -> bool:
+        """Whether an earlier launch's `keep_every` keeps `step`, or another folder's run saved it.
 
         What one launch has promised to keep, a later one with other settings does not remove.
         """
         with contextlib.suppress(Damaged):
-            config = Folder(self.storage, folder_name(step)).manifest().config
-            every = config.get("checkpoint", {}).get("keep_every")
+            manifest = Folder(self.storage, folder_name(step)).manifest()
+            if self.owner and not self.owner.may_remove(manifest):
+                return True
+            every = manifest.config.get("checkpoint", {}).get("keep_every")
             return bool(every) and step % every == 0
         return False
 

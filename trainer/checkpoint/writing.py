@@ -7,7 +7,7 @@ import io
 import json
 import pickle
 from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -15,24 +15,13 @@ import xxhash
 from torch import Tensor
 from torch.distributed.checkpoint import filesystem, metadata
 
-from trainer.checkpoint.format import CHUNK
-from trainer.checkpoint.saved import StoredShard
+from trainer.checkpoint.catalog import Catalog
+from trainer.checkpoint.format import CHUNK, checksum, dtype_named
+from trainer.checkpoint.shard_files import Record, Span, Table, encode_table
+from trainer.checkpoint.staging import Buffer
 
 # A tensor of fewer bytes is saved without the zip archive around it, which takes over a kilobyte.
 _SMALL = 1 << 20
-
-
-class Record(NamedTuple):
-    """Where a shard lies: one `torch.save` archive within a file."""
-
-    file: str
-    offset: int
-    length: int
-    # Where the raw values start, counted from `offset`.
-    data_offset: int
-    # One for each `CHUNK` bytes. The last chunk also takes the remainder, so that no chunk holds
-    # only the archive's own headers.
-    checksums: list[str]
 
 
 class _Sink(io.RawIOBase):
@@ -66,52 +55,52 @@ class _Sink(io.RawIOBase):
         return len(data)
 
 
-def write_shards(
-    file: BinaryIO,
-    name: str,
-    shards: list[StoredShard],
-    tensors: list[Tensor],
-    on_chunk: Callable[[], None],
-) -> list[StoredShard]:
-    """Writes each tensor to `file`, called `name`, and returns the shards with their `Record`s."""
-    written = []
+def write_shards(file: BinaryIO, buffer: Buffer, on_chunk: Callable[[], None]) -> Table:
+    """Writes each tensor of `buffer` as an archive of its own, and returns where they lie."""
+    table = {}
     offset = 0
-    for stored, tensor in zip(shards, tensors, strict=True):
+    for planned, tensor in zip(buffer.plan.shards, buffer.tensors, strict=True):
         sink: Any = _Sink(file, tensor, on_chunk)
         torch.save(tensor, sink, _use_new_zipfile_serialization=not 0 < tensor.nbytes < _SMALL)
         if sink.error:
             raise sink.error
         assert sink.data_offset is not None, "torch.save no longer writes a storage in place"
         checksums = [hasher.hexdigest() for hasher in sink.hashes]
-        record = Record(name, offset, sink.length, sink.data_offset, checksums)
-        written.append(stored._replace(location=record))
+        record = Record(offset, sink.length, sink.data_offset, checksums)
+        table[planned.key, planned.shard.offset] = record
         offset += sink.length
-    return written
+    return table
 
 
-def index(shards: list[StoredShard]) -> bytes:
-    """Returns the contents of `index.json`, which has a row for each shard."""
-    return json.dumps([stored.to_row() for stored in shards], separators=(",", ":")).encode()
+def write_table(file: BinaryIO, table: Table) -> Span:
+    """Appends the table of a file's shards to that file, and returns where it lies."""
+    raw = encode_table(table)
+    file.write(raw)
+    return Span(sum(record.length for record in table.values()), len(raw), checksum(raw))
 
 
-def dcp_metadata(shards: list[StoredShard]) -> bytes:
+def index(catalog: Catalog, files: list[tuple]) -> bytes:
+    """Returns the contents of `index.json`. A file is its rank, its name and its table's span."""
+    listed = json.dumps(files, separators=(",", ":")).encode()
+    return b'{"tensors":%b,"files":%b}' % (catalog.encoded, listed)
+
+
+def dcp_metadata(catalog: Catalog, files: dict[int, str], tables: dict[int, Table]) -> bytes:
     """Returns the contents of `.metadata`, which only stock DCP reads.
 
     It is a pickle, so Pitstop never parses it.
     """
     tensors: dict[str, Any] = {}
     storage_data = {}
-    for stored in shards:
-        if stored.key not in tensors:
-            properties = metadata.TensorProperties(stored.torch_dtype)
-            tensors[stored.key] = metadata.TensorStorageMetadata(
-                properties, torch.Size(stored.shard.shape), []
+    for key, (dtype, shape) in catalog.tensors.items():
+        chunks = []
+        for shard, (rank, *_) in catalog.holders(key).items():
+            offset = torch.Size(shard.offset)
+            chunks.append(metadata.ChunkStorageMetadata(offset, torch.Size(shard.size)))
+            record = tables[rank][key, shard.offset]
+            storage_data[metadata.MetadataIndex(key, offset)] = filesystem._StorageInfo(
+                files[rank], record.offset, record.length
             )
-        offset = torch.Size(stored.shard.offset)
-        size = torch.Size(stored.shard.size)
-        tensors[stored.key].chunks.append(metadata.ChunkStorageMetadata(offset, size))
-        record = stored.location
-        storage_data[metadata.MetadataIndex(stored.key, offset)] = filesystem._StorageInfo(
-            record.file, record.offset, record.length
-        )
+        properties = metadata.TensorProperties(dtype_named(dtype, key))
+        tensors[key] = metadata.TensorStorageMetadata(properties, torch.Size(shape), chunks)
     return pickle.dumps(metadata.Metadata(tensors, storage_data=storage_data))

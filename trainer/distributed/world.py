@@ -11,7 +11,7 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import psutil
@@ -19,14 +19,16 @@ import torch
 import torch.distributed as dist
 
 from trainer.config.arguments import launched
-from trainer.distributed import cpu, transport
+from trainer.distributed import cpu, messages, transport
+from trainer.utils.channel import SECRET_VARIABLE
 from trainer.utils.errors import InputError
 
 T = TypeVar("T")
 # The run id under a launcher that makes a new store for each attempt.
 FRESH_STORE = "pitstop"
-# The timeout of collectives. Telling a slow save from a stuck one is the watchdog's job.
 _launch_times = itertools.count()
+_CONNECT_LAZILY = "TORCH_GLOO_LAZY_INIT"
+# The timeout of collectives. Telling a slow save from a stuck one is the watchdog's job.
 _TIMEOUT = datetime.timedelta(days=1)
 
 
@@ -41,34 +43,45 @@ class World:
     device: torch.device
     # Always gloo: messages between hosts never wait for a GPU.
     control: dist.ProcessGroup | None = None
+    # Signs the objects that the ranks exchange.
+    secret: str = field(default="", repr=False)
+
+    @property
+    def node(self) -> int:
+        """The number of this rank's node."""
+        return self.rank // self.local_size
 
     def broadcast_object(self, value: T) -> T:
         """Returns rank 0's `value` on every rank."""
-        objects = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(objects, src=0, group=self.control)
-        return objects[0]
+        if self.size == 1:
+            return value
+        own = b"" if self.rank else messages.pack(value, self.secret)
+        message = messages.broadcast(own, self.control)
+        return messages.unpack(message, self.secret) if self.rank else value
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Returns every rank's `value`, in the order of the ranks."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.control)
-        return values
+        """Returns every rank's `value`, in the order of the ranks.
+
+        It gathers and broadcasts, because gloo's all-gather would pass them round a ring.
+        """
+        return self.broadcast_object(self.gather_object(value))
 
     def gather_object(self, value: T) -> list[T]:
         """Returns every rank's `value` on rank 0, and an empty list on the others."""
-        values: list[Any] = [value] * self.size if self.rank == 0 else []
-        if self.size > 1:
-            dist.gather_object(value, values or None, dst=0, group=self.control)
-        return values
+        if self.size == 1:
+            return [value]
+        gathered = messages.gather(messages.pack(value, self.secret), self.control)
+        return [messages.unpack(message, self.secret) for message in gathered]
 
-    def scatter_object(self, values: list[T]) -> T:
-        """Returns this rank's item of rank 0's `values`."""
-        objects: list[Any] = values[:1] or [None]
-        if self.size > 1:
-            dist.scatter_object_list(objects, values or None, src=0, group=self.control)
-        return objects[0]
+    def gather_distinct(self, named: dict[str, T]) -> dict[str, T]:
+        """Merges the ranks' dictionaries on rank 0. Only the lowest rank with a name sends it."""
+        senders: dict[str, int] = {}
+        for rank, names in enumerate(self.gather_object(list(named))):
+            for name in names:
+                senders.setdefault(name, rank)
+        senders = self.broadcast_object(senders)
+        mine = {name: value for name, value in named.items() if senders[name] == self.rank}
+        return {name: value for part in self.gather_object(mine) for name, value in part.items()}
 
     def gather_numbers(self, numbers: Sequence[float]) -> torch.Tensor:
         """Gathers `numbers` into a tensor: on rank 0 a row for each rank, on the others no rows."""
@@ -107,8 +120,7 @@ class World:
 
     def with_own_group(self) -> "World":
         """Returns a copy with a new control group, for use by another thread."""
-        group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
-        return replace(self, control=group)
+        return replace(self, control=_control_group() if self.size > 1 else None)
 
     def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sums a tensor on this rank's device over all ranks, in place."""
@@ -129,9 +141,9 @@ class World:
             yield
         except InputError as error:
             local_error = error
-        first = next(filter(None, self.all_gather_object(local_error)), None)
+            local_error.rank = self.rank
+        first = self.broadcast_object(next(filter(None, self.gather_object(local_error)), None))
         if first:
-            first.from_peer = local_error is None
             raise first from (local_error.__cause__ if local_error else None)
 
 
@@ -152,11 +164,12 @@ def launch_time() -> float:
     # A second later for each run of one script, or they would share a folder.
     own = psutil.Process(os.getppid()).create_time() + call if by_torchrun else time.time()
     if dist.is_initialized():
-        shared = [own]
-        group: Any = dist.new_group(backend="gloo")  # NCCL's ranks may have no GPU yet.
-        dist.broadcast_object_list(shared, group=group)
+        shared = torch.tensor(own, dtype=torch.float64)
+        group = _control_group()  # NCCL's ranks may have no GPU yet.
+        dist.broadcast(shared, src=0, group=group)
+        dist.barrier(group)
         dist.destroy_process_group(group)
-        return shared[0]
+        return shared.item()
     if os.environ["RANK"] == "0":
         store().set(f"launch_time/{call}", str(own))
     return float(store().get(f"launch_time/{call}"))
@@ -217,14 +230,29 @@ def init_world(device_choice: str) -> World:
                 device_id=device if device.type == "cuda" else None,
             )
         atexit.register(destroy_world)
-    control: Any = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
-    return World(rank, size, local_rank, local_size, device, control)
+    control = None if dist.get_backend() == "gloo" else _control_group()
+    secret = os.environ.get(SECRET_VARIABLE, "")
+    return World(rank, size, local_rank, local_size, device, control, secret)
+
+
+def _control_group() -> Any:
+    """Makes a gloo group of all ranks, in which two connect only once they exchange something.
+
+    By default all pairs connect at once. Our messages need only rank 0 and a few neighbours.
+    """
+    is_ours = _CONNECT_LAZILY not in os.environ
+    os.environ.setdefault(_CONNECT_LAZILY, "1")
+    try:
+        return dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    finally:
+        if is_ours:
+            del os.environ[_CONNECT_LAZILY]
 
 
 def allow_many_sockets() -> None:
     """Raises the limit on open files as far as is allowed.
 
-    A store, and each gloo group, has a socket for every peer. The usual limit is 1,024 in all.
+    A store, and rank 0 of a gloo group, has a socket for every peer. The usual limit is 1,024.
     """
     with contextlib.suppress(ValueError, OSError):
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)

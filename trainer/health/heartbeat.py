@@ -18,7 +18,8 @@ import torch.distributed as dist
 
 from trainer.distributed import flight_recorder
 from trainer.run.directory import flight_record_beside
-from trainer.utils.clock import AwakeClock
+from trainer.utils.clock import AwakeClock, RunningClock
+from trainer.utils.output import is_blocked
 
 Phase = Literal["start", "step", "eval", "save"]
 TICK = 0.2
@@ -57,6 +58,8 @@ class RankStatus:
     # Whether its GPU has collectives still to complete, and whether it is inside one of them.
     gpu_behind: bool = False
     in_collective: bool = False
+    # Whether its standard output is a pipe that is full.
+    output_unread: bool = False
 
 
 class Heartbeat:
@@ -75,6 +78,8 @@ class Heartbeat:
         self._longest: dict[str, float] = {}
         self._early: dict[str, float] = {}
         self._clock = AwakeClock()
+        # For all that measures this rank's time. `read` keeps it going.
+        self.running = RunningClock()
         # What `read` last saw: the count of beats, when it changed, and the phase with its passes.
         self._seen = -1
         self._seen_at = 0.0
@@ -108,6 +113,7 @@ class Heartbeat:
 
         One other thread has to call it each `TICK`, which keeps all clocks out of the step.
         """
+        self.running()
         now = self._clock()
         beats = self._beats
         phase = self.phase
@@ -152,34 +158,47 @@ def _locate(status: RankStatus) -> None:
     file, line = next(((file, line) for file, line in frames if "/torch/" not in file), frames[0])
     status.place = f"{file}:{line}"
     status.in_users_code = not file.startswith(str(Path(__file__).parents[1]))
+    status.output_unread = is_blocked(sys.stdout)
     if status.idle > status.allowed / 2:  # A long step on a GPU should not pay for this.
         status.collectives, status.gpu_behind, status.in_collective = flight_recorder.progress()
 
 
 @contextlib.contextmanager
-def ending_on_a_hang(heartbeat: Heartbeat, stacks: Path | None = None) -> Iterator[None]:
-    """Exits on a hang, where no supervisor would notice it. Stacks go to `stacks`, or stderr."""
+def each_tick(function: Callable[[], object]) -> Iterator[None]:
+    """Calls `function` each `TICK` from another thread, for the length of the block."""
     done = threading.Event()
 
-    def watch() -> None:
+    def repeat() -> None:
         while not done.wait(TICK):
-            status = heartbeat.read()
-            if status.idle > status.allowed:
-                with contextlib.suppress(Exception):
-                    _dump_stacks(stacks)
-                rank = dist.get_rank() if dist.is_initialized() else 0
-                line = (
-                    f"pitstop: rank {rank} has hung for {status.idle:.0f} s after step "
-                    f"{status.step}, at {status.place}; see {stacks or 'the stacks above'}\n"
-                )
-                os.write(2, line.encode())
-                os._exit(1)
+            function()
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=repeat, daemon=True).start()
     try:
         yield
     finally:
         done.set()
+
+
+def ending_on_a_hang(
+    heartbeat: Heartbeat, stacks: Path | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Exits on a hang, where no supervisor would notice it. Stacks go to `stacks`, or stderr."""
+
+    def watch() -> None:
+        status = heartbeat.read()
+        if status.idle > status.allowed:
+            with contextlib.suppress(Exception):
+                _dump_stacks(stacks)
+            rank = dist.get_rank() if dist.is_initialized() else 0
+            line = (
+                f"pitstop: rank {rank} has hung for {status.idle:.0f} s after step "
+                f"{status.step}, at {status.place}; see {stacks or 'the stacks above'}\n"
+            )
+            if not is_blocked(sys.stderr):
+                os.write(2, line.encode())
+            os._exit(1)
+
+    return each_tick(watch)
 
 
 def _dump_stacks(path: Path | None) -> None:

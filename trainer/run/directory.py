@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import secrets
 import time
 from datetime import datetime
@@ -12,12 +13,14 @@ import yaml
 
 from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import public_yaml, redact
-from trainer.run.records import JsonLines
+from trainer.run.lease import current_holder
+from trainer.run.records import JsonLines, Row
 from trainer.utils.errors import InputError, Unavailable, brief
 from trainer.utils.files import require_writable, write_atomically
 from trainer.utils.mounts import require_renames
 
 VERSION = 1
+CHECKPOINT_FOLDER = re.compile(r"step_(\d{8,})")
 _RUN_FILES = ("config.yaml", "environment.json", "metrics.jsonl", "events.jsonl")
 
 
@@ -78,6 +81,19 @@ class RunDir:
         """For a fork: the `id` and `dir` of the run that it continues, and from which `step`."""
         return self.identity().get("parent") if self.exists() else None
 
+    def original(self, launch: str) -> "RunDir | None":
+        """The directory that this one was copied from, if it is still there to be seen.
+
+        `launch` is the token of this one's lease, by which it is known under another mount.
+        """
+        with contextlib.suppress(OSError, InputError, LookupError, TypeError):
+            identity = self.identity()
+            other = RunDir(identity.get("path") or self.config()["run"]["dir"])
+            if not other.path.samefile(self.path) and other.id() == identity["id"]:
+                holder = current_holder(other.path)
+                return None if holder and holder.token in ("", launch) else other
+        return None
+
     def check_usable(self) -> None:
         """Refuses a folder that is not writable, or whose files a new run would overwrite.
 
@@ -97,16 +113,24 @@ class RunDir:
         self,
         config: PlacementConfig,
         environment: dict[str, Any],
-        known_id: str | None,
+        launch: str,
+        inherited: tuple[str, str] | None = None,
         parent: dict[str, Any] | None = None,
         hub_commits: dict[str, str] | None = None,
     ) -> Attempt:
-        """Counts a new attempt, and stores its config and environment.
+        """Counts a new attempt of the `launch` with that token, and stores what it runs with.
 
-        A new directory takes the `known_id` of the checkpoint that it goes on from.
+        A new directory takes over the id and the launch of the checkpoint that it goes on from,
+        which are `inherited`. A copy of a directory gets an id of its own.
         """
-        fresh = {"format": VERSION, "id": known_id or secrets.token_hex(8), "attempt": -1}
+        known_id, known_launch = inherited or (secrets.token_hex(8), launch)
+        fresh = {"format": VERSION, "id": known_id, "attempt": -1, "launches": [known_launch]}
         identity: dict[str, Any] = self.identity() if self.exists() else fresh
+        if self.original(launch):
+            identity["former_ids"] = [*identity.get("former_ids", ()), identity["id"]]
+            identity["id"] = secrets.token_hex(8)
+        identity["path"] = str(self.path.resolve())
+        identity["launches"] = list(dict.fromkeys([*identity.get("launches", ()), launch]))
         identity["attempt"] += 1
         if parent:
             identity["parent"] = parent
@@ -129,6 +153,11 @@ class RunDir:
                 return datetime.fromisoformat(file.read_text())
             time.sleep(0.1)
         raise InputError(f"{file} holds no time; delete it")
+
+    @property
+    def secret_file(self) -> Path:
+        """The file with the secret by which the run's nodes know each other."""
+        return self.path / "secret"
 
     def hub_commits(self) -> dict[str, str]:
         """The commit that the run uses of its model on the Hugging Face hub, by `NAME@REVISION`."""
@@ -158,7 +187,7 @@ class RunDir:
 
     def event(self, event: str, **fields: Any) -> None:
         """Appends an event to `events.jsonl`, with the time and without secrets."""
-        self.events.append({"time": time.time(), "event": event} | redact(fields))
+        self.events.append(event_row(event, fields))
 
     def checkpoints(self, configured: str | None) -> str:
         """The folder or URL of the checkpoints. `configured` is the value of `checkpoint.dir`."""
@@ -172,8 +201,18 @@ class RunDir:
 
     def last_saved(self) -> int:
         """The step of the latest checkpoint on record, or 0."""
-        steps = [row["step"] for row, _ in self.events.read() if row["event"] == "checkpoint"]
-        return steps[-1] if steps else 0
+        for rows in (self.events.recent(), self.events.having("step")):
+            if steps := [row["step"] for row in rows if row["event"] == "checkpoint"]:
+                return steps[-1]
+        return 0
+
+    def newest_checkpoint(self) -> int:
+        """The step of the newest checkpoint that exists, or 0. For S3 it goes by the record."""
+        place = self.stored_checkpoints() if self.has_config() else self.checkpoints(None)
+        if "://" in place:
+            return self.last_saved()
+        found = (CHECKPOINT_FOLDER.fullmatch(path.name) for path in Path(place).glob("step_*"))
+        return max((int(match[1]) for match in found if match), default=0)
 
     def has_not_finished(self) -> bool:
         """Whether a checkpoint is on record, with no end of training after it."""
@@ -205,7 +244,7 @@ class RunDir:
 
     def restarts(self) -> dict[str, Any]:
         """The supervisor's stored record of failures and restarts, or `{}` if there is none."""
-        with contextlib.suppress(FileNotFoundError, ValueError):
+        with contextlib.suppress(OSError, ValueError):
             return json.loads((self.path / "restarts.json").read_text())
         return {}
 
@@ -283,6 +322,11 @@ class RunDir:
     def doctor_nodes(self) -> list[str]:
         """The nodes that have written a `doctor_card`, in order."""
         return sorted(file.stem.removeprefix("node-") for file in self.doctor.glob("node-*.json"))
+
+
+def event_row(event: str, fields: dict[str, Any]) -> Row:
+    """The row of an event that happens now, without secrets."""
+    return {"time": time.time(), "event": event} | redact(fields)
 
 
 def flight_record_beside(stacks: Path) -> Path:

@@ -29,6 +29,10 @@ class Superseded(FatalError):
     """Another launch holds the run now."""
 
 
+class CannotClaim(FatalError):
+    """The lease's file cannot be written."""
+
+
 @dataclass(frozen=True)
 class Holder:
     """The process that holds a lease, as its `lease.N` file describes it."""
@@ -136,8 +140,18 @@ class Fence:
             or current.number != self.holder.number
             or current.token not in ("", self.holder.token)
         ):
-            raise Superseded(f"{self.folder} was taken over{f' by {current}' if current else ''}")
+            raise Superseded(self._what_happened(current))
         self._passed_at = time.monotonic()
+
+    def _what_happened(self, current: Holder | None) -> str:
+        if current:
+            return f"{self.folder} was taken over by {current}"
+        if not (self.folder.is_dir() and any(self.folder.iterdir())):
+            return (
+                f"{self.folder} has been moved or deleted while the run was live; "
+                "if it was moved, train again with its new path as run.dir"
+            )
+        return f"{self.folder} was taken over by a launch that has ended, or its lease was deleted"
 
     def check_if_due(self) -> None:
         """Calls `check` if a quarter of the timeout has gone by since it last passed.
@@ -190,7 +204,7 @@ class Lease:
         except OSError as error:
             with contextlib.suppress(OSError):
                 _file(folder, number).unlink()
-            raise FatalError(f"cannot write to {folder}: {error.strerror}") from None
+            raise CannotClaim(f"cannot write to {folder}: {error.strerror}") from None
         *older, highest = _numbers(folder) or [0]
         if highest != number:
             _file(folder, number).unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from trainer.run import ledger
 from trainer.run.directory import RunDir
 from trainer.run.ledger import Totals
 from trainer.run.records import Row
+from trainer.utils.clock import RunningClock
 
 _ROW_SECONDS = 1.0
 
@@ -35,18 +36,24 @@ def open_totals(run: RunDir, launched_at: float, ranks: int) -> tuple[Totals, st
 class Accounts:
     """Adds an attempt's wall time to the ledger's totals, account by account."""
 
-    def __init__(self, totals: Totals, opening: str) -> None:
+    def __init__(self, totals: Totals, opening: str, clock: RunningClock) -> None:
         self.totals = totals
+        self._clock = clock
+        self._suspended = clock.suspended
         # The account for all time until the first step is done, and empty from then on.
         self._opening = opening
         self._earlier_joules = totals.joules or 0.0
-        self._since = time.perf_counter()
+        self._since = clock()
         self._row_at = 0.0
 
     def _charge(self, account: str) -> None:
-        now = time.perf_counter()
+        now = self._clock()
         self.totals.charge(account, now - self._since)
         self._since = now
+        # A suspended job has given its ranks up, like one that waits in the queue.
+        suspended = self._clock.suspended
+        self.totals.charge("queueing", suspended - self._suspended)
+        self._suspended = suspended
 
     def step(self, step: int, data_wait: float) -> None:
         """Charges the time of the step that has just ended.
@@ -56,6 +63,7 @@ class Accounts:
         if self._opening or step <= self.totals.step:
             self._charge(self._opening or "repeated")
         else:
+            data_wait = min(data_wait, self._clock() - self._since)
             self.totals.charge("data_wait", data_wait)
             self._since += data_wait
             self._charge("training")

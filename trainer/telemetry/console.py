@@ -5,11 +5,16 @@ import datetime
 import os
 import sys
 import time
+from collections import deque
 
 from trainer.config.schema.stages import Stages
 from trainer.run.records import Row
+from trainer.utils.output import is_blocked
 
 _REDRAW_SECONDS = 0.25
+# How many lines wait while nobody reads them, and for how long at the end.
+_MOST_UNREAD = 10_000
+_CLOSING_SECONDS = 2.0
 
 
 class PlainConsole:
@@ -18,12 +23,21 @@ class PlainConsole:
     def __init__(self, last_step: int, stages: Stages) -> None:
         self.last_step = last_step
         self.stages = stages
+        self._unread: deque[str] = deque(maxlen=_MOST_UNREAD)
 
     def say(self, line: str) -> None:
-        """Prints a message."""
-        # A closed pipe, as after `| head`, must not end training.
-        with contextlib.suppress(OSError):
-            print(line, flush=True)
+        """Prints a message. If the output is not being read, it is kept for later."""
+        self._unread.append(line)
+        self._flush()
+
+    def _flush(self, patience: float = 0.0) -> None:
+        # A closed pipe, as after `| head`, must not end training. Two threads may be here.
+        with contextlib.suppress(OSError, IndexError):
+            while self._unread and not is_blocked(sys.stdout, patience):
+                self._print(self._unread.popleft())
+
+    def _print(self, line: str) -> None:
+        print(line, flush=True)
 
     def training(self, row: Row) -> None:
         """Prints a training row's step, loss, speed, memory and time left."""
@@ -33,7 +47,8 @@ class PlainConsole:
         """Does nothing, since there is no bar to move."""
 
     def close(self) -> None:
-        """Does nothing, since there is no bar to stop."""
+        """Prints the lines that have waited for a reader, if one comes soon."""
+        self._flush(_CLOSING_SECONDS)
 
     def _figures(self, row: Row) -> str:
         unit = "tokens" if "tokens_per_s" in row else "samples"
@@ -63,10 +78,8 @@ class LiveConsole(PlainConsole):
         self._task = self._bar.add_task("starting", total=last_step)
         self._drawn = 0.0
 
-    def say(self, line: str) -> None:
-        """Prints a message above the bar."""
-        with contextlib.suppress(OSError):
-            self._bar.console.print(line, markup=False, highlight=False, soft_wrap=True)
+    def _print(self, line: str) -> None:
+        self._bar.console.print(line, markup=False, highlight=False, soft_wrap=True)
 
     def training(self, row: Row) -> None:
         """Puts a training row's figures beside the bar."""
@@ -74,7 +87,7 @@ class LiveConsole(PlainConsole):
 
     def advance(self, step: int) -> None:
         """Moves the bar to `step` and redraws it, at most four times a second."""
-        if time.monotonic() - self._drawn > _REDRAW_SECONDS:
+        if time.monotonic() - self._drawn > _REDRAW_SECONDS and not is_blocked(sys.stdout):
             self._bar.update(self._task, completed=step)
             with contextlib.suppress(OSError):
                 if not self._drawn:
@@ -86,8 +99,10 @@ class LiveConsole(PlainConsole):
 
     def close(self) -> None:
         """Stops the bar."""
+        super().close()
         with contextlib.suppress(OSError):
-            self._bar.stop()
+            if not is_blocked(sys.stdout):
+                self._bar.stop()
 
 
 def open_console(last_step: int, stages: Stages) -> PlainConsole:

@@ -16,11 +16,29 @@ class _Formatter(logging.Formatter):
         return scrub(super().format(record))
 
 
+class _Handler(logging.Handler):
+    """Appends each line to a file. While the disk fails, lines are lost and training goes on."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path.absolute()
+        self._append("")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Writes a record."""
+        self._append(f"{self.format(record)}\n")
+
+    def _append(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self.path.parent.mkdir(exist_ok=True)
+            with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+
+
 @contextlib.contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     """Sends our log lines, and the traceback of a failure, to `path`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = _Handler(path)
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -3,11 +3,13 @@
 import contextlib
 import logging
 import threading
+import time
+from collections import deque
 from typing import Any
 
 from trainer.config.secrets import scrub
-from trainer.run.directory import RunDir
-from trainer.run.lease import Fence
+from trainer.run.directory import RunDir, event_row
+from trainer.run.lease import Fence, Superseded
 from trainer.run.records import JsonLines, Row, has_evaluation
 from trainer.telemetry.console import PlainConsole, describe_evaluation
 from trainer.telemetry.trackers import Trackers
@@ -15,6 +17,9 @@ from trainer.utils.errors import EXIT_INTERRUPTED
 
 log = logging.getLogger(__name__)
 _EXIT_CODES = {"finish": 0, "interrupted": EXIT_INTERRUPTED}
+# How many rows wait while the run directory cannot be written, and how often it is tried.
+_MOST_UNWRITTEN = 100_000
+_RETRY_SECONDS = 1.0
 
 
 class Reporter:
@@ -40,6 +45,10 @@ class Reporter:
     def advance(self, step: int) -> None:
         """Takes the step that has just ended, which only rank 0 shows."""
 
+    def flush(self) -> bool:
+        """Says that no row waits to be written."""
+        return True
+
     def close(self, patient: bool) -> None:
         """Ends reporting. Only rank 0 has anything to close."""
 
@@ -59,7 +68,9 @@ class LeadReporter(Reporter):
         self.fence = fence
         self.console = console
         # The thread that saves has events too.
-        self._event_lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._unwritten: deque[tuple[JsonLines, Row]] = deque(maxlen=_MOST_UNWRITTEN)
+        self._failed_at: float | None = None
         self.trackers = trackers
         self.tracker_timeout = tracker_timeout
         # What the trackers are told at the end: a failure, unless an event says otherwise.
@@ -67,8 +78,7 @@ class LeadReporter(Reporter):
 
     def row(self, row: Row) -> None:
         """Appends a row to `metrics.jsonl`, shows it, and revives any tracker that has died."""
-        self.fence.check_if_due()
-        self.run.metrics.append(row)
+        self._write(self.run.metrics, row)
         if has_evaluation(row):
             self.say(describe_evaluation(row))
         elif "samples_per_s" in row:
@@ -80,9 +90,36 @@ class LeadReporter(Reporter):
         """Logs an event, and appends it to `events.jsonl`. Any thread may call it."""
         super().event(event, **fields)
         self._exit_code = _EXIT_CODES.get(event, self._exit_code)
-        with self._event_lock:
-            self.fence.check_if_due()
-            self.run.event(event, **fields)
+        self._write(self.run.events, event_row(event, fields))
+
+    def _write(self, file: JsonLines, row: Row) -> None:
+        """Appends a row, or keeps it in memory until the run directory can be written again."""
+        with self._lock:
+            self._unwritten.append((file, row))
+            if not self._failed_at or time.monotonic() - self._failed_at > _RETRY_SECONDS:
+                self.flush()
+
+    def flush(self) -> bool:
+        """Writes the rows that wait, and says whether all are written."""
+        with self._lock:
+            try:
+                self.fence.check_if_due()
+                while self._unwritten:
+                    file, row = self._unwritten[0]
+                    file.append(row)
+                    self._unwritten.popleft()
+            except OSError as error:
+                if not self._failed_at:
+                    self.say(
+                        f"warning: cannot write to {self.run.path}: {error.strerror or error}; "
+                        "metrics and events wait in memory"
+                    )
+                self._failed_at = time.monotonic()
+                return False
+            if self._failed_at:
+                self.say(f"{self.run.path} can be written again")
+            self._failed_at = None
+            return True
 
     def say(self, line: str) -> None:
         """Logs a message, and prints it without any secrets."""
@@ -99,8 +136,8 @@ class LeadReporter(Reporter):
             self._append(self.run.ledger, row)
 
     def _append(self, file: JsonLines, row: Row) -> None:
-        self.fence.check_if_due()
         with contextlib.suppress(OSError):  # Training needs neither file.
+            self.fence.check_if_due()
             file.append(row)
 
     def advance(self, step: int) -> None:
@@ -110,6 +147,9 @@ class LeadReporter(Reporter):
     def close(self, patient: bool) -> None:
         """Closes the console and, if `patient`, waits for the trackers to finish."""
         self.console.close()
+        if self._unwritten:
+            with contextlib.suppress(Superseded):
+                self.flush()
         if not patient:  # A restart must not wait. They end by themselves when this process does.
             return
         for complaint in self.trackers.close(self._exit_code, self.tracker_timeout):

@@ -1,24 +1,28 @@
 """Measures throughput and MFU between one training row and the next."""
 
 import contextlib
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 class SpeedMeter:
     """Turns the growing count of samples into samples and tokens per second, and MFU."""
 
     def __init__(
-        self, samples: int, tokens_per_sample: float | None, peak_samples_per_s: float | None
+        self,
+        samples: int,
+        tokens_per_sample: float | None,
+        peak_samples_per_s: float | None,
+        clock: Callable[[], float],
     ) -> None:
+        self._clock = clock
         self.tokens_per_sample = tokens_per_sample
         self.peak = peak_samples_per_s
         self._samples = samples
-        self._since = time.perf_counter()
+        self._since = self._clock()
 
     def read(self, samples: int) -> dict[str, float]:
         """Returns the rates since the last call, given the `samples` that the run has consumed."""
-        now = time.perf_counter()
+        now = self._clock()
         rate = (samples - self._samples) / (now - self._since)
         self._samples = samples
         self._since = now
@@ -32,6 +36,6 @@ class SpeedMeter:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Leaves the block's time out of the rates, as for evaluation and saving."""
-        start = time.perf_counter()
+        start = self._clock()
         yield
-        self._since += time.perf_counter() - start
+        self._since += self._clock() - start

@@ -16,7 +16,7 @@ from trainer.data.unpadded import BalancedLoader
 from trainer.distributed import devices, transport
 from trainer.distributed.world import World
 from trainer.optim.schedule import LearningRate
-from trainer.run import environment
+from trainer.run import environment, user_code
 from trainer.run.directory import RunDir
 from trainer.telemetry.reporter import Reporter
 from trainer.training.resume import ResumePoint, set_aside_damaged
@@ -55,7 +55,7 @@ def announce(
     reporter: Reporter,
     workers: list[dict[str, Any]],
 ) -> None:
-    """Reports the workers, the model, the layout and the state that training starts from."""
+    """Reports the workers, the model and the layout."""
     world = state.world
     for worker in workers:
         reporter.event("worker_start", **worker)
@@ -70,13 +70,28 @@ def announce(
         f"{devices.describe(world.device)}, {str(state.dtype).removeprefix('torch.')}, "
         f"batch {batch}, {_describe_micro_batch(state.train_loader)}"
     )
+
+
+def announce_start(
+    config: Config, state: TrainState, start: ResumePoint, reporter: Reporter, reached: int
+) -> None:
+    """Reports the state that training starts from. The run has `reached` that step before."""
+    step = state.progress.step
     set_aside_damaged(start.finder, reporter)
+    for reason in start.snapshot_finder.damage:
+        reporter.event("snapshot_rejected", reason=reason)
+        reporter.say(f"a snapshot is damaged: {reason}")
+    if (incomplete := start.snapshot_finder.incomplete) and not start.snapshot:
+        reporter.say(f"the nodes that are left lack part of the snapshot of step {incomplete.step}")
+    repeated = max(0, reached - step)
     if start.is_new_fork and start.parent:
         reporter.event("fork", **start.parent)
-        reporter.say(f"forking from step {state.progress.step} of {config.train.fork_from}")
-    elif state.progress.step:
-        reporter.event("resume", step=state.progress.step, source=start.source)
-        reporter.say(f"resuming from step {state.progress.step} ({start.source})")
+        again = f"; {repeated} step(s) are repeated" if repeated else ""
+        reporter.say(f"forking from step {step} of {config.train.fork_from}{again}")
+    elif step or repeated:
+        reporter.event("resume", step=step, source=start.source, repeated=repeated)
+        source = "nothing was saved" if start.source == "start" else start.source
+        reporter.say(f"resuming from step {step} ({source}); {repeated} step(s) are repeated")
     elif config.train.init_from:
         reporter.say(f"starting from the weights of {config.train.init_from}")
     if isinstance(config.schedule, ScheduleConfig) and config.schedule.warmup > config.train.steps:
@@ -136,6 +151,15 @@ def announce_changes(before: Tree, config: Config, step: int, reporter: Reporter
         now = LearningRate(config.schedule, config.optimizer.lr, config.train.steps)(step)
         if not math.isclose(was, now, rel_tol=0.01):
             reporter.say(f"this moves the learning rate from {was:.3g} to {now:.3g} at once")
+
+
+def announce_code_changes(
+    before: dict[str, str], now: dict[str, str], step: int, reporter: Reporter
+) -> None:
+    """Records which of the user's Python files differ from the last attempt's."""
+    if files := user_code.differing(now, before):
+        reporter.event("code_changed", step=step, files=files)
+        reporter.say(f"edited since the last start: {', '.join(files)}")
 
 
 def announce_data(data: Data, start: ResumePoint, config: Config, reporter: Reporter) -> None:

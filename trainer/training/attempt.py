@@ -7,7 +7,7 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.checkpoint.snapshots import Snapshots
+from trainer.checkpoint.owner import Owner
 from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config.schema import Config
 from trainer.config.secrets import public_tree
@@ -32,10 +32,11 @@ from trainer.training.checkpointer import Checkpointer
 from trainer.training.generation import TextGenerator
 from trainer.training.resume import ResumePoint
 from trainer.training.rollback import Rollbacks
+from trainer.training.snapshotter import Snapshotter
 from trainer.training.supervision import Supervision
 from trainer.training.train_state import TrainState
 from trainer.training.trainer import Trainer
-from trainer.utils.errors import Corrupted, Diverged, FatalError
+from trainer.utils.errors import Corrupted, Diverged, FatalError, using_storage
 
 
 @dataclass
@@ -45,7 +46,6 @@ class PreparedAttempt:
     config: Config
     run_dir: RunDir
     store: CheckpointStore
-    snapshots: Snapshots | None
     supervision: Supervision
     start: ResumePoint
     state: TrainState
@@ -55,6 +55,8 @@ class PreparedAttempt:
     planned: list[str]
     text_generator: TextGenerator | None
     hub_commits: dict[str, str]
+    # The digests of the user's Python files.
+    code: dict[str, str]
 
     def train(self) -> dict[str, Any] | None:
         """Trains to the end, and returns the latest metrics, or None after a signal."""
@@ -62,20 +64,21 @@ class PreparedAttempt:
             stack.callback(self.state.strategy.close)
             trainer = self._open(stack)
             config = self.config
+            snapshot = self.start.snapshot
+            resumed = snapshot.identity if snapshot else None
             checkpointer = Checkpointer(
                 config.checkpoint,
                 trainer,
                 self.run_dir,
                 self.store,
-                self.snapshots,
+                Snapshotter(trainer, self.supervision, config.launch.snapshot_gib, resumed),
                 self.supervision,
                 public_tree(config),
-                config.launch.snapshot_gib,
                 needs_best=bool(config.checkpoint.keep_best or config.eval.patience),
             )
-            snapshot = self.start.snapshot.note if self.start.snapshot else None
-            unsaved_seconds = snapshot.unsaved_seconds if snapshot else 0.0
-            checkpointer.begin(self.start.saved_age, unsaved_seconds, self.start.scores)
+            unsaved_seconds = snapshot.note.unsaved_seconds if snapshot else 0.0
+            with using_storage(self.run_dir.path):
+                checkpointer.begin(self.start.saved_age, unsaved_seconds, self.start.scores)
             # A fork must not depend on its parent keeping that checkpoint.
             trainer.save_requested = self.start.is_new_fork
             self._start_callbacks(trainer, checkpointer, stack)
@@ -96,27 +99,34 @@ class PreparedAttempt:
         attempt = Attempt("", 0)
         peak_flops = None
         previous_config: dict[str, Any] = {}
+        previous_code: dict[str, str] = {}
+        totals = (Totals(0, 0), "start_up")
         if world.rank == 0:
-            self.store.storage.take_over(supervision.fence)
+            with using_storage(self.store.url):
+                self.store.storage.take_over(supervision.fence)
             stack.callback(self.store.storage.leave)
             environment = announce.describe_environment(state, workers, run_dir)
             peak_flops = environment["hardware"]["peak_flops_per_rank"]
-            previous_config = run_dir.config() if run_dir.has_config() else {}
-            attempt = run_dir.begin_attempt(
-                config, environment, self.start.run_id, self.start.parent, self.hub_commits
-            )
+            with using_storage(run_dir.path):
+                previous_config = run_dir.config() if run_dir.has_config() else {}
+                previous_code = run_dir.environment().get("code", {})
+                attempt = self._record(environment | {"code": previous_code | self.code})
+                run_trackers = trackers.Trackers(self.tracker_names, run_dir, attempt.number)
+                totals = open_totals(run_dir, supervision.launched_at, world.size)
             console = open_console(config.train.last_step, state.stages)
-            run_trackers = trackers.Trackers(self.tracker_names, run_dir, attempt.number)
             timeout = config.log.tracker_timeout
             reporter = LeadReporter(run_dir, supervision.fence, console, run_trackers, timeout)
+        accounts = Accounts(*totals, supervision.heartbeat.running)
         attempt, peak_flops = world.broadcast_object((attempt, peak_flops))
         stack.enter_context(logging_to(run_dir.log(f"rank{world.rank}", attempt.number)))
         stack.push(
             lambda _, error, __: reporter.close(patient=not error or isinstance(error, FatalError))
         )
         announce.announce(config, state, self.start, reporter, workers)
+        announce.announce_start(config, state, self.start, reporter, accounts.totals.step)
         announce.announce_transport(world, reporter)
         announce.announce_changes(previous_config, config, state.progress.step, reporter)
+        announce.announce_code_changes(previous_code, self.code, state.progress.step, reporter)
         announce.announce_data(self.data, self.start, config, reporter)
         if self.planned:
             reporter.event("plan", overrides=self.planned)
@@ -133,12 +143,20 @@ class PreparedAttempt:
             supervision.heartbeat,
             [str(worker["host"]) for worker in workers],
         )
-        accounts = Accounts(Totals(0, 0), "start_up")
-        if world.rank == 0:
-            accounts = Accounts(*open_totals(run_dir, supervision.launched_at, world.size))
         return Trainer(
             state, reporter, attempt, supervision, monitor, accounts, config.log.every, peak_flops
         )
+
+    def _record(self, environment: dict[str, Any]) -> Attempt:
+        """On rank 0: counts the attempt in the run directory."""
+        start = self.start
+        launch = self.supervision.fence.holder.token
+        attempt = self.run_dir.begin_attempt(
+            self.config, environment, launch, start.inherited, start.parent, self.hub_commits
+        )
+        if self.config.checkpoint.dir:
+            self.store.owner = Owner.of(self.run_dir)
+        return attempt
 
     def _start_callbacks(
         self, trainer: Trainer, checkpointer: Checkpointer, stack: contextlib.ExitStack
@@ -191,7 +209,8 @@ class PreparedAttempt:
     def _rows_written(self) -> tuple[bool, bool]:
         """Whether the restored step's training row, and its evaluation, need not be written."""
         step = self.state.progress.step
-        rows = self.run_dir.metrics.recent()
+        with using_storage(self.run_dir.path):
+            rows = self.run_dir.metrics.recent()
         if rows and rows[-1]["step"] > step:
             return True, True
         rows = [row for row in rows if row["step"] == step]
@@ -211,9 +230,19 @@ class PreparedAttempt:
             reporter.event("interrupted", step=step)
         if step:
             reporter.say(f"saved step {step} in {self.store.url}/{folder_name(step)}")
+        if ended:
+            self._wait_for_records(trainer)
         reporter.ledger(trainer.accounts.row(trainer.monitor.joules, closed=True))
         trainer.world.barrier()
         return dict(trainer.metrics) if ended else None
+
+    def _wait_for_records(self, trainer: Trainer) -> None:
+        """Gives a run directory that cannot be written the time that a save would get."""
+        clock = trainer.heartbeat.running
+        deadline = clock() + self.config.checkpoint.retry_seconds
+        stop = trainer.stop_signal
+        while not trainer.reporter.flush() and clock() < deadline and not stop.raised:
+            trainer.heartbeat.rest(1, lambda: stop.raised)
 
 
 def _train_with_rollbacks(trainer: Trainer, checkpointer: Checkpointer) -> None:

@@ -32,6 +32,7 @@ from trainer.optim.groups import freeze
 from trainer.strategies.blocks import name_blocks
 from trainer.tasks import custom
 from trainer.tasks.task import Task
+from trainer.training.agreement import require_same_data
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all
 
@@ -70,11 +71,13 @@ def build_components(
     scratch: int | None = None,
     beat: Callable[[], None] = lambda: None,
     history: History | None = None,
+    has_trained: bool = False,
 ) -> Components:
     """Loads the data, builds the model and the task, and checks that they fit together.
 
     All ranks call it together. `scratch` is a file descriptor in which the loaded data is cached,
     so that a restart finds it ready. `beat` is called to show that loading makes progress.
+    If the nodes' data differ, that of a node that `has_trained` counts.
     """
     given = given or UserObjects()
     check_ranks(config, world.size, world.local_size)
@@ -82,6 +85,7 @@ def build_components(
     data = _load_data(
         config, world, functools.partial(registry.load, config, given.data, beat, history), scratch
     )
+    require_same_data(data.info, world, has_trained)
     with world.sync_errors():
         seed_all(derive_seed(config.train.seed, "task"))  # It may build a model of its own.
         task = build_task(config, given.task, world.device)
@@ -189,7 +193,7 @@ def _meta_init_if_supported(factory: Any) -> contextlib.AbstractContextManager[N
 
 
 def _load_data(config: Config, world: World, read: Callable[[], Data], scratch: int | None) -> Data:
-    """Loads the data on every rank, and checks that all ranks see the same."""
+    """Loads the data on every rank."""
     users_code = registry.is_users_code(config.data)
 
     def load() -> Data:
@@ -201,12 +205,7 @@ def _load_data(config: Config, world: World, read: Callable[[], Data], scratch: 
         data = load() if world.rank == 0 or not may_write else None
     with world.sync_errors():
         data = data or load()
-    data = iterables.compare_ranks(data, world)
-    fingerprints = world.all_gather_object(data.info.fingerprint)
-    for rank, fingerprint in enumerate(fingerprints):
-        if fingerprint != fingerprints[0]:
-            raise InputError(f"rank {rank} sees other data than rank 0; each must see all of it")
-    return data
+    return iterables.compare_ranks(data, world)
 
 
 def _read_cached(read: Callable[[], Data], descriptor: int, world: World) -> Data:

@@ -13,10 +13,14 @@ class ControlFlags(NamedTuple):
     """What should happen after a step. A flag that any rank sets holds for all."""
 
     save: bool = False
-    snapshot: bool = False
     signalled: bool = False
     asked_to_stop: bool = False
-    save_failed: bool = False
+    # Whether saves have failed for longer than is allowed, and whether a snapshot's copy has.
+    out_of_retries: bool = False
+    copy_failed: bool = False
+    # These two hold until every rank says otherwise: a save is running, and no snapshot is due.
+    saving: bool = True
+    no_snapshot: bool = True
 
 
 class ControlSync:

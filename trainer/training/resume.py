@@ -1,16 +1,16 @@
 """The state that an attempt starts from: a replica or snapshot, a checkpoint, or none."""
 
-import contextlib
 from typing import Any
 
 from trainer.checkpoint import compatibility
 from trainer.checkpoint.compatibility import CheckpointFinder
-from trainer.checkpoint.format import BASE, Age, Damaged
+from trainer.checkpoint.format import BASE, Age
 from trainer.checkpoint.locate import locate
-from trainer.checkpoint.reading import Checkpoint, Folder
+from trainer.checkpoint.owner import Owner, refuse_a_copy
+from trainer.checkpoint.reading import Checkpoint
 from trainer.checkpoint.saved import SavedState
-from trainer.checkpoint.snapshots import Snapshots
-from trainer.checkpoint.store import CheckpointStore, folder_name
+from trainer.checkpoint.snapshots.finding import SnapshotFinder
+from trainer.checkpoint.store import CheckpointStore
 from trainer.config.schema import Config
 from trainer.data import History
 from trainer.distributed.world import World
@@ -20,8 +20,9 @@ from trainer.run.records import has_evaluation
 from trainer.telemetry.reporter import Reporter
 from trainer.training import fork
 from trainer.training.components import Components
+from trainer.training.supervision import Supervision
 from trainer.training.train_state import TrainState
-from trainer.utils.errors import InputError
+from trainer.utils.errors import InputError, using_storage
 
 
 class ResumePoint:
@@ -35,21 +36,27 @@ class ResumePoint:
         config: Config,
         run: RunDir,
         store: CheckpointStore,
-        snapshots: Snapshots | None,
+        supervision: Supervision,
         world: World,
     ) -> None:
         self.config = config
         self.finder = CheckpointFinder(store, world)
-        self.snapshot = snapshots.newest() if snapshots else None
+        saved_age = Age()
+        with world.sync_errors(), using_storage(store.url):
+            if world.rank == 0 and (newest := store.newest_manifest()):
+                saved_age = newest.progress.age
+            if world.rank == 0 and config.checkpoint.dir:
+                refuse_a_copy(run, supervision.fence.holder.token, store.url)
+                if newest:
+                    Owner.of(run).check(newest, store.url)
         # The age of the newest checkpoint.
-        self.saved_age = Age()
-        if self.snapshot:
-            self.saved_age = world.broadcast_object(
-                self._age_on_disk() if world.rank == 0 else Age()
-            )
-            if self.saved_age >= self.snapshot.progress.age:
-                self.snapshot = None
-        self.run_id = world.broadcast_object(run.id() if world.rank == 0 else None)
+        self.saved_age = world.broadcast_object(saved_age)
+        self.snapshot_finder = SnapshotFinder(supervision.memory, world)
+        self.snapshot = None
+        if supervision.memory.descriptors:
+            self.snapshot = self.snapshot_finder.newest(after=self.saved_age)
+        # The id and the launch that a new run directory takes over from its checkpoints.
+        self.inherited: tuple[str, str] | None = None
         self._init_from: Checkpoint | None = None
         self._fork_from: Checkpoint | None = None
         # For a fork, as `Progress.parent` has it.
@@ -65,8 +72,8 @@ class ResumePoint:
             self._keep_reading(
                 checkpoint.manifest.data.reader, checkpoint.manifest.data.labels, run
             )
-            compatibility.check_owner(checkpoint.manifest, config, self.run_id)
-            self.run_id = checkpoint.manifest.run_id if config.checkpoint.dir else None
+            if config.checkpoint.dir:
+                self.inherited = (checkpoint.manifest.run_id, checkpoint.manifest.launch)
             compatibility.check_config(checkpoint.manifest, config)
             fork.refuse_a_late_fork(checkpoint.manifest, config)
             return
@@ -92,13 +99,6 @@ class ResumePoint:
             run = RunDir(self.parent["dir"]) if self.parent else run
             began = world.broadcast_object(run.began() if world.rank == 0 else None)
         self.history = History(reader, began, labels)
-
-    def _age_on_disk(self) -> Age:
-        for step in reversed(self.finder.steps):
-            with contextlib.suppress(Damaged):
-                folder = Folder(self.finder.store.storage, folder_name(step))
-                return folder.manifest().progress.age
-        return Age()
 
     @property
     def has_state(self) -> bool:
@@ -149,7 +149,8 @@ class ResumePoint:
         elif self._fork_from:
             fork.load(self._fork_from, state)
         else:
-            self.finder.load(state.load)
+            with using_storage(self.finder.store.url):
+                self.finder.load(state.load)
             self.saved_age = state.progress.age
 
     @property
@@ -171,10 +172,10 @@ class ResumePoint:
 
     @property
     def source(self) -> str:
-        """Where the resumed state comes from: "replica", "snapshot" or "checkpoint"."""
+        """Where the resumed state comes from: "replica", "snapshot", "checkpoint" or "start"."""
         if self.snapshot:
             return "replica" if self.snapshot.note.result else "snapshot"
-        return "checkpoint"
+        return "checkpoint" if self.finder.steps else "start"
 
 
 def set_aside_damaged(finder: CheckpointFinder, reporter: Reporter) -> None:

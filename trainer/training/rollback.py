@@ -31,7 +31,7 @@ class Rollbacks:
         checkpointer.supervision.heartbeat.beat("start")
         rescue = checkpointer.supervision.rescue
         checkpointer.supervision.rescue = lambda: None
-        checkpointer.saver.wait()
+        checkpointer.wait_for_save()
         finder = CheckpointFinder(checkpointer.saver.store, state.world)
         if not finder.steps:
             raise error  # The launcher handles it, by starting again.
@@ -62,7 +62,7 @@ class Rollbacks:
         progress = checkpointer.state.progress
         checkpointer.supervision.heartbeat.beat("start")
         with contextlib.suppress(Diverged):
-            checkpointer.saver.wait()
+            checkpointer.wait_for_save()
         finder = CheckpointFinder(store, state.world)
         all_steps = finder.steps
         good_steps = [step for step in finder.steps if step < error.first]

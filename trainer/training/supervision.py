@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer.checkpoint.snapshots.memory import NodeMemory
 from trainer.health.heartbeat import Heartbeat
 from trainer.run.lease import Fence
 from trainer.utils.signals import StopFlag
@@ -14,14 +15,13 @@ from trainer.utils.signals import StopFlag
 class Supervision:
     """A rank's link to its supervisor: lease, heartbeat, stop flag and files that outlive it.
 
-    Without a supervisor, a rank makes one of its own that has no `slots` or `scratch`.
+    Without a supervisor, a rank makes one of its own that has no `memory` or `scratch`.
     """
 
     fence: Fence
     heartbeat: Heartbeat
     stop: StopFlag = field(default_factory=StopFlag)
-    # The descriptors of the in-memory files that hold snapshots.
-    slots: list[int] = field(default_factory=list)
+    memory: NodeMemory = field(default_factory=NodeMemory)
     # A private file on this node that outlives the ranks.
     scratch: int | None = None
     # The run's recent failures, and the training time in which they came.
@@ -31,9 +31,14 @@ class Supervision:
     proven: bool = False
     # When the launch began, as Unix time.
     launched_at: float = field(default_factory=time.time)
-    # Whether this node has had its check before training, and the event fields of each finding.
-    checked: bool = True
+    # Whether this node has trained in this launch. Otherwise it gets a check before it does.
+    has_trained: bool = False
+    # The event fields of each finding of that check.
     findings: list[dict[str, Any]] = field(default_factory=list)
+    # The fields of the `MicroBatchUse` with which the run has last run out of memory.
+    out_of_memory: dict[str, Any] = field(default_factory=dict)
+    # Sends the supervisor a message of some kind.
+    tell: Callable[[str, Any], None] = lambda kind, value: None
     # Set by the rank. After a failure it keeps the state as a snapshot, if the state is known to
     # be complete. Training cannot go on after a call.
     rescue: Callable[[], None] = lambda: None

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -71,6 +71,10 @@ class TrainState:
         """This rank's part of what a checkpoint holds, by key. All ranks call it together."""
         return self.strategy.state() | self.callback_state.collect()
 
+    def saved_progress(self) -> Progress:
+        """The progress as a checkpoint has it, with the loss scale."""
+        return replace(self.progress, loss_scale=self.loss_scale.state())
+
     def load(self, saved: SavedState, fork: bool = False) -> None:
         """Restores all of it and the progress. With `fork`, `saved` is another run's."""
         self.strategy.load(saved)
@@ -88,6 +92,7 @@ def build_train_state(
     sizing: Sizing | None = None,
     callbacks: dict[str, Any] | None = None,
     planned_micro_batch: bool = False,
+    largest_micro_batch: int | None = None,
 ) -> TrainState:
     """Chooses the micro-batch, checks the user's code, and builds the strategy and the loaders.
 
@@ -113,6 +118,8 @@ def build_train_state(
     unpadded = issubclass(loader_class, BalancedLoader)
     filled = (data.tokens_per_sample or 1) / (config.context or 1) if unpadded else 1
     sizing = sizing or size_run(config, world, model, inputs, filled)
+    if largest_micro_batch and sizing.micro_batch > largest_micro_batch:
+        sizing = replace(sizing, micro_batch=largest_micro_batch)
     unsplit = dims.dp == 1 and sizing.micro_batch >= config.train.largest_batch and not unpadded
     notices = [] if unsplit else _micro_batch_notices(model, sizing.micro_batch)
     if skip_preflight:
@@ -203,15 +210,18 @@ def _run_preflight(
     return []
 
 
-def _micro_batch_notices(model: nn.Module, micro_batch: int) -> list[str]:
-    """A notice for each part of the model that makes the loss depend on the micro-batch size."""
+def micro_batch_effects(model: nn.Module) -> list[str]:
+    """The parts of the model that make the loss depend on the size of a micro-batch."""
     causes = {
         "batch norm's statistics": has_batch_norm(model),
         "the router's balance loss": getattr(model, "has_penalty", False),
     }
+    return [what for what, present in causes.items() if present]
+
+
+def _micro_batch_notices(model: nn.Module, micro_batch: int) -> list[str]:
     return [
         f"each micro-batch of up to {micro_batch} samples has its own value of {what}, so another "
         "train.micro_batch or number of ranks gives another curve"
-        for what, present in causes.items()
-        if present
+        for what in micro_batch_effects(model)
     ]

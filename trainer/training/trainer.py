@@ -63,7 +63,9 @@ class Trainer:
         info = self.state.info
         length = info.shape[0] if info.vocab_size and info.shape else None
         tokens = self.state.tokens_per_sample or length
-        self.speed = SpeedMeter(self.progress.samples, tokens, self._peak_samples_per_second)
+        self.speed = SpeedMeter(
+            self.progress.samples, tokens, self._peak_samples_per_second, self.heartbeat.running
+        )
         self.divergence = DivergenceDetector(self.state.loss_scale.dynamic)
         self.heartbeat.step = self.progress.step
         self.monitor.compared = self.progress.step

@@ -12,7 +12,6 @@ from typing import Any
 from torch import nn
 
 from trainer.checkpoint.compatibility import looking_for_base
-from trainer.checkpoint.snapshots import Snapshots
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.arguments import HUB_COMMIT, launched
 from trainer.config.schema import Config
@@ -23,17 +22,19 @@ from trainer.data import Data, DataInfo, hub
 from trainer.distributed.allocated_gpus import missing_gpus
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World, init_world
-from trainer.health.heartbeat import Heartbeat, ending_on_a_hang
+from trainer.health.heartbeat import Heartbeat, each_tick, ending_on_a_hang
 from trainer.planning import auto
+from trainer.run import user_code
 from trainer.run.directory import RunDir, new_name
 from trainer.run.lease import Lease
 from trainer.telemetry import trackers
-from trainer.training import preflight
+from trainer.training import out_of_memory, preflight
+from trainer.training.agreement import require_same_code
 from trainer.training.attempt import PreparedAttempt
 from trainer.training.callback_state import EARLY_STOPPING
 from trainer.training.callbacks.early_stopping import EarlyStopping
 from trainer.training.callbacks.user import build_callbacks
-from trainer.training.checkpointer import snapshot_budget
+from trainer.training.compile_caches import CompileCaches
 from trainer.training.components import UserObjects, build_components, build_model
 from trainer.training.epochs import with_steps
 from trainer.training.generation import TextGenerator
@@ -41,7 +42,7 @@ from trainer.training.result import Result, template_of, with_model
 from trainer.training.resume import ResumePoint
 from trainer.training.supervision import Supervision
 from trainer.training.train_state import build_train_state
-from trainer.utils.errors import InputError, either
+from trainer.utils.errors import InputError, SaveError, Unavailable, either, using_storage
 from trainer.utils.files import require_writable
 from trainer.utils.mounts import require_renames
 from trainer.utils.signals import StopFlag
@@ -71,16 +72,30 @@ def run(
         checkpoint_dir = str(Path(checkpoint_dir).expanduser().absolute())
         config = replace(config, checkpoint=replace(config.checkpoint, dir=checkpoint_dir))
     with world.sync_errors():
-        run_dir.check_usable()
-        store = CheckpointStore(run_dir.checkpoints(config.checkpoint.dir))
-        if "://" not in store.url:
-            require_writable("checkpoint.dir", Path(store.url))
-            require_renames("checkpoint.dir", Path(store.url))
+        store = _open_store(config, run_dir, bool(supervision and supervision.has_trained))
     if supervision:
         return _attempt(config, given, world, run_dir, store, supervision)
     with _unsupervised(config, run_dir, world, stop or StopFlag()) as own_supervision:
         own_supervision.launched_at = launched_at or own_supervision.launched_at
         return _attempt(config, given, world, run_dir, store, own_supervision)
+
+
+def _open_store(config: Config, run_dir: RunDir, has_trained: bool) -> CheckpointStore:
+    """Checks the run's folders. For a node that has trained in them, a fault is one to wait out."""
+    try:
+        with using_storage(run_dir.path):
+            run_dir.check_usable()
+        url = run_dir.checkpoints(config.checkpoint.dir)
+        with using_storage(url):
+            store = CheckpointStore(url)
+            if "://" not in url:
+                require_writable("checkpoint.dir", Path(url))
+                require_renames("checkpoint.dir", Path(url))
+    except Unavailable as error:
+        if has_trained:
+            raise SaveError(str(error)) from None
+        raise
+    return store
 
 
 @contextlib.contextmanager
@@ -101,6 +116,8 @@ def _unsupervised(
         stack.enter_context(supervision.stop.raised_by_signals(impatient=not launched()))
         if launched():
             stack.enter_context(ending_on_a_hang(supervision.heartbeat, run_dir.stacks(world.rank)))
+        else:
+            stack.enter_context(each_tick(supervision.heartbeat.running))
         yield supervision
 
 
@@ -115,17 +132,20 @@ def _attempt(
     """Builds everything, loads the newest state, and trains until the end or a stop."""
     # Nothing is written until every check has passed on every rank.
     tracker_names = trackers.enabled_trackers(config.log, config.wandb)
-    budget = snapshot_budget(config.launch.snapshot_gib)
-    snapshots = Snapshots(supervision.slots, world, budget) if supervision.slots else None
-    start = ResumePoint(config, run_dir, store, snapshots, world)
+    start = ResumePoint(config, run_dir, store, supervision, world)
     beat = supervision.heartbeat.beat_if_starting
     with looking_for_base(start.saved):
         hub_commits = _pin_hub_model(config, run_dir, world)
     start.require_base_files()
-    components = build_components(config, world, given, supervision.scratch, beat, start.history)
+    has_trained = supervision.has_trained
+    components = build_components(
+        config, world, given, supervision.scratch, beat, start.history, has_trained
+    )
     start.check(components)
     config = with_steps(config, components.data, start.parent)
     open_micro_batch = not config.train.micro_batch
+    memory_settings = out_of_memory.memory_settings(config, world)
+    too_large = out_of_memory.failed_use(supervision, memory_settings) if open_micro_batch else None
     config, planned = auto.resolve(config, world, components.model, components.example)
     dims = ParallelDims.of(config.strategy, world.size)
     preflight.require_room_for_batch(config.train.largest_batch, components.inputs, dims, world)
@@ -134,6 +154,8 @@ def _attempt(
         callbacks = _callbacks(config, given)
         text_generator = _text_generator(config.eval, info, dims)
         _check_best_set(config, components.data)
+    if supervision.proven and not has_trained:
+        CompileCaches(supervision.memory, world).fetch()
     template = template_of(given.model) if isinstance(given.model, nn.Module) else None
     state = build_train_state(
         config,
@@ -143,7 +165,14 @@ def _attempt(
         supervision.proven,
         callbacks=callbacks,
         planned_micro_batch=open_micro_batch,
+        largest_micro_batch=too_large.smaller if too_large else None,
     )
+    code = user_code.digests(user_code.loaded())
+    require_same_code(code, world, has_trained)
+    if too_large:
+        state.notices.append(f"a micro-batch of {too_large.size} has run out of memory in this run")
+    use = out_of_memory.describe_use(state, memory_settings, is_fixed=not open_micro_batch)
+    supervision.tell("micro_batch", vars(use))
     start.load(state)
     state.callback_state.collect()  # A state that cannot be stored is refused before training.
     # A callback's stop holds for the launch in which it came, and a new one goes on.
@@ -160,7 +189,6 @@ def _attempt(
             config,
             run_dir,
             store,
-            snapshots,
             supervision,
             start,
             state,
@@ -169,6 +197,7 @@ def _attempt(
             planned,
             text_generator,
             hub_commits,
+            code,
         ).train()
     elif world.rank == 0:
         print(f"{run_dir.path} is already at step {state.progress.step}; nothing to train")

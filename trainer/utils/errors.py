@@ -26,8 +26,8 @@ class InputError(FatalError):
     """Bad config or input."""
 
     exit_code = 2
-    # Whether another rank found it, and this one was only told.
-    from_peer = False
+    # The rank that found it, if it has told the others.
+    rank: int | None = None
 
 
 class Unavailable(InputError):
@@ -58,7 +58,33 @@ class Corrupted(Exception):
 
 
 class SaveError(OSError):
-    """A checkpoint could not be written. That is worth a restart."""
+    """The run's storage has failed. That is worth waiting for, and trying again."""
+
+    # Says which steps are lost if the run ends here.
+    lost = ""
+
+
+class SaveGivenUp(FatalError):
+    """Saves have failed for longer than the run may wait."""
+
+
+@contextlib.contextmanager
+def using_storage(place: object) -> Iterator[None]:
+    """Turns an `OSError` in the block into a `SaveError` that names `place`."""
+    try:
+        yield
+    except SaveError:
+        raise
+    except OSError as error:
+        raise SaveError(f"cannot use {place}: {error.strerror or error}") from error
+
+
+def lost_steps(step: int, saved_step: int) -> str:
+    """Says how many steps up to `step` no checkpoint has. It is empty if there are none."""
+    if step <= saved_step:
+        return ""
+    since = f"since the checkpoint of step {saved_step}" if saved_step else "from the start"
+    return f"{step - saved_step} step(s) {since} are lost"
 
 
 @contextlib.contextmanager

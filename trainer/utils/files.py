@@ -7,15 +7,16 @@ from pathlib import Path
 from trainer.utils.errors import Unavailable
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Durably replaces the file's content, so that a reader sees the old text or the new."""
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Durably replaces the file's content, so that a reader sees the old or the new."""
+    raw = content.encode() if isinstance(content, str) else content
     temporary = path.with_name(f".{path.name}.tmp")
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError):
         # An unchanged file is not written again, because each flush delays a restart.
-        if path.read_text(encoding="utf-8") == text:
+        if path.read_bytes() == raw:
             return
-    with temporary.open("w", encoding="utf-8") as file:
-        file.write(text)
+    with temporary.open("wb") as file:
+        file.write(raw)
         file.flush()
         os.fsync(file.fileno())
     temporary.replace(path)

@@ -8,16 +8,19 @@ import functools
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from typing import Any
 
 from launch.supervisor.rendezvous import failures
 from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.restarts import Restarts
+from launch.supervisor.rendezvous.verdicts import Circumstances, Judge
 from launch.supervisor.rendezvous.watchdog import find_hang
 from trainer.run import ledger
 from trainer.run.directory import RunDir
 from trainer.run.lease import Fence
 from trainer.run.records import known_fields
+from trainer.utils.errors import lost_steps
 
 # A user's command that has run for this long counts as having made progress.
 _PROGRESS_SECONDS = 600.0
@@ -38,7 +41,7 @@ class Coordinator:
         self.fence = fence
         self.clock = clock
         self.restarts = Restarts(**known_fields(Restarts, run.restarts()))
-        self._digest = spec.digest
+        self._judge = Judge(spec, self.restarts, clock)
         self.plan = Plan(
             members=last.members,
             benched=last.benched,
@@ -52,9 +55,14 @@ class Coordinator:
         self._last_arrival = now
         self._round_began = now
         self._not_before = now
+        # The step at which the last round that trained has ended.
+        self._reached = 0
         # The failures of the round that is ending.
         self._failures: list[Failure] = []
         self._stopping = False
+        # Why each node that has to leave was refused, and the news from before each node came.
+        self._refused: dict[str, str] = {}
+        self._old_news: dict[str, list[list[str]]] = {}
 
     def record_lost_coordinator(self, host: str) -> None:
         """Records the loss of the previous coordinator's node as a failure."""
@@ -62,10 +70,14 @@ class Coordinator:
 
     def handle_report(self, report: Report) -> Plan:
         """Takes in a node's report, ends or starts a round if it can, and returns the plan."""
-        if report.config != self._digest:
-            return Plan("refuse", holder=self.plan.holder, config=self.spec.config)
+        if report.config != self.spec.digest:
+            spec = self.spec
+            return Plan("refuse", holder=self.plan.holder, config=spec.config, code=spec.code)
+        if report.node in self._refused:
+            return Plan("refuse", message=self._refused[report.node])
         if report.node not in self.reports:
             self._last_arrival = self.clock()
+            self._old_news[report.node] = self.plan.news
         self.reports[report.node] = report
         self._heard_at[report.node] = self.clock()
         if report.state == "gone":
@@ -74,7 +86,18 @@ class Coordinator:
             self._follow_round()
         if not self.plan.round and self.plan.action != "exit":
             self._form_round()
-        return replace(self.plan, nodes=list(self.reports))
+        old_news = self._old_news.get(report.node, ())
+        news = [item for item in self.plan.news if item not in old_news]
+        return replace(self.plan, nodes=list(self.reports), servers=self._servers(), news=news)
+
+    def _servers(self) -> list[list[Any]]:
+        """The value of `Plan.servers`. It is empty between rounds, and for a lone node."""
+        members = self._members()
+        if self.spec.launch.single_node or self.plan.action not in ("run", "pause"):
+            return []
+        numbers = set(self.plan.members)
+        idle = [report for report in self.reports.values() if report.node not in numbers]
+        return [[report.address, report.memory_port] for report in (*members, *idle)]
 
     def tick(self) -> None:
         """Runs the periodic checks: silent nodes, stop requests, unfit nodes and hangs."""
@@ -84,8 +107,9 @@ class Coordinator:
             if now - self._heard_at[node] > timeout:
                 self._drop(node, f"silent for {timeout:g} s")
         # During a round, Pitstop's own ranks look for a stop request themselves.
-        if self.plan.action == "wait" or self.spec.is_user_command:
-            self._stopping = self._stopping or self.run.stop_requested(self.fence.holder.token)
+        if not self._stopping and (self.plan.action == "wait" or self.spec.is_user_command):
+            with contextlib.suppress(OSError):
+                self._stopping = self.run.stop_requested(self.fence.holder.token)
         if self.plan.action in ("run", "pause"):
             if (
                 self.spec.is_user_command
@@ -122,7 +146,7 @@ class Coordinator:
     def _drop(self, node: str, why: str) -> None:
         """Forgets a node, and halts the round if the node was a member that had not finished."""
         report = self.reports.pop(node)
-        del self._heard_at[node]
+        del self._heard_at[node], self._old_news[node]
         self._expected.discard(node)
         if self.plan.has_member(node) and not (
             report.round == self.plan.round and report.state == "done"
@@ -159,6 +183,11 @@ class Coordinator:
         done = all(report.state == "done" for report in present) and not self._failures
         self._expected = set(self.reports)
         self.plan = replace(self.plan, action="exit" if done else "wait", round="", hung=False)
+        if any(report.step for report in present):
+            self._judge.note_training()
+            self._reached = max(report.step for report in present)
+        if not self._failures:  # The ranks have saved.
+            self.plan = replace(self.plan, lost="", unsaved="")
         if done and self.spec.is_user_command:
             self._write(lambda: self.run.event("finish", step=0, complete=True))
         if command_stopping and not (done or self._stopping):
@@ -239,9 +268,13 @@ class Coordinator:
             launched_at=min(report.launched_at for report in self.reports.values()),
             # A hang that comes back may be a step that is just slow.
             patience=2.0**restarts.hangs,
-            proven=self.plan.proven or any(report.step for report in self.reports.values()),
+            proven=self._is_proven(),
+            out_of_memory=restarts.out_of_memory,
             message="",
         )
+
+    def _is_proven(self) -> bool:
+        return self.plan.proven or any(report.step for report in self.reports.values())
 
     def _announce(self, members: list[str], candidates: list[str]) -> None:
         """Writes the events and console lines that say which nodes train in the new round."""
@@ -267,26 +300,34 @@ class Coordinator:
             failure.step = max((report.step for report in self.reports.values()), default=0)
         elif failure.reason.startswith("killed"):  # Its last reading may be some steps old.
             failure.step = max([failure.step, *(report.step for report in self._members())])
-        if failure.exit_code != 2 or failure.step:
-            fields = {
-                key: getattr(failure, key) for key in ("rank", "host", "cause", "reason", "step")
-            }
-            self._write(lambda: self.run.event("failure", **fields))
-        if failure.exit_code:
-            self._exit(failure.exit_code, failure.reason)
-            return
+        members = self.plan.members
+        node = "" if failure.rank is None else members[failure.rank // self.spec.ranks_per_node]
         others = [report for report in self._candidates() if report.name != failure.node]
-        limit = self.spec.launch.max_restarts
-        dispensable = bool(self.spec.largest_node_count(len(others)))
-        verdict = self.restarts.judge(failure, limit, dispensable, self._last_saved_step())
-        self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
-        if verdict:
-            self._exit(1, f"{failure}; {verdict}", failure.traceback)
+        known = Circumstances(
+            proven=self._is_proven(),
+            node_has_trained=node not in self.reports or self.reports[node].has_trained,
+            dispensable=bool(self.spec.largest_node_count(len(others))),
+            saved_step=self._last_saved_step(),
+        )
+        verdict = self._judge.verdict(failure, known)
+        for event, fields in verdict.events:
+            self._write(functools.partial(self.run.event, event, **fields))
+        if not failure.exit_code:
+            self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
+        lost = failure.lost or lost_steps(self._reached, known.saved_step)
+        unsaved = failure.reason if failure.cause == "save" else ""
+        self.plan = replace(self.plan, lost=lost, unsaved=unsaved)
+        if verdict.exit_code:
+            # A rank that gives up has said itself what is lost.
+            parts = [verdict.message, "" if failure.exit_code else lost]
+            self._exit(verdict.exit_code, "; ".join(filter(None, parts)), failure.traceback)
             return
-        self._add_news(f"{failure}; restart {self.restarts.used} of {limit}")
-        if failure.cause == "save" or (failure.traceback and not failure.error):
-            # Storage or the network may need a moment.
-            self._not_before = self.clock() + min(60, 2 ** (self.restarts.used - 1) - 1)
+        if verdict.refuse:
+            self._refused[node] = failure.reason
+            self._drop(node, "refused")
+        if verdict.message and not all(report.leaving for report in self.reports.values()):
+            self._add_news(verdict.message)
+        self._not_before = self.clock() + verdict.pause
 
     def _last_saved_step(self) -> int:
         with contextlib.suppress(OSError):

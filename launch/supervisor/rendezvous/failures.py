@@ -4,11 +4,20 @@ import contextlib
 import re
 import signal
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from trainer.config.secrets import scrub
-from trainer.utils.errors import Corrupted, Diverged, FatalError, SaveError, blame
+from trainer.utils.errors import (
+    Corrupted,
+    Diverged,
+    FatalError,
+    InputError,
+    SaveError,
+    SaveGivenUp,
+    blame,
+)
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc", re.IGNORECASE)
 _LOST_PEER = re.compile(
@@ -36,6 +45,12 @@ class Failure:
     secondary: bool = False
     # Set if a restart would not help.
     exit_code: int = 0
+    # Whether the files or the software of that rank's node are at fault.
+    bad_input: bool = False
+    # After a failed save: which steps no checkpoint has.
+    lost: str = ""
+    # After running out of memory: the fields of the ranks' `MicroBatchUse`, if they had one.
+    micro_batch: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         who = (self.host or "training") if self.rank is None else f"rank {self.rank} on {self.host}"
@@ -52,11 +67,14 @@ def from_exception(rank: int, step: int, error: BaseException) -> Failure:
     if isinstance(error, ReportedFailure):
         return error.args[0]
     text = scrub("".join(traceback.format_exception(error)))[-_LONGEST_TEXT:]
+    if isinstance(error, InputError):
+        finder = rank if error.rank is None else error.rank
+        return Failure(finder, "crash", scrub(str(error)), step, exit_code=2, bad_input=True)
     if isinstance(error, FatalError):
-        cause = "diverged" if isinstance(error, Diverged) else "crash"
+        cause = {Diverged: "diverged", SaveGivenUp: "save"}.get(type(error), "crash")
         return Failure(rank, cause, scrub(str(error)), step, exit_code=error.exit_code)
     if isinstance(error, SaveError):
-        return Failure(rank, "save", scrub(str(error)), step)
+        return Failure(rank, "save", scrub(str(error)), step, lost=error.lost)
     if isinstance(error, Corrupted):
         odd = rank if error.odd is None else error.odd
         return Failure(odd, "corruption", str(error), step, secondary=error.odd is None)
@@ -101,6 +119,6 @@ def first(failures: list[Failure]) -> Failure:
         # NCCL's watchdog and gloo both abort a rank whose peer has failed.
         aborted = failure.reason.endswith("SIGABRT")
         raised = bool(failure.traceback) or failure.reason.startswith("exited")
-        return not failure.exit_code, failure.secondary, aborted, raised
+        return not failure.exit_code, failure.secondary, not failure.bad_input, aborted, raised
 
     return min(failures, key=priority)

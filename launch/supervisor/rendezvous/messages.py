@@ -1,5 +1,6 @@
 """What a node and the coordinator tell each other: always the whole state, never a change."""
 
+import functools
 import hashlib
 import json
 from dataclasses import dataclass, field
@@ -24,6 +25,9 @@ class Report:
     port: int = 0
     # When its supervisor began, in Unix time.
     launched_at: float = 0.0
+    # The port on which it serves its snapshots, and whether it has trained in this launch.
+    memory_port: int = 0
+    has_trained: bool = False
     # The last round that it was given, and its state in that round.
     round: str = ""
     state: Literal["ready", "running", "done", "interrupted", "gone"] = "ready"
@@ -52,6 +56,8 @@ class Plan:
     # The address and port of the round's TCPStore.
     address: str = ""
     port: int = 0
+    # The address and port of each node's snapshots: the members in order, and then the others.
+    servers: list[list[Any]] = field(default_factory=list)
     # The lease under which the round writes.
     holder: dict[str, Any] = field(default_factory=dict)
     # The number of recent failures, and the training time in which they came.
@@ -64,14 +70,20 @@ class Plan:
     hung: bool = False
     # Whether any round has taken a step.
     proven: bool = False
+    # The micro-batch with which the run has last run out of memory.
+    out_of_memory: dict[str, Any] = field(default_factory=dict)
+    # If the last round has failed: which steps only memory holds, and why, if it is the storage.
+    lost: str = ""
+    unsaved: str = ""
     # The latest lines for the console, each with an id.
     news: list[list[str]] = field(default_factory=list)
-    # Why it waits or exits.
+    # Why it waits, exits or refuses the node.
     message: str = ""
     exit_code: int = 0
     traceback: str = ""
-    # For a node that is refused: the config to compare its own with.
+    # For a node that is refused: the config and the code to compare its own with.
     config: dict[str, Any] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)
 
     def has_member(self, node: str) -> bool:
         """Whether a round is under way and `node` is one of its members."""
@@ -89,11 +101,16 @@ class JobSpec:
     config: dict[str, Any]
     # True under `pitstop exec`. A user's command reports no steps and agrees on no step to stop at.
     is_user_command: bool = False
+    # The digests of the user's Python files.
+    code: dict[str, str] = field(default_factory=dict)
+    # For how long storage that fails is tried again.
+    retry_seconds: float = 0.0
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
-        """A hash of the config keys that must be equal on all nodes."""
-        return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()
+        """A hash of the config keys and the code that must be equal on all nodes."""
+        shared = json.dumps([self.config, self.code], sort_keys=True)
+        return hashlib.sha256(shared.encode()).hexdigest()
 
     def largest_node_count(self, nodes: int) -> int:
         """Returns the largest node count up to `nodes` that fits the layout, or 0 if none does."""

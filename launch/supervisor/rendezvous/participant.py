@@ -1,18 +1,21 @@
 """Keeps this node in touch with the coordinator, and makes it the coordinator if there is none."""
 
 import contextlib
+import socket
 import threading
 from dataclasses import replace
 from typing import Any
 
+from launch.schedulers.allocation import node_fault
 from launch.supervisor.rendezvous import address
 from launch.supervisor.rendezvous.coordinator import Coordinator
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.transport import CoordinatorClient, CoordinatorServer
 from trainer.run.directory import RunDir
-from trainer.run.lease import Holder, Lease, LeaseWatcher, Superseded, held_by
+from trainer.run.lease import CannotClaim, Holder, Lease, LeaseWatcher, Superseded, held_by
+from trainer.utils.channel import SECRET_VARIABLE, WrongSecret
 from trainer.utils.clock import AwakeClock
-from trainer.utils.errors import InputError
+from trainer.utils.errors import FatalError, InputError
 
 # Seconds after which a supervisor that has not looked at its plan is stuck, as on a hung mount.
 _STUCK_SECONDS = 300.0
@@ -24,7 +27,8 @@ class Participant:
     It has a thread of its own, so that nothing the supervisor waits for silences the node.
     """
 
-    def __init__(self, spec: JobSpec, run: RunDir, report: Report) -> None:
+    def __init__(self, spec: JobSpec, run: RunDir, report: Report, secret: str) -> None:
+        self._secret = secret
         self.spec = spec
         self.run = run
         self.report = report
@@ -70,8 +74,14 @@ class Participant:
         try:
             watch = LeaseWatcher(self.run.path, self._timeout)
             while not self._closing.is_set():
-                if not self._stuck() and self._lead_or_follow(watch):
-                    watch = LeaseWatcher(self.run.path, self._timeout)
+                try:
+                    if not self._stuck() and self._lead_or_follow(watch):
+                        watch = LeaseWatcher(self.run.path, self._timeout)
+                except (OSError, CannotClaim) as error:
+                    if not self._has_trained:
+                        raise
+                    # The snapshots are worth waiting for the run directory to work again.
+                    self._plan = Plan(message=f"no node can coordinate: {error}")
                 if self._plan.round and self._clock() - self._heard_at > self._timeout:
                     self._plan = Plan(message="the other nodes cannot be reached")
                 self._closing.wait(min(0.25, self._timeout / 40))
@@ -103,11 +113,21 @@ class Participant:
             not fixed_endpoint or address.local(address.split(fixed_endpoint)[0])
         ):
             return self._lead(watch, fixed_endpoint)
-        if fixed_endpoint:
-            return self._follow(fixed_endpoint, "")
-        if alone or not holder or not holder.endpoint:
+        try:
+            if fixed_endpoint:
+                return self._follow(fixed_endpoint, "")
+            if alone or not holder or not holder.endpoint:
+                return False
+            return self._follow(holder.endpoint, holder.token)
+        except WrongSecret:
+            message = (
+                "the run's coordinator has another secret than this node; all nodes need the same "
+                f"{SECRET_VARIABLE}, or none, and then the same run.dir"
+            )
+            if alive:  # Otherwise another run may have the port of a coordinator that has died.
+                raise node_fault(self.spec.launch, message) from None
+            self._plan = Plan(message=message)
             return False
-        return self._follow(holder.endpoint, holder.token)
 
     def _lead(self, watch: LeaseWatcher, fixed_endpoint: str | None) -> bool:
         """Claims the lease and runs the coordinator. False if another node was quicker."""
@@ -136,7 +156,7 @@ class Participant:
             )
             try:
                 self._publish(server.exchange(self.report))  # First, so that it is the first node.
-                server.serve()
+                server.serve(self._secret)
                 self._exchange_loop(server)
             except Superseded:
                 if self.spec.launch.single_node:
@@ -157,13 +177,16 @@ class Participant:
         """Reports to the coordinator at `endpoint` while it answers. False if it never did."""
         connected = False
         connect_timeout = min(1.0, self._timeout / 3)
-        with (
-            contextlib.suppress(OSError),
-            contextlib.closing(CoordinatorClient(endpoint, token, connect_timeout)) as client,
-        ):
+        try:
+            client = CoordinatorClient(endpoint, token, self._secret, connect_timeout)
+        except WrongSecret:
+            raise
+        except OSError:
+            return False
+        with contextlib.suppress(OSError), contextlib.closing(client):
             self._publish(client.exchange(self.report))
             connected = True
-            client.socket.settimeout(self._timeout / 3)
+            client.channel.socket.settimeout(self._timeout / 3)
             self._exchange_loop(client)
             client.exchange(replace(self.report, state="gone"))
         return connected
@@ -190,7 +213,7 @@ class Participant:
     def _publish(self, plan: Plan) -> None:
         """Makes a new plan visible to the supervisor. An `exit` plan is final."""
         if plan.action == "refuse":
-            raise _config_mismatch(plan, self.spec)
+            raise _refusal(plan, self.spec)
         self._heard_at = self._clock()
         self._has_trained = self._has_trained or bool(plan.round)
         if plan != self._plan and self._plan.action != "exit":
@@ -199,10 +222,21 @@ class Participant:
             self._plan_changed.set()
 
 
-def _config_mismatch(plan: Plan, spec: JobSpec) -> InputError:
+def _refusal(plan: Plan, spec: JobSpec) -> FatalError:
+    """Says why the coordinator will not have this node."""
+    if plan.message:
+        return node_fault(spec.launch, f"this node cannot join the run: {plan.message}")
     ours = spec.config
     theirs = plan.config
     keys = [key for key in theirs | ours if ours.get(key) != theirs.get(key)]
+    if not keys:
+        files = [f for f in plan.code | spec.code if plan.code.get(f) != spec.code.get(f)]
+        return node_fault(
+            spec.launch,
+            f"{socket.gethostname()} has other code ({', '.join(files[:3])}) than the run was "
+            f"launched with by {Holder(**plan.holder)}. A node can join only with the same; "
+            "to change the code, stop the run and train again",
+        )
     changes = "; ".join(
         f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in keys
     )

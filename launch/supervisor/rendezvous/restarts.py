@@ -24,6 +24,8 @@ class Restarts:
     # The latest failures, and when the one before them came.
     recent: list[dict[str, Any]] = field(default_factory=list)
     since: float = 0.0
+    # The fields of the `MicroBatchUse` with which the run has last run out of memory.
+    out_of_memory: dict[str, Any] = field(default_factory=dict)
 
     def judge(self, failure: Failure, limit: int, dispensable: bool, saved: int = 0) -> str | None:
         """Records a failure, and returns the reason to give up, or None to restart.
@@ -33,11 +35,9 @@ class Restarts:
         """
         earlier = self.recent[-1] if self.recent else {}
         stalled = saved <= earlier.get("saved", 0)
-        # Steps that cannot be saved are no progress.
-        unsaved = stalled and failure.cause == earlier.get("cause") == "save"
         # A rank that fails as it starts reports step 0, however far the run has come.
         reached = max(failure.step, saved)
-        if reached > self.furthest and not unsaved:
+        if reached > self.furthest:
             self.used = 0
             self.hangs = 0
         self.furthest = max(self.furthest, reached)

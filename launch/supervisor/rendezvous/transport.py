@@ -1,16 +1,42 @@
-"""Carries reports to the coordinator and plans back: one line of JSON each way."""
+"""Carries reports to the coordinator and plans back, between nodes that know the run's secret."""
 
 import contextlib
-import json
 import socket
 import threading
+from collections.abc import Callable
 
 from launch.supervisor.rendezvous import address
 from launch.supervisor.rendezvous.coordinator import Coordinator
 from launch.supervisor.rendezvous.messages import Plan, Report
 from trainer.run.lease import Superseded
+from trainer.utils.channel import Channel
 
-_LONGEST_LINE = 16 << 20
+
+def serve_channels(
+    listener: socket.socket, secret: str, timeout: float, answer: Callable[[Channel], None]
+) -> None:
+    """Hands each caller that proves itself to `answer`, on a thread of its own."""
+
+    def serve(connection: socket.socket) -> None:
+        connection.settimeout(timeout)
+        errors = (OSError, ValueError, TypeError, LookupError, Superseded)
+        with contextlib.suppress(*errors), connection:
+            answer(Channel(connection, secret, accepted=True))
+
+    def accept() -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = listener.accept()
+                threading.Thread(target=serve, args=(connection,), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+
+
+def stop_serving(listener: socket.socket) -> None:
+    """Closes a listener, and ends the thread that waits on it."""
+    with contextlib.suppress(OSError):
+        listener.shutdown(socket.SHUT_RDWR)
+    listener.close()
 
 
 class CoordinatorServer:
@@ -22,10 +48,11 @@ class CoordinatorServer:
         self._lock = threading.Lock()
         self._closed = False
 
-    def serve(self) -> None:
+    def serve(self, secret: str) -> None:
         """Starts accepting other nodes' connections, on a background thread."""
         if self._listener:
-            threading.Thread(target=self._accept, args=(self._listener,), daemon=True).start()
+            timeout = self.coordinator.spec.launch.node_timeout
+            serve_channels(self._listener, secret, timeout, self._answer)
 
     def exchange(self, report: Report) -> Plan:
         """Hands this node's own report to the coordinator, and returns the plan.
@@ -33,7 +60,8 @@ class CoordinatorServer:
         It also checks the lease and runs the coordinator's timeouts.
         """
         with self._lock:
-            self.coordinator.fence.check_if_due()
+            with contextlib.suppress(OSError):  # Nobody can take over on storage that fails.
+                self.coordinator.fence.check_if_due()
             self.coordinator.tick()
             return self.coordinator.handle_report(report)
 
@@ -42,57 +70,39 @@ class CoordinatorServer:
         with self._lock:
             self._closed = True
         if self._listener:
-            with contextlib.suppress(OSError):
-                self._listener.shutdown(socket.SHUT_RDWR)
-            self._listener.close()
+            stop_serving(self._listener)
 
-    def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                connection, _ = listener.accept()
-                threading.Thread(
-                    target=self._serve_connection, args=(connection,), daemon=True
-                ).start()
-
-    def _serve_connection(self, connection: socket.socket) -> None:
-        connection.settimeout(self.coordinator.spec.launch.node_timeout)
-        errors = (OSError, ValueError, TypeError, Superseded)
-        with contextlib.suppress(*errors), connection, connection.makefile("rb") as lines:
-            # The port may once have been that of another run, whose lease still names it.
-            if json.loads(lines.readline(100)) not in ("", self.coordinator.fence.holder.token):
-                return
-            while line := lines.readline(_LONGEST_LINE):
-                report = Report(**json.loads(line))
-                with self._lock:
-                    if self._closed:
-                        return
-                    plan = self.coordinator.handle_report(report)
-                connection.sendall(_encode_line(vars(plan)))
+    def _answer(self, channel: Channel) -> None:
+        # The port may once have been that of another run, whose lease still names it.
+        if channel.receive() not in ("", self.coordinator.fence.holder.token):
+            return
+        while True:
+            report = Report(**channel.receive())
+            with self._lock:
+                if self._closed:
+                    return
+                plan = self.coordinator.handle_report(report)
+            channel.send(vars(plan))
 
 
 class CoordinatorClient:
     """A connection to the coordinator. It raises `OSError` if no answer comes in time."""
 
-    def __init__(self, endpoint: str, token: str, timeout: float) -> None:
-        self.socket = socket.create_connection(address.split(endpoint), timeout)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._lines = self.socket.makefile("rb")
-        self._greeting = _encode_line(token)
+    def __init__(self, endpoint: str, token: str, secret: str, timeout: float) -> None:
+        self.channel = Channel.connect(*address.split(endpoint), secret, timeout)
+        self._greeting: str | None = token
 
     def exchange(self, report: Report) -> Plan:
         """Sends a report, and returns the plan that answers it."""
-        self.socket.sendall(self._greeting + _encode_line(vars(report)))
-        self._greeting = b""
+        if self._greeting is not None:
+            self.channel.send(self._greeting)
+            self._greeting = None
+        self.channel.send(vars(report))
         try:
-            return Plan(**json.loads(self._lines.readline(_LONGEST_LINE)))
+            return Plan(**self.channel.receive())
         except (ValueError, TypeError):
             raise ConnectionError("no answer from the coordinator") from None
 
     def close(self) -> None:
         """Closes the connection."""
-        self._lines.close()
-        self.socket.close()
-
-
-def _encode_line(value: object) -> bytes:
-    return json.dumps(value).encode() + b"\n"
+        self.channel.close()

@@ -36,6 +36,8 @@ def find_hang(readings: list[RankStatus], ranks_per_node: int = 1) -> Failure | 
         how = "out of step with the others" if culprit["waiting"] else "stuck"
         reason = f"{how} at {culprit['place']}"
     reason = f"hang: {reason}, with no progress for {culprit['idle']:.0f} s"
+    if culprit.get("output_unread") and not culprit["frozen"]:
+        reason = f"nothing reads its standard output, so any print waits ({reason})"
     return Failure(culprit["rank"], "hang", reason, culprit["step"])
 
 

@@ -251,6 +251,12 @@ class CheckpointConfig:
         None, "Where checkpoints go: a folder or `s3://…`; null is `RUN_DIR/checkpoints`."
     )
 
+    retry_seconds: float = option(
+        3600.0,
+        "For how long a full or failing disk is tried again before the run ends.",
+        at_least=0,
+    )
+
     def __post_init__(self) -> None:
         if isinstance(self.every, str) and self.every != "auto" and not self.seconds:
             raise InputError(

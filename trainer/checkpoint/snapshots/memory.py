@@ -1,0 +1,109 @@
+"""A rank's access to the memory that the supervisors hold, on its own node and on the others."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.distributed.world import World
+from trainer.utils.channel import Channel
+
+_LONGEST_VALUE = 1 << 31
+
+
+@dataclass
+class NodeMemory:
+    """Where a rank finds the slots. A slot is a file in a supervisor's memory.
+
+    With L ranks on a node, the first 2L slots are its ranks' own, and the next takes a replica.
+    Behind those, 2L more hold the copies that another node's ranks have sent.
+    """
+
+    # The first 2L + 1 slots of this node. There are none if snapshots are off.
+    descriptors: list[int] = field(default_factory=list)
+    # The host and port of each node's memory: the members in order, and then the idle nodes.
+    servers: list[list[Any]] = field(default_factory=list)
+    # A node takes copies only from the round that is under way.
+    round: str = ""
+    timeout: float = 30.0
+
+    def holder(self, world: World) -> int | None:
+        """The node that keeps this node's copies: the next member, or for a lone one a spare."""
+        members = world.size // world.local_size
+        if len(self.servers) < 2:
+            return None
+        return (world.node + 1) % members if members > 1 else 1
+
+    @contextlib.contextmanager
+    def connect(self, node: int, world: World) -> Iterator["MemoryClient"]:
+        """Opens a connection to the memory of `node`."""
+        if node >= len(servers := self.servers):
+            raise ConnectionError("the spare has left")
+        host, port = servers[node]
+        with contextlib.closing(Channel.connect(host, port, world.secret, self.timeout)) as channel:
+            yield MemoryClient(channel, self.round)
+
+
+def own_slots(local_rank: int) -> range:
+    """The two slots that a rank writes in turn."""
+    return range(2 * local_rank, 2 * local_rank + 2)
+
+
+def replica_slot(local_size: int) -> int:
+    """The slot for a whole replica that has survived a failure."""
+    return 2 * local_size
+
+
+def copy_slots(local_rank: int, local_size: int) -> list[int]:
+    """The two slots for the copies that the same local rank of another node sends."""
+    return [replica_slot(local_size) + 1 + slot for slot in own_slots(local_rank)]
+
+
+def slot_count(local_size: int) -> int:
+    """How many slots a node of several has."""
+    return 4 * local_size + 1
+
+
+class MemoryClient:
+    """Reads and writes one node's memory. Each method raises `OSError` if that fails."""
+
+    def __init__(self, channel: Channel, round: str) -> None:
+        self.channel = channel
+        self.round = round
+
+    def read_at(self, slot: int, view: memoryview, offset: int) -> int:
+        """Fills `view` from `offset` on, and returns how many bytes the slot had for it."""
+        self.channel.send({"do": "read", "slot": slot, "offset": offset, "length": len(view)})
+        length = self.channel.receive()
+        self.channel.read_into(view[:length])
+        return length
+
+    def write(self, slot: int, descriptor: int, header_bytes: int) -> None:
+        """Copies a file into a slot. The header arrives last, and until then reads as zeros."""
+        header = os.pread(descriptor, header_bytes, 0)
+        length = os.fstat(descriptor).st_size
+        self._begin_write(slot, header, length)
+        with open(descriptor, "rb", buffering=0, closefd=False) as file:
+            self.channel.socket.sendfile(file, len(header), length - len(header))
+        self.channel.receive()
+
+    def empty(self, slot: int) -> None:
+        """Frees a slot's memory."""
+        self._begin_write(slot, b"", 0)
+        self.channel.receive()
+
+    def _begin_write(self, slot: int, header: bytes, length: int) -> None:
+        request = {"slot": slot, "round": self.round, "header": header.hex(), "length": length}
+        self.channel.send({"do": "write"} | request)
+
+    def put(self, name: str, value: bytes) -> None:
+        """Stores a value. Unlike a slot's bytes, it is signed on its way."""
+        self.channel.send({"do": "put", "name": name, "length": len(value)})
+        self.channel.send_bytes(value)
+        self.channel.receive()
+
+    def get(self, name: str) -> bytes:
+        """Returns the stored value, which is empty if there is none."""
+        self.channel.send({"do": "get", "name": name})
+        return self.channel.receive_bytes(_LONGEST_VALUE)
