@@ -19,8 +19,12 @@ from trainer.distributed import cpu
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 cpu.set_threads(1)
 
-pytest.register_assert_rewrite("testbed.helpers", "testbed.plain_loop", "testbed.documents")
+pytest.register_assert_rewrite(
+    "testbed.helpers", "testbed.nodes", "testbed.plain_loop", "testbed.documents"
+)
 from testbed.helpers import TINY, Run  # noqa: E402
+from testbed.hosts import Network  # noqa: E402
+from testbed.nodes import RECIPE, Cluster  # noqa: E402
 
 hypothesis.settings.register_profile(
     "pitstop", derandomize=True, deadline=None, max_examples=60, database=None
@@ -54,6 +58,20 @@ def pytest_runtest_setup(item):
 def new_run(tmp_path):
     numbers = itertools.count()
     return lambda: Run(tmp_path / f"run{next(numbers)}")
+
+
+@pytest.fixture
+def cluster(text, new_run, tmp_path):
+    """Makes a run on so many hosts, with these overrides."""
+    with Network(tmp_path) as network:
+
+        def make(nodes, *settings):
+            made = Cluster(network, new_run(), (*text, *RECIPE), settings)
+            for _ in range(nodes):
+                made.join()
+            return made
+
+        yield make
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -100,21 +101,44 @@ def test_two_nodes_save_and_resume_across_two_mounts(kind, request, host, text, 
     assert_identical(first, new_run().train(*overrides, ranks=2))
 
 
-def test_a_full_disk_is_named_and_loses_no_checkpoint(host, text, new_run, tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    host.run("mount", "-t", "tmpfs", "-o", "size=600k", "tmpfs", disk)
-    overrides = (*text, "train.steps=40", "checkpoint.every=2", "checkpoint.keep=99")
-    arguments = Run(disk / "run").arguments(*overrides, "launch.max_restarts=1", ranks=2)
-    errors = host.run(PITSTOP, *arguments, code=1).stderr
-    assert "No space left on device" in errors.splitlines()[-1]
-    run = Run(host.path(disk / "run"))
-    newest = int(run.checkpoints()[-1].name[5:])
-    assert newest >= run.events("checkpoint")[-1]["step"]
+@pytest.mark.parametrize("fault", ["No space left on device", "Input/output error"])
+def test_a_run_outlives_a_disk_that_fails_in_training_and_in_a_restart(
+    fault, request, host, text, new_run, tmp_path
+):
+    if fault.startswith("No space"):
+        (disk := tmp_path / "disk").mkdir()
+        host.run("mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk)
+        run = Run(host.path(disk / "run"))
+        cause = Path(host.path(disk / "filler"))
+    else:
+        disk, _ = request.getfixturevalue("strict")
+        run = Run(tmp_path / "served" / "run")
+        cause = tmp_path / "served.broken"
+
+    @contextlib.contextmanager
+    def failing():
+        with contextlib.suppress(OSError):
+            cause.write_bytes(bytes(8 << 20))
+        yield
+        cause.unlink()
+
+    overrides = (*text, "task._target_=testbed.faults.Paced", "train.steps=120", "strategy=fsdp")
+    settings = ("task.seconds=0.1", "checkpoint.every=10", "launch.max_restarts=1")
+    arguments = Run(disk / "run").arguments(*overrides, *settings, "launch.node_timeout=2", ranks=2)
+    supervisor = host.start(PITSTOP, *arguments)
+    run.advance()
+    with failing():
+        for warning in ("cannot save step", f"cannot write to {disk}/run: {fault}"):
+            until(lambda warning=warning: f"warning: {warning}" in host.output())
+    until(lambda: "can be written again" in host.output())
+    victim = run.advance()[1]
+    with failing():
+        host.run("kill", "-9", victim["pid"])
+        until(lambda: f"warning: cannot use {disk}/run" in host.output())
+        time.sleep(3)
+    assert supervisor.wait(120) == 0
+    assert "Traceback" not in host.output()
     assert cli.main(["verify", str(run.path)]) == 0
-    host.run("mount", "-o", "remount,size=20m", disk)
-    run.train(*overrides, ranks=2)
-    assert run.events("resume")[-1]["step"] == newest
     assert_identical(run, new_run().train(*overrides, ranks=2))
 
 

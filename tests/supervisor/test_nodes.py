@@ -1,95 +1,22 @@
 """Several nodes, as hosts in network namespaces."""
 
-import functools
 import signal
 import sys
 
 import pytest
-from testbed.helpers import PITSTOP, Run, assert_identical, family, until
+from testbed.helpers import assert_identical, family, until
 from testbed.hosts import Network
-
-from launch import cli
-from trainer.run.lease import current_holder
+from testbed.nodes import RECIPE
 
 pytestmark = pytest.mark.cluster
-# At this pace no test outlasts the steps, and `pitstop stop` ends each.
-RECIPE = (
-    "task._target_=testbed.faults.Paced",
-    "train.steps=5000",
-    "eval.every=0",
-    "optimizer.lr=2e-4",
-)
-QUICK = ("task.seconds=0.2", "launch.node_timeout=3", "checkpoint.every=0")
 
 
-class Cluster:
-    def __init__(self, network, run, overrides):
-        self.network = network
-        self.run = run
-        self.overrides = overrides
-        self.hosts = {}
-        self.supervisors = {}
-
-    def join(self, *extra):
-        host = self.network.add()
-        self.hosts[host.name] = host
-        arguments = self.run.arguments(*self.overrides, *QUICK, *extra)
-        self.supervisors[host.name] = host.start(PITSTOP, *arguments)
-        return host
-
-    def training_on(self, nodes):
-        """Waits until so many take steps, and gives them in the order of their ranks."""
-        while len(names := dict.fromkeys(w["host"] for w in self.run.advance(3))) != nodes:
-            pass
-        return [self.hosts[name] for name in names]
-
-    def power_off(self, host):
-        self.network.power_off(host)
-        del self.supervisors[host.name]
-
-    def after(self, failures):
-        until(lambda: len(self.run.failures()) >= failures)
-
-    def stop(self):
-        assert cli.main(["stop", str(self.run.path)]) == 0
-        assert [process.wait(60) for process in self.supervisors.values()] == [0] * len(
-            self.supervisors
-        )
-
-    def unbroken(self, ranks=1):
-        steps = f"train.stop_at={self.run.step}"
-        return Run(self.run.path.with_name("unbroken")).train(*self.overrides, steps, ranks=ranks)
-
-    def assert_same_losses(self):
-        assert self.run.column("loss") == pytest.approx(self.unbroken().column("loss"), abs=1e-4)
-
-    def lost(self):
-        return [e["host"] for e in self.run.events("failure") if e["cause"] == "node_lost"]
-
-
-@pytest.fixture
-def cluster(text, new_run, tmp_path):
-    with Network(tmp_path) as network:
-
-        def make(nodes, *overrides):
-            made = Cluster(network, new_run(), (*text, *RECIPE))
-            made.join = functools.partial(made.join, *overrides)
-            for _ in range(nodes):
-                made.join()
-            return made
-
-        yield make
-
-
-def holder_of(cluster):
-    return cluster.hosts[current_holder(cluster.run.path).host]
-
-
-def test_each_node_in_turn_is_powered_off_and_replaced(cluster):
+@pytest.mark.soak
+def test_each_replica_in_turn_is_powered_off_and_replaced(cluster):
     nodes = cluster(3, "launch.nodes=3", "launch.min_nodes=2")
     first = nodes.training_on(3)
     # The coordinator's node first.
-    victims = sorted(first, key=lambda host: host is not holder_of(nodes))
+    victims = sorted(first, key=lambda host: host is not nodes.coordinator())
     for count, host in enumerate(victims, start=1):
         nodes.power_off(host)
         nodes.after(count)
@@ -132,7 +59,7 @@ def test_a_partition_heals_whichever_side_the_coordinator_is_on(cluster):
         3, "launch.nodes=3", "launch.min_nodes=2", "strategy=fsdp", "checkpoint.every=4"
     )
     for coordinator in (False, True):
-        host = next(h for h in nodes.training_on(3) if (h is holder_of(nodes)) == coordinator)
+        host = next(h for h in nodes.training_on(3) if (h is nodes.coordinator()) == coordinator)
         nodes.network.cut_off(host)
         assert host not in nodes.training_on(2)
         nodes.network.reconnect(host)
@@ -146,7 +73,7 @@ def test_nodes_meet_at_an_endpoint_and_below_the_minimum_give_up(cluster):
         2, "launch.nodes=2", "launch.endpoint=10.77.0.2:29400", "launch.join_timeout=25"
     )
     nodes.training_on(2)
-    assert holder_of(nodes).address == "10.77.0.2"
+    assert nodes.coordinator().address == "10.77.0.2"
     stranger = nodes.join("optimizer.lr=0.5")
     assert nodes.supervisors[stranger.name].wait(60) == 2
     assert "optimizer.lr is 0.0002 there and 0.5 here" in stranger.output()

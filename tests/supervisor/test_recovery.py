@@ -151,26 +151,6 @@ def test_a_replica_has_the_buffers_from_before_the_broken_step(images, new_run, 
     assert_identical(run, new_run().train(*overrides, ranks=2))
 
 
-def test_a_file_that_is_away_during_a_restart_is_retried(text, new_run, tmp_path):
-    run = new_run()
-    place = tmp_path / "mount"
-    place.mkdir()
-
-    def unmount_for_a_moment():
-        pid = run.advance()[0]["pid"]
-        place.rename(tmp_path / "away")
-        place.touch()
-        os.kill(pid, signal.SIGKILL)
-        until(lambda: len(run.failures()) == 2)
-        place.unlink()
-        (tmp_path / "away").rename(place)
-
-    with meanwhile(unmount_for_a_moment):
-        run.train(*text, *PACED, "task.seconds=0.05", f"checkpoint.dir={place}/saves", ranks=2)
-    assert "not a writable folder" in run.events("failure")[1]["reason"]
-    assert run.step == 40
-
-
 def newest_ranks(known):
     """The fork server's children that are not among the `known`."""
     servers = [p for p in psutil.Process().children() if "forkserver" in " ".join(p.cmdline())]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -96,6 +97,100 @@ class Forking(Paced):
         else:
             time.sleep(60)
             os._exit(0)
+
+
+class Cramped(Paced):
+    """Has memory for only `room` samples in a training pass."""
+
+    def __init__(self, room):
+        super().__init__()
+        self.room = room
+
+    def loss(self, outputs, targets):
+        if outputs.requires_grad and len(outputs) > self.room:
+            outputs.new_empty(1 << 48)
+        return super().loss(outputs, targets)
+
+
+class Unread(Paced):
+    """Makes the rank's standard output a pipe that is full, and `prints` in the fourth pass."""
+
+    def __init__(self, prints=False):
+        super().__init__()
+        self.prints = prints
+        _, pipe = os.pipe()
+        os.write(pipe, bytes(1 << 16))
+        os.dup2(pipe, 1)
+
+    def loss(self, outputs, targets):
+        loss = super().loss(outputs, targets)
+        if self.prints and self.fault.calls == 4:
+            print("box, box", flush=True)
+        return loss
+
+
+class SuspendedInASave(Paced):
+    """Stops the rank in its first save. `file` gets the longest duration that a save is given."""
+
+    def __init__(self, file, **options):
+        from trainer.checkpoint.saver import AsyncSaver
+
+        super().__init__(**options)
+        run, commit = AsyncSaver._run, AsyncSaver._commit
+        durations = []
+
+        def stop_and_commit(*arguments):
+            if not durations:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            commit(*arguments)
+
+        def run_and_tell(saver, *arguments):
+            run(saver, *arguments)
+            durations.append(saver.duration)
+            Path(file).write_text(str(max(durations)))
+
+        AsyncSaver._commit = stop_and_commit
+        AsyncSaver._run = run_and_tell
+
+
+def send_half(then, when=lambda: True):
+    """Makes this rank send only half of a snapshot to another node, and `then` call that."""
+    send = socket.socket.sendfile
+
+    def sendfile(connection, file, offset, count):
+        if not when():
+            return send(connection, file, offset, count)
+        send(connection, file, offset, count // 2)
+        return then()
+
+    socket.socket.sendfile = sendfile
+
+
+class HalfSent(Paced):
+    """Once the file HOST.cue is in `folder`, that host stalls in the copy of its next snapshot."""
+
+    def __init__(self, folder, **options):
+        super().__init__(**options)
+        cue = Path(folder, f"{socket.gethostname()}.cue")
+        send_half(lambda: (cue.with_suffix(".stalled").touch(), time.sleep(600)), cue.exists)
+
+
+class CacheHits:
+    """A callback that logs how many graphs this rank has compiled, and found in its cache."""
+
+    def on_step(self, run):
+        counts = torch._dynamo.utils.counters["inductor"]
+        run.log(compiled=counts["fxgraph_cache_miss"], cached=counts["fxgraph_cache_hit"])
+
+
+class Dawdling:
+    """A callback that slows each step down."""
+
+    def __init__(self, seconds=0.1):
+        self.seconds = seconds
+
+    def on_step(self, run):
+        time.sleep(self.seconds)
 
 
 class Meeting(Paced):

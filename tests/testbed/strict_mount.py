@@ -2,7 +2,7 @@
 
 Each mount is one client. It remembers names, their absence and their attributes for a second, as
 BeeGFS does for folders. It never renames onto a folder that exists, as BeeGFS does not, and it has
-no locks, as Lustre under `noflock`.
+no locks, as Lustre under `noflock`. While the file FOLDER.broken exists, everything gives EIO.
 """
 
 import errno
@@ -26,6 +26,8 @@ class Strict(fuse.Operations):
         self.root = root
 
     def __call__(self, operation, path, *arguments):
+        if operation != "release" and Path(f"{self.root}.broken").exists():
+            raise fuse.FuseOSError(errno.EIO)
         return super().__call__(operation, f"{self.root}{path}", *arguments)
 
     def getattr(self, path, handle=None):

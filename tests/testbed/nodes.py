@@ -1,0 +1,71 @@
+"""A run on several nodes, as hosts in network namespaces. They need root."""
+
+import pytest
+
+from launch import cli
+from testbed.helpers import PITSTOP, Run, until
+from trainer.run.lease import current_holder
+
+# At this pace no test outlasts the steps, and `pitstop stop` ends each.
+RECIPE = (
+    "task._target_=testbed.faults.Paced",
+    "train.steps=5000",
+    "eval.every=0",
+    "optimizer.lr=2e-4",
+)
+QUICK = ("task.seconds=0.2", "launch.node_timeout=3", "checkpoint.every=0")
+
+
+class Cluster:
+    def __init__(self, network, run, overrides, settings):
+        """`settings` are the overrides that an unbroken run on one node does without."""
+        self.settings = settings
+        self.network = network
+        self.run = run
+        self.overrides = overrides
+        self.hosts = {}
+        self.supervisors = {}
+
+    def join(self, *extra, env=None):
+        host = self.network.add()
+        self.hosts[host.name] = host
+        arguments = self.run.arguments(*self.overrides, *QUICK, *self.settings, *extra)
+        self.supervisors[host.name] = host.start(PITSTOP, *arguments, env=env)
+        return host
+
+    def training_on(self, nodes):
+        """Waits until so many take steps, and gives them in the order of their ranks."""
+        while len(names := dict.fromkeys(w["host"] for w in self.run.advance(3))) != nodes:
+            pass
+        return [self.hosts[name] for name in names]
+
+    def power_off(self, host):
+        self.network.power_off(host)
+        del self.supervisors[host.name]
+
+    def after(self, failures):
+        until(lambda: len(self.run.failures()) >= failures)
+
+    def stop(self):
+        assert cli.main(["stop", str(self.run.path)]) == 0
+        assert [process.wait(60) for process in self.supervisors.values()] == [0] * len(
+            self.supervisors
+        )
+
+    def unbroken(self, *layout, ranks=1):
+        steps = f"train.stop_at={self.run.step}"
+        return Run(self.run.path.with_name("unbroken")).train(
+            *self.overrides, *layout, steps, ranks=ranks
+        )
+
+    def assert_same_losses(self):
+        assert self.run.column("loss") == pytest.approx(self.unbroken().column("loss"), abs=1e-4)
+
+    def lost(self):
+        return [e["host"] for e in self.run.events("failure") if e["cause"] == "node_lost"]
+
+    def coordinator(self):
+        return self.hosts[current_holder(self.run.path).host]
+
+    def sources(self):
+        return [event["source"] for event in self.run.events("resume")]
