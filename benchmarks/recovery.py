@@ -1,8 +1,8 @@
-"""What a failure costs: a killed worker, a lost node (as root), and a kill every 15 seconds."""
+"""What a failure costs: a killed worker, a kill every 15 seconds, and the snapshots against it."""
 
 import argparse
 import contextlib
-import itertools
+import functools
 import os
 import random
 import signal
@@ -17,9 +17,8 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from figures import draw, spread
 from testbed.helpers import PITSTOP, Run, started, torchrun, until
-from testbed.hosts import Network
 
-from trainer.run.lease import current_holder
+from trainer.run.directory import RunDir
 
 ENDLESS = "train.steps=1000000"
 PEER = Path(__file__).with_name("recovery_peers.py")
@@ -32,9 +31,9 @@ STRATEGIES = {
     "FSDP": ("strategy=fsdp",),
     "ZeRO-2": ("strategy=deepspeed", "strategy.zero=2"),
 }
-FAST_TIMEOUT = "launch.node_timeout=2"
 PERIOD = 15.0
-TURN = 0.5
+# Long enough for a rank to notice that it was suspended, or its timers would run twice as fast.
+TURN = 1.25
 
 
 def recipe(text: str) -> tuple[str, ...]:
@@ -42,12 +41,16 @@ def recipe(text: str) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def training(*overrides: str) -> Iterator[tuple]:
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(None):
+def training(*overrides: str, nodes: int = 1) -> Iterator[tuple]:
+    """A run on 2 ranks, and its supervisors."""
+    with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(contextlib.redirect_stdout(None))
         run = Run(Path(scratch, "run"))
-        line = [PITSTOP, *run.arguments(*overrides, ranks=2)]
-        with started(*line, log=Path(scratch, "log"), process_group=0) as process:
-            yield run, process
+        several = (f"launch.nodes={nodes}", "launch.address=127.0.0.1") if nodes > 1 else ()
+        line = [PITSTOP, *run.arguments(*overrides, *several, ranks=2 // nodes)]
+        options = {"log": Path(scratch, "log"), "process_group": 0, "env": {"OMP_NUM_THREADS": "1"}}
+        yield run, [stack.enter_context(started(*line, **options)) for _ in range(nodes)]
 
 
 def trained(run: Run) -> list[dict]:
@@ -146,84 +149,66 @@ def worker(text: str, rounds: int) -> None:
     draw("recovery", "Seconds", {"From a worker's kill to the next whole step": seconds})
 
 
-def node(text: str, rounds: int) -> None:
-    results = {"The coordinator's": [], "Another": []}
-    nodes = ("launch.nodes=3", "launch.min_nodes=2", FAST_TIMEOUT)
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        contextlib.redirect_stdout(None),
-        Network(Path(scratch)) as network,
-    ):
-        run = Run(Path(scratch, "run"))
-        hosts = []
-        for which in [*results] * rounds:
-            while len(hosts) < 3:
-                hosts.append(network.add())
-                hosts[-1].start(PITSTOP, *run.arguments(*recipe(text), ENDLESS, *nodes))
-            until(lambda: len(run.advance(10)) == 3)
-            leader = current_holder(run.path).host
-            host = next(h for h in hosts if (h.name == leader) == (which != "Another"))
-            hosts.remove(host)
-            results[which].append(outage(run, lambda host=host: network.power_off(host))[0])
-    print("| Node lost | Power-off to next step (s) |\n|---|---|")
-    for which, seconds in results.items():
-        print(f"| {which} | {spread(seconds)} |", flush=True)
+def steps_in_turns(contenders: list[tuple], strike=lambda: None) -> list[int]:
+    """How far each run gets in the same time. The last one is struck every 15 s of that.
 
-
-def in_turns(overrides: tuple[str, ...]) -> tuple[float, int]:
-    """An unbroken run's wall time over that of one with kills, and the number of kills.
-
-    The machine's speed drifts by more than the kills cost. So both runs exist at once, and each is
-    suspended while the other has its turn. A run's wall time is the sum of its turns.
+    The machine's speed drifts by more than is to be measured. So the runs exist at once, and each
+    is suspended while another has its turn. A contender is a run and the processes that train it.
     """
-    with contextlib.ExitStack() as stack:
-        runs = []
-        chance = random.Random(0)
-        kills = 0
-        for _ in range(2):
-            run, process = stack.enter_context(training(*overrides))
-            run.advance(1)
-            os.killpg(process.pid, signal.SIGSTOP)
-            runs.append((run, process, []))
-        while live := [one for one in runs if one[1].poll() is None]:
-            for run, process, turns in live:
-                awake = sum(b - a for a, b in turns)
-                start = time.time()
-                os.killpg(process.pid, signal.SIGCONT)
-                if run is runs[1][0] and awake > PERIOD * (kills + 0.5):
-                    kill_one(run, chance)
-                    kills += 1
-                time.sleep(TURN)
-                os.killpg(process.pid, signal.SIGSTOP)
-                turns.append((start, time.time()))
-        seconds = []
-        for run, process, turns in runs:
-            with contextlib.suppress(ProcessLookupError):  # Its fork server may still be suspended.
-                os.killpg(process.pid, signal.SIGKILL)
-            assert process.returncode == 0
-            rows = trained(run)
-            last = max(rows, key=lambda row: row["step"])
-            seconds.append(sum(max(0, min(b, last["time"]) - a) for a, b in turns))
-    return seconds[0] / seconds[1], kills
+    before = [RunDir(run.path).metrics.last()["step"] for run, _ in contenders]
+    kills = 0
+    for turn in range(round(KILLS * PERIOD / TURN)):
+        for run, processes in contenders:
+            signal_all(processes, signal.SIGCONT)
+            end = time.monotonic() + TURN
+            if run is contenders[-1][0] and turn * TURN > PERIOD * (kills + 0.5):
+                time.sleep(random.uniform(0, TURN / 2))
+                strike()
+                kills += 1
+            time.sleep(end - time.monotonic())
+            signal_all(processes, signal.SIGSTOP)
+    after = [RunDir(run.path).metrics.last()["step"] for run, _ in contenders]
+    return [last - first for first, last in zip(before, after, strict=True)]
+
+
+def signal_all(processes: list, number: int) -> None:
+    for process in processes:
+        os.killpg(process.pid, number)
+
+
+def warmed_up(stack: contextlib.ExitStack, settings: list[tuple], nodes: int = 1) -> list[tuple]:
+    """Starts a run with each of the settings, and suspends them once they have taken some steps."""
+    contenders = [stack.enter_context(training(*one, ENDLESS, nodes=nodes)) for one in settings]
+    for run, processes in contenders:
+        until(lambda run=run: run.step > 20, pause=0.5)
+        signal_all(processes, signal.SIGSTOP)
+    return contenders
 
 
 def goodput(text: str, rounds: int) -> None:
-    print("| | Goodput (%) | Kills a run |\n|---|---|---|")
+    print("| | Goodput (%) |\n|---|---|")
+    chance = random.Random(0)
     for name, strategy in STRATEGIES.items():
-        with training(*recipe(text), ENDLESS, *strategy) as (run, _):
-            run.advance(40)
-            pairs = itertools.pairwise(row["time"] for row in trained(run))
-        steps = round(2.9 * PERIOD / statistics.median(b - a for a, b in pairs))
-        results = [
-            in_turns((*recipe(text), *strategy, f"train.steps={steps}")) for _ in range(rounds)
-        ]
-        percent = [100 * one for one, _ in results]
-        kills = ", ".join(str(n) for _, n in results)
-        print(f"| {name} | {spread(percent)} | {kills} |", flush=True)
+        with contextlib.ExitStack() as stack:
+            contenders = warmed_up(stack, [(*recipe(text), *strategy)] * 2)
+            strike = functools.partial(kill_one, contenders[-1][0], chance)
+            steps = [steps_in_turns(contenders, strike) for _ in range(rounds)]
+        print(
+            f"| {name} | {spread([100 * ours / whole for whole, ours in steps], 1)} |", flush=True
+        )
+
+
+def snapshots(text: str, rounds: int) -> None:
+    sharded = (*recipe(text), "strategy=fsdp")
+    with contextlib.ExitStack() as stack:
+        contenders = warmed_up(stack, [(*sharded, "launch.snapshot_gib=0"), sharded], nodes=2)
+        steps = [steps_in_turns(contenders) for _ in range(rounds)]
+    cost = spread([100 * (1 - ours / without) for without, ours in steps], 1)
+    print(f"snapshots with a copy on the other of 2 nodes take {cost} % of the time")
 
 
 def main() -> None:
-    parts = {"worker": worker, "node": node, "goodput": goodput}
+    parts = {"worker": worker, "goodput": goodput, "snapshots": snapshots}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="Tiny Shakespeare")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

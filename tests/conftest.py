@@ -24,7 +24,7 @@ pytest.register_assert_rewrite(
 )
 from testbed.helpers import TINY, Run  # noqa: E402
 from testbed.hosts import Network  # noqa: E402
-from testbed.nodes import RECIPE, Cluster  # noqa: E402
+from testbed.nodes import QUICK, RECIPE, Cluster  # noqa: E402
 
 hypothesis.settings.register_profile(
     "pitstop", derandomize=True, deadline=None, max_examples=60, database=None
@@ -66,7 +66,7 @@ def cluster(text, new_run, tmp_path):
     with Network(tmp_path) as network:
 
         def make(nodes, *settings):
-            made = Cluster(network, new_run(), (*text, *RECIPE), settings)
+            made = Cluster(network, new_run(), (*text, *RECIPE), (*QUICK, *settings))
             for _ in range(nodes):
                 made.join()
             return made

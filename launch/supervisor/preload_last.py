@@ -5,9 +5,11 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from trainer.planning import machines
 from trainer.run import environment
 
 environment.versions()
+machines.built_in_kinds()
 environment.git_commit(Path.cwd())
 # torch looks through all installed packages for a backend, the first time that it is named.
 for backend in filter(dist.is_backend_available, ("gloo", "nccl")):

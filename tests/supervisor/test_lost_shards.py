@@ -49,6 +49,8 @@ def test_zero_3_shrinks_from_memory_and_without_the_holder_of_a_copy_from_disk(c
     assert nodes.training_on(1) == [last]
     assert nodes.sources()[-1] == "checkpoint"
     assert "the nodes that are left lack part of the snapshot" in nodes.run.log()
+    reached = nodes.run.events("failure")[-1]["step"]
+    until(lambda: nodes.run.step > reached + 2)
     nodes.stop()
     nodes.assert_same_losses()
 

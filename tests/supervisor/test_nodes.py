@@ -4,7 +4,7 @@ import signal
 import sys
 
 import pytest
-from testbed.helpers import assert_identical, family, until
+from testbed.helpers import assert_identical, until
 from testbed.hosts import Network
 from testbed.nodes import RECIPE
 
@@ -36,9 +36,7 @@ def test_a_spare_takes_over_and_the_weights_are_bit_identical(cluster):
     until(lambda: all("training on" in host.output() for host in nodes.hosts.values()))
     for count in (1, 2):
         assert nodes.training_on(2)[1] is flaky
-        # The supervisor's child is the fork server, and that one's is the rank.
-        (supervisor,) = nodes.supervisors[flaky.name].children()
-        (rank,) = [p for p in family(supervisor) if p.ppid() != supervisor.pid and p != supervisor]
+        (rank,) = nodes.ranks(flaky)
         rank.send_signal(signal.SIGKILL if count == 1 else signal.SIGSTOP)
         nodes.after(count)
     sound = nodes.training_on(2)

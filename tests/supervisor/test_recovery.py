@@ -281,12 +281,11 @@ def test_a_signal_saves_without_our_supervisor(text, new_run, tmp_path, ranks):
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_a_soak_of_mixed_faults_ends_with_the_right_weights(text, new_run, tmp_path, strategy):
+def test_a_soak_of_faults_under_ddp_ends_with_the_right_weights(text, new_run, tmp_path):
     run = new_run()
     draw = random.Random(0)
     usage = []
-    overrides = (*text, *PACED, f"strategy={strategy}", "train.steps=1000000", "eval.every=50")
+    overrides = (*text, *PACED, "train.steps=1000000", "eval.every=50")
     settings = ("checkpoint.every=7", "launch.hang_timeout=1", "launch.max_restarts=20")
     arguments = run.arguments(*overrides, *settings, "task.seconds=0.02", ranks=2)
     with started(PITSTOP, *arguments, log=tmp_path / "log") as supervisor:

@@ -1,9 +1,13 @@
 """A run on several nodes, as hosts in network namespaces. They need root."""
 
+import contextlib
+import time
+from pathlib import Path
+
 import pytest
 
 from launch import cli
-from testbed.helpers import PITSTOP, Run, until
+from testbed.helpers import PITSTOP, Run, family, until
 from trainer.run.lease import current_holder
 
 # At this pace no test outlasts the steps, and `pitstop stop` ends each.
@@ -29,7 +33,7 @@ class Cluster:
     def join(self, *extra, env=None):
         host = self.network.add()
         self.hosts[host.name] = host
-        arguments = self.run.arguments(*self.overrides, *QUICK, *self.settings, *extra)
+        arguments = self.run.arguments(*self.overrides, *self.settings, *extra)
         self.supervisors[host.name] = host.start(PITSTOP, *arguments, env=env)
         return host
 
@@ -69,3 +73,33 @@ class Cluster:
 
     def sources(self):
         return [event["source"] for event in self.run.events("resume")]
+
+    def supervisor(self, host):
+        """The process itself, and not the `nsenter` around it."""
+        (process,) = self.supervisors[host.name].children()
+        return process
+
+    def ranks(self, host):
+        """The supervisor's child is the fork server, and that one's are the ranks."""
+        return [rank for helper in self.supervisor(host).children() for rank in helper.children()]
+
+    def slots(self, host):
+        """The paths of the files in which a host holds snapshots, its own two first."""
+        links = Path(f"/proc/{self.supervisor(host).pid}/fd").iterdir()
+        found = []
+        for link in sorted(links, key=lambda link: int(link.name)):
+            with contextlib.suppress(FileNotFoundError):
+                found += [link] * ("pitstop-snapshot" in str(link.readlink()))
+        return found
+
+    def spares_are_idle(self):
+        """Whether the hosts that do not train have finished their imports."""
+        members = {worker["host"] for worker in self.run.workers()}
+        spares = [self.supervisors[name] for name in self.supervisors.keys() - members]
+
+        def seconds():
+            return sum(sum(p.cpu_times()[:2]) for spare in spares for p in family(spare))
+
+        before = seconds()
+        time.sleep(2)
+        return seconds() - before < 0.1 * (1 + len(spares))

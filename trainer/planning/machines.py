@@ -1,5 +1,6 @@
 """Describes the hardware to plan for, with a figure for everything that the estimates need."""
 
+import functools
 import importlib.resources
 import re
 from dataclasses import dataclass, fields
@@ -80,10 +81,8 @@ def describe(cluster: HardwareConfig) -> Machine:
     What it leaves out comes from the built-in description of its kind, or else from defaults.
     """
     name = cluster.gpu or "CPU"
-    files = importlib.resources.files("trainer.configs").joinpath("cluster").iterdir()
-    known = [yaml.safe_load(file.read_text()) for file in files]
     built_in: dict[str, Any] = next(
-        (entry for entry in known if is_of_kind(name, entry["gpu"])), {}
+        (entry for entry in built_in_kinds() if is_of_kind(name, entry["gpu"])), {}
     )
     given = {key: value for key, value in vars(cluster).items() if value is not None}
     figures: Any = (_CPU if name == "CPU" else _UNKNOWN_GPU) | built_in | given
@@ -91,6 +90,13 @@ def describe(cluster: HardwareConfig) -> Machine:
         field.name: figures[field.name] for field in fields(Machine) if field.name in figures
     }
     return Machine(**values | {"gpu": name, "guessed": "tflops" not in built_in | given})
+
+
+@functools.cache
+def built_in_kinds() -> list[dict[str, Any]]:
+    """The contents of the files in `configs/cluster`."""
+    files = importlib.resources.files("trainer.configs").joinpath("cluster").iterdir()
+    return [yaml.safe_load(file.read_text()) for file in files]
 
 
 def is_of_kind(name: str, kind: str) -> bool:

@@ -111,7 +111,7 @@ class RunDir:
 
     def begin_attempt(
         self,
-        config: PlacementConfig,
+        config: PlacementConfig | None,
         environment: dict[str, Any],
         launch: str,
         inherited: tuple[str, str] | None = None,
@@ -121,7 +121,8 @@ class RunDir:
         """Counts a new attempt of the `launch` with that token, and stores what it runs with.
 
         A new directory takes over the id and the launch of the checkpoint that it goes on from,
-        which are `inherited`. A copy of a directory gets an id of its own.
+        which are `inherited`. A copy of a directory gets an id of its own. Without a `config`, the
+        stored one stays.
         """
         known_id, known_launch = inherited or (secrets.token_hex(8), launch)
         fresh = {"format": VERSION, "id": known_id, "attempt": -1, "launches": [known_launch]}
@@ -138,7 +139,8 @@ class RunDir:
             identity["hub"] = hub_commits
         self.logs.mkdir(parents=True, exist_ok=True)
         write_atomically(self._identity, json.dumps(identity) + "\n")
-        write_atomically(self.path / "config.yaml", public_yaml(config))
+        if config:
+            write_atomically(self.path / "config.yaml", public_yaml(config))
         write_atomically(self.path / "environment.json", json.dumps(environment, indent=1) + "\n")
         return Attempt(identity["id"], identity["attempt"])
 

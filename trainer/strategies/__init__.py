@@ -41,6 +41,8 @@ class StrategyInputs:
     notices: list[str]
     # Whether the loader gives micro-batches of ever new shapes.
     varying_shapes: bool = False
+    # Whether this launch has trained before, so that the optimizer need not be tried out again.
+    proven: bool = False
 
 
 class StepResult(NamedTuple):

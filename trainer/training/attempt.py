@@ -108,7 +108,8 @@ class PreparedAttempt:
             environment = announce.describe_environment(state, workers, run_dir)
             peak_flops = environment["hardware"]["peak_flops_per_rank"]
             with using_storage(run_dir.path):
-                previous_config = run_dir.config() if run_dir.has_config() else {}
+                if self._config_may_be_new and run_dir.has_config():
+                    previous_config = run_dir.config()
                 previous_code = run_dir.environment().get("code", {})
                 attempt = self._record(environment | {"code": previous_code | self.code})
                 run_trackers = trackers.Trackers(self.tracker_names, run_dir, attempt.number)
@@ -147,12 +148,18 @@ class PreparedAttempt:
             state, reporter, attempt, supervision, monitor, accounts, config.log.every, peak_flops
         )
 
+    @property
+    def _config_may_be_new(self) -> bool:
+        """False in a restart, which need not spend its time on reading and writing YAML."""
+        return bool(self.planned) or not self.supervision.has_trained
+
     def _record(self, environment: dict[str, Any]) -> Attempt:
         """On rank 0: counts the attempt in the run directory."""
         start = self.start
         launch = self.supervision.fence.holder.token
+        config = self.config if self._config_may_be_new else None
         attempt = self.run_dir.begin_attempt(
-            self.config, environment, launch, start.inherited, start.parent, self.hub_commits
+            config, environment, launch, start.inherited, start.parent, self.hub_commits
         )
         if self.config.checkpoint.dir:
             self.store.owner = Owner.of(self.run_dir)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trainer.checkpoint.format import checksum
 from trainer.config.schema import Config
-from trainer.config.secrets import public_tree
+from trainer.config.secrets import redact
 from trainer.distributed import devices
 from trainer.distributed.world import World
 from trainer.training.supervision import Supervision
@@ -35,9 +35,8 @@ class MicroBatchUse:
 
 def memory_settings(config: Config, world: World) -> str:
     """The digest for `MicroBatchUse.settings`. All ranks call it together."""
-    tree = public_tree(config)
-    train = [tree["train"][key] for key in _MEMORY_KEYS]
-    settings = [tree["model"], tree["strategy"], train, config.context]
+    train = [getattr(config.train, key) for key in _MEMORY_KEYS]
+    settings = [redact(vars(config.model)), repr(config.strategy), train, config.context]
     digest = checksum(json.dumps([settings, devices.describe(world.device)], default=str).encode())
     return world.broadcast_object(digest)
 

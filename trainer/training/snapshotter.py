@@ -44,6 +44,8 @@ class Snapshotter:
         self._measured: deque[tuple[float, float]] = deque(maxlen=_MEASUREMENTS)
         self._stall: float | None = None
         self._warned = False
+        # Where failures leave a replica, more snapshots would save no work.
+        self._failures_lose_work = not (resumed and resumed.is_replica)
         # After a failure in mid-step, nothing says whether these belong to the replica's step.
         if not (self.state.callback_state.callbacks or self.state.strategy.average):
             supervision.rescue = self._rescue
@@ -87,6 +89,7 @@ class Snapshotter:
         interval = _FIRST_SNAPSHOT_SECONDS
         if self._measured:
             cost, duration = map(min, zip(*self._measured, strict=True))
+            between_failures = between_failures if self._failures_lose_work else None
             interval = cadence.snapshot_interval(cost, duration, between_failures)
         return self.clock() - self._taken_at >= interval
 

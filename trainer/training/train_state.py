@@ -151,6 +151,7 @@ def build_train_state(
         weight_use=weight_use,
         notices=notices,
         varying_shapes=loaders.has_varying_shapes(loader_class),
+        proven=skip_preflight,
     )
     strategy_module = importlib.import_module(f"trainer.strategies.{config.strategy.name}")
     strategy: Strategy = strategy_module.build(config.strategy, setup)

@@ -44,9 +44,10 @@ class DeepSpeed(Strategy):
     def _check_supported(self) -> None:
         setup = self.setup
         key = f"strategy=deepspeed strategy.zero={self.config.zero}"
-        require_elementwise(
-            setup.optimizer, "strategy=deepspeed", self.trainable_shapes, self.config.zero
-        )
+        if not setup.proven:
+            require_elementwise(
+                setup.optimizer, "strategy=deepspeed", self.trainable_shapes, self.config.zero
+            )
         conditional = setup.weight_use.conditional
         if conditional and setup.dims.dp > 1:
             raise InputError(

@@ -38,7 +38,8 @@ class FSDP(Strategy):
         model = setup.model
         world = setup.world
         shapes = self.trainable_shapes
-        require_elementwise(setup.optimizer, "strategy=fsdp", shapes)
+        if not setup.proven:
+            require_elementwise(setup.optimizer, "strategy=fsdp", shapes)
         split.require_one_dtype(model, "strategy=fsdp", (torch.float32, torch.float64))
         if world.size > 1 or split.holds_16_bit_weights(setup):
             split.require_unwritten(setup.weight_use.written, "strategy=fsdp")
