@@ -98,8 +98,13 @@ class LeaseWatcher:
         if self.holder != before:
             self._changed_at = self._clock()
             return bool(self.holder.token) or None
-        silence = self._clock() - self._changed_at
-        return False if silence > (self.holder.timeout or self.timeout) else None
+        return False if self.seconds_left < 0 else None
+
+    @property
+    def seconds_left(self) -> float:
+        """How much longer the holder may stay silent before it counts as dead."""
+        timeout = (self.holder and self.holder.timeout) or self.timeout
+        return timeout - (self._clock() - self._changed_at)
 
     def wait(self) -> bool:
         """Blocks until it is known whether the holder is alive, and returns that."""

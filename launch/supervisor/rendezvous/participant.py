@@ -1,6 +1,7 @@
 """Keeps this node in touch with the coordinator, and makes it the coordinator if there is none."""
 
 import contextlib
+import functools
 import socket
 import threading
 from dataclasses import replace
@@ -75,8 +76,8 @@ class Participant:
             watch = LeaseWatcher(self.run.path, self._timeout)
             while not self._closing.is_set():
                 try:
-                    if not self._stuck() and self._lead_or_follow(watch):
-                        watch = LeaseWatcher(self.run.path, self._timeout)
+                    if not self._stuck():
+                        self._lead_or_follow(watch)
                 except (OSError, CannotClaim) as error:
                     if not self._has_trained:
                         raise
@@ -101,8 +102,8 @@ class Participant:
             and self._clock() - self._looked_at > _STUCK_SECONDS
         )
 
-    def _lead_or_follow(self, watch: LeaseWatcher) -> bool:
-        """Acts as the coordinator or as a follower while that lasts. False if it can be neither."""
+    def _lead_or_follow(self, watch: LeaseWatcher) -> None:
+        """Acts as the coordinator or as a follower while that lasts, if it can be either."""
         alone = self.spec.launch.single_node
         alive = watch.alive()
         holder = watch.holder
@@ -112,13 +113,13 @@ class Participant:
         if alive is False and (
             not fixed_endpoint or address.local(address.split(fixed_endpoint)[0])
         ):
-            return self._lead(watch, fixed_endpoint)
+            self._lead(watch, fixed_endpoint)
+            return
         try:
             if fixed_endpoint:
-                return self._follow(fixed_endpoint, "")
-            if alone or not holder or not holder.endpoint:
-                return False
-            return self._follow(holder.endpoint, holder.token)
+                self._follow(fixed_endpoint, "", watch)
+            elif not alone and holder and holder.endpoint:
+                self._follow(holder.endpoint, holder.token, watch)
         except WrongSecret:
             message = (
                 "the run's coordinator has another secret than this node; all nodes need the same "
@@ -127,10 +128,9 @@ class Participant:
             if alive:  # Otherwise another run may have the port of a coordinator that has died.
                 raise node_fault(self.spec.launch, message) from None
             self._plan = Plan(message=message)
-            return False
 
-    def _lead(self, watch: LeaseWatcher, fixed_endpoint: str | None) -> bool:
-        """Claims the lease and runs the coordinator. False if another node was quicker."""
+    def _lead(self, watch: LeaseWatcher, fixed_endpoint: str | None) -> None:
+        """Claims the lease and runs the coordinator, unless another node is quicker."""
         listener = None
         endpoint = None
         if not self.spec.launch.single_node:
@@ -139,12 +139,12 @@ class Participant:
                 host = address.local(host) or host
                 listener = address.listen(host, port)
             except OSError:  # Another node on this host has the port.
-                return False
+                return
             endpoint = f"{host}:{listener.getsockname()[1]}"
         with contextlib.ExitStack() as stack:
             stack.enter_context(listener or contextlib.nullcontext())
             if not (lease := Lease.claim(watch, endpoint)):
-                return False
+                return
             stack.callback(lease.release)
             coordinator = Coordinator(
                 self.spec, self.run, lease.fence, AwakeClock(), self._last_received
@@ -163,7 +163,6 @@ class Participant:
                     raise
             self._wait_for_followers(server)
         self._closing.wait(min(1.0, self._timeout / 4))  # Another node gets the first try.
-        return True
 
     def _wait_for_followers(self, server: CoordinatorServer) -> None:
         """Keeps serving an `exit` plan until the other nodes have left, or for a node timeout."""
@@ -173,23 +172,23 @@ class Participant:
                 return
             threading.Event().wait(0.02)
 
-    def _follow(self, endpoint: str, token: str) -> bool:
-        """Reports to the coordinator at `endpoint` while it answers. False if it never did."""
-        connected = False
-        connect_timeout = min(1.0, self._timeout / 3)
+    def _follow(self, endpoint: str, token: str, watch: LeaseWatcher) -> None:
+        """Reports to the coordinator at `endpoint` for as long as it answers."""
+        # A call to a lost coordinator must not outlast its lease.
+        patience = min(1.0, self._timeout / 3, watch.seconds_left if token else 1.0)
         try:
-            client = CoordinatorClient(endpoint, token, self._secret, connect_timeout)
+            client = CoordinatorClient(endpoint, token, self._secret, max(0.01, patience))
         except WrongSecret:
             raise
         except OSError:
-            return False
+            return
         with contextlib.suppress(OSError), contextlib.closing(client):
-            self._publish(client.exchange(self.report))
-            connected = True
+            # The lease's silence then counts from the coordinator's, and not from our giving up.
+            client.while_late = functools.partial(_look_at, watch)
             client.channel.socket.settimeout(self._timeout / 3)
+            self._publish(client.exchange(self.report))
             self._exchange_loop(client)
             client.exchange(replace(self.report, state="gone"))
-        return connected
 
     def _exchange_loop(self, channel: CoordinatorServer | CoordinatorClient) -> None:
         """Exchanges reports for plans until this node leaves or should give up the lease."""
@@ -220,6 +219,11 @@ class Participant:
             self._plan = plan
             self._last_received = plan
             self._plan_changed.set()
+
+
+def _look_at(watch: LeaseWatcher) -> None:
+    with contextlib.suppress(OSError):
+        watch.alive()
 
 
 def _refusal(plan: Plan, spec: JobSpec) -> FatalError:

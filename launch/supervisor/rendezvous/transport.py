@@ -3,13 +3,17 @@
 import contextlib
 import socket
 import threading
+import time
 from collections.abc import Callable
+from multiprocessing.connection import wait
 
 from launch.supervisor.rendezvous import address
 from launch.supervisor.rendezvous.coordinator import Coordinator
 from launch.supervisor.rendezvous.messages import Plan, Report
 from trainer.run.lease import Superseded
 from trainer.utils.channel import Channel
+
+_LATE_SECONDS = 0.1
 
 
 def serve_channels(
@@ -89,6 +93,8 @@ class CoordinatorClient:
     """A connection to the coordinator. It raises `OSError` if no answer comes in time."""
 
     def __init__(self, endpoint: str, token: str, secret: str, timeout: float) -> None:
+        # Called again and again while an answer is late.
+        self.while_late: Callable[[], object] = lambda: None
         self.channel = Channel.connect(*address.split(endpoint), secret, timeout)
         self._greeting: str | None = token
 
@@ -98,10 +104,19 @@ class CoordinatorClient:
             self.channel.send(self._greeting)
             self._greeting = None
         self.channel.send(vars(report))
+        self._wait_for_answer()
         try:
             return Plan(**self.channel.receive())
         except (ValueError, TypeError):
             raise ConnectionError("no answer from the coordinator") from None
+
+    def _wait_for_answer(self) -> None:
+        connection = self.channel.socket
+        deadline = time.monotonic() + (connection.gettimeout() or 0)
+        while not wait([connection], _LATE_SECONDS):
+            if time.monotonic() > deadline:
+                raise TimeoutError("no answer from the coordinator")
+            self.while_late()
 
     def close(self) -> None:
         """Closes the connection."""
