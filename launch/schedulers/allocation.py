@@ -34,6 +34,11 @@ class Allocation:
         """Whether the scheduler replaces a lost node, as Kubernetes does."""
         return self.job.get("scheduler") == "k8s"
 
+    @property
+    def is_requeued(self) -> bool:
+        """Whether Slurm has started this same job before."""
+        return self.fixed_size and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
     def record_exit(self, code: int) -> None:
         """Tells the batch script how the run has ended, since the status of srun may not."""
         if file := os.environ.get("PITSTOP_EXIT_FILE"):

@@ -28,10 +28,10 @@ from trainer.checkpoint.snapshots.memory import NodeMemory, replica_slot
 from trainer.config.schema import Config
 from trainer.config.schema.placement import PlacementConfig
 from trainer.distributed.world import allow_many_sockets
+from trainer.run import user_code
 from trainer.run.directory import RunDir
 from trainer.run.lease import Fence, Holder, looks_alive
 from trainer.run.secret import run_secret
-from trainer.run.user_code import Sources
 from trainer.utils.channel import SECRET_VARIABLE
 from trainer.utils.clock import AwakeClock
 from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, InputError
@@ -57,7 +57,7 @@ class Workload:
     preload: list[str]
     launched_at: float = field(default_factory=time.time)
     # The user's Python files as the launch found them, if the ranks are to keep to those.
-    sources: Sources | None = None
+    sources: user_code.Sources | None = None
     # Takes the same arguments, and fills a spare's caches while it waits.
     warm_up: Callable[..., None] | None = None
 
@@ -132,6 +132,7 @@ class _Node:
         self._printed: list[Any] = []
         # How many nodes there were in the latest round.
         self._node_count = 0
+        self._unsaved: tuple[str, str] | None = None
         self._warming: BaseProcess | None = None
         stack.callback(self._end_warm_up)
 
@@ -181,11 +182,13 @@ class _Node:
 
     def _leave(self, plan: Plan) -> int:
         """The exit code after a signal. It says "saved" only if no save has failed."""
-        lost = "" if plan.round else plan.lost
+        if plan.round:  # The others go on.
+            return EXIT_INTERRUPTED
+        unsaved, lost = self._unsaved or (plan.unsaved, plan.lost)
         if lost and not self.launch.single_node:
             lost += ", unless other nodes go on from memory"
-        if plan.unsaved and not plan.round:
-            raise FatalError("; ".join(filter(None, [plan.unsaved, lost])))
+        if unsaved:
+            raise FatalError("; ".join(filter(None, [unsaved, lost])))
         if lost:
             _print_notice(f"the signal came before the ranks could save; {lost}")
         return EXIT_INTERRUPTED
@@ -268,6 +271,8 @@ class _Node:
         if plan.nodes[0] == self.node_id and self.allocation.job:
             with contextlib.suppress(OSError):
                 self.run_dir.record_job(self.allocation.job)
+                if self.allocation.fixed_size and self.work.sources:
+                    user_code.store(self.run_dir, self.allocation.job["id"], self.work.sources)
         assignment = NodeAssignment(
             ranks=self.spec.ranks_per_node,
             node=node,
@@ -279,6 +284,8 @@ class _Node:
         ranks = run_round(assignment, self._job(plan), functools.partial(self._watch, plan))
         self.listener.close()
         self.listener = address.listen(self.address)
+        if ranks.step:
+            self._unsaved = ranks.unsaved
         if self.work.sources is not None:
             self.work.sources.update(ranks.sources)
         ended = "done" if all(ranks.values) else "interrupted"

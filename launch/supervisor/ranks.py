@@ -60,6 +60,8 @@ class Ranks:
         self.failures: list[Failure] = []
         # The user's files that the ranks have imported besides those that they were given.
         self.sources: Sources = {}
+        # Why the save at the ranks' end has failed, and which steps it would have held.
+        self.unsaved: tuple[str, str] | None = None
         self._micro_batch: dict[str, Any] = {}
 
     @property
@@ -100,6 +102,8 @@ class Ranks:
             worker.reading = value
         elif kind == "micro_batch":
             self._micro_batch = value
+        elif kind == "unsaved":
+            self.unsaved = value
         elif kind == "source":
             self.sources.setdefault(*value)
         elif kind == "halting":

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 from launch.doctor import quick
+from launch.schedulers import allocation
 from launch.schedulers.allocation import node_fault
 from launch.supervisor import fork_server, job_spec
 from launch.supervisor.node import Workload, supervise
@@ -31,7 +32,9 @@ from trainer.utils.signals import StopFlag
 def run(config: Config, launched_at: float, stop: StopFlag) -> int:
     """Supervises this node's ranks until the run ends, and returns the exit code."""
     config = replace(config, run=RunConfig(config.run.dir or new_name()))
-    sources = user_code.read_ahead(to_tree(config))
+    job = allocation.current()
+    kept = job.is_requeued and user_code.stored(RunDir(config.run.dir or ""), job.job["id"])
+    sources = kept or user_code.read_ahead(to_tree(config))
     spec = job_spec.training_spec(config, sources)
     preload = fork_server.needs(config)
     work = Workload(config, spec, train_in_rank, (config,), preload, launched_at, sources, warm_up)

@@ -76,6 +76,17 @@ def test_a_newcomer_with_other_data_is_refused_and_the_run_goes_on(cluster, corp
 
 
 @pytest.mark.soak
+def test_no_node_exits_as_saved_after_a_signal_and_a_failed_save(cluster, tmp_path):
+    nodes = cluster(2, "launch.nodes=2", "strategy=fsdp", f"checkpoint.dir={tmp_path}/saves")
+    hosts = nodes.training_on(2)
+    (tmp_path / "saves").rename(tmp_path / "away")
+    for supervisor in [nodes.supervisor(host) for host in hosts]:
+        supervisor.terminate()
+    assert [process.wait(60) for process in nodes.supervisors.values()] == [1, 1]
+    assert all(f"{nodes.run.step} step(s) from the start are lost" in h.output() for h in hosts)
+
+
+@pytest.mark.soak
 def test_the_spare_of_a_lone_node_is_warm(cluster, tmp_path):
     """Each host has caches of its own. A callback writes down what the compiler has found there."""
     counting = ("callbacks.count._target_=testbed.faults.CacheHits", "train.compile=true")

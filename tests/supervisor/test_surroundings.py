@@ -126,6 +126,16 @@ def test_a_copied_run_directory_leaves_its_original_alone(text, new_run, tmp_pat
     original.train(*shared).assert_resumed_at(2)
 
 
+def test_a_run_directory_that_is_made_anew_owns_all_its_checkpoints(text, new_run, tmp_path):
+    run = new_run()
+    place = tmp_path / "saves"
+    for step in (1, 2):
+        run.train(*text, f"checkpoint.dir={place}", f"train.stop_at={step}")
+    shutil.rmtree(run.path)
+    os.truncate(next(place.glob("step_00000002/rank0*")), 9)
+    run.train(*text, f"checkpoint.dir={place}", "train.stop_at=3").assert_resumed_at(1)
+
+
 def test_a_moved_directory_and_a_deleted_checkpoint_are_called_that(text, new_run, capsys):
     run = new_run()
     moved = Run(run.path.with_name("moved"))
@@ -185,6 +195,8 @@ def test_restarts_keep_to_the_launchs_code_and_a_resume_records_an_edit(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PITSTOP_JOB", "slurm")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
     (tmp_path / "mine").mkdir()
     files = {"mine/net.py": MODEL, "mine/parts.py": "SCALE = 1", "late.py": "SHIFT = 0"}
 
@@ -202,7 +214,7 @@ def test_restarts_keep_to_the_launchs_code_and_a_resume_records_an_edit(
     write(files)
     ahead = user_code.digests(user_code.read_ahead({"model": {"_target_": "mine.net.Net"}}))
     assert {"mine/net.py", "mine/parts.py", "testbed/user_code.py"} <= ahead.keys()
-    slow = ("callbacks.pace._target_=testbed.faults.Dawdling", "train.steps=16")
+    slow = ("callbacks.pace._target_=testbed.faults.Dawdling", "train.steps=17")
     overrides = (*REGRESSION, "model._target_=mine.net.Net", *slow)
     run = new_run()
     with meanwhile(edit_and_kill):
@@ -213,6 +225,9 @@ def test_restarts_keep_to_the_launchs_code_and_a_resume_records_an_edit(
         run, new_run().train(*overrides, "train.stop_at=15", "callbacks.pace.seconds=0")
     )
     write({"mine/parts.py": "SCALE = 1.5"})
+    with monkeypatch.context() as slurm:
+        slurm.setenv("SLURM_RESTART_COUNT", "1")
+        assert not run.train(*overrides, "train.stop_at=16").events("code_changed")
     assert [event["files"] for event in run.train(*overrides).events("code_changed")] == [
         ["mine/parts.py"]
     ]

@@ -34,8 +34,8 @@ SPEC = JobSpec(LaunchConfig(nodes=2, min_nodes=1, node_timeout=1), [1, 2], 1, {}
 def join(tmp_path):
     with contextlib.ExitStack() as stack:
 
-        def participant(name, secret=SECRET, spec=SPEC):
-            report = Report(name, name, name, "127.0.0.1", spec.digest)
+        def participant(name, secret=SECRET, spec=SPEC, **fields):
+            report = Report(name, name, name, "127.0.0.1", spec.digest, **fields)
             made = Participant(spec, RunDir(tmp_path), report, secret)
             return stack.enter_context(contextlib.closing(made))
 
@@ -56,6 +56,15 @@ def test_a_node_with_another_secret_or_other_code_is_refused(join, other, compla
     with pytest.raises(InputError, match=complaint):
         until(lambda: stranger.plan().nodes, 10)
     assert first.plan().nodes == ["first"]
+
+
+def test_a_newcomer_with_other_code_that_holds_the_lease_gives_way(join):
+    newcomer = join("newcomer", spec=replace(SPEC, code={"a.py": "edited"}))
+    until(lambda: newcomer.plan().nodes)
+    veteran = join("veteran", has_trained=True)
+    with pytest.raises(InputError, match="than veteran has been training with"):
+        until(lambda: not newcomer.plan(), 10)
+    until(lambda: veteran.plan().members == ["veteran"], 10)
 
 
 def test_a_late_joiner_gets_no_old_news(join):

@@ -67,7 +67,8 @@ class CheckpointFinder:
         """Calls `load` with the newest checkpoint, and with older ones while it finds damage."""
         while checkpoint := self.newest():
             try:
-                return load(checkpoint)
+                with using_storage(self.store.url):
+                    return load(checkpoint)
             except Damaged as damage:
                 self.rejected[self.steps.pop()] = str(damage)
                 self._open = None

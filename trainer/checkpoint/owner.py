@@ -30,7 +30,8 @@ class Owner:
         """Refuses to go on from, or to write beside, a checkpoint that is not this directory's."""
         writer = manifest.run_dir or manifest.config["run"]["dir"]
         # Where only the checkpoints outlive a machine, the run directory is made anew.
-        if not self.ids and self.may_remove(manifest):
+        same_name = Path(manifest.config["run"]["dir"]) == self.run.path
+        if not self.ids and (same_name or self.may_remove(manifest)):
             return
         if manifest.run_id not in self.ids:
             raise InputError(
@@ -46,9 +47,8 @@ class Owner:
 
     def may_remove(self, manifest: Manifest) -> bool:
         """Whether it was saved from this path. Otherwise an original elsewhere may need it."""
-        named = Path(manifest.config["run"]["dir"])
-        path = self.run.path
-        return named == path or Path(manifest.run_dir or named).resolve() == path.resolve()
+        writer = Path(manifest.run_dir or manifest.config["run"]["dir"])
+        return writer.resolve() == self.run.path.resolve()
 
 
 def refuse_a_copy(run: RunDir, lease_token: str, url: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 
 from trainer.checkpoint.format import Damaged, Manifest
 from trainer.checkpoint.owner import Owner
@@ -11,7 +12,7 @@ from trainer.checkpoint.storage import open_storage
 from trainer.config.schema.training import CheckpointConfig
 from trainer.distributed.world import World
 from trainer.run.directory import CHECKPOINT_FOLDER
-from trainer.utils.errors import InputError
+from trainer.utils.errors import InputError, using_storage
 
 
 def folder_name(step: int) -> str:
@@ -66,20 +67,20 @@ class CheckpointStore:
         taken = self.storage.names()
         names = itertools.chain([base], (f"{base}_{n}" for n in itertools.count(2)))
         new = next(name for name in names if name not in taken)
-        self.storage.rename(folder_name(step), new)
+        with using_storage(self.url):
+            self.storage.rename(folder_name(step), new)
         self._scores.pop(step, None)
         return new
 
-    def newest_manifest(self) -> Manifest | None:
-        """The manifest of the newest checkpoint that has a sound one."""
+    def manifests(self) -> Iterator[Manifest]:
+        """Yields the manifests that are sound, the newest first."""
         for step in reversed(self.steps()):
             with contextlib.suppress(Damaged):
-                return Folder(self.storage, folder_name(step)).manifest()
-        return None
+                yield Folder(self.storage, folder_name(step)).manifest()
 
     def require_own(self) -> None:
         """Refuses a store whose newest checkpoint is not from its `owner`."""
-        if self.owner and (newest := self.newest_manifest()):
+        if self.owner and (newest := next(self.manifests(), None)):
             self.owner.check(newest, self.url)
 
     def begin(self, step: int) -> str:

@@ -114,18 +114,18 @@ class RunDir:
         config: PlacementConfig | None,
         environment: dict[str, Any],
         launch: str,
-        inherited: tuple[str, str] | None = None,
+        inherited: tuple[str, list[str]] | None = None,
         parent: dict[str, Any] | None = None,
         hub_commits: dict[str, str] | None = None,
     ) -> Attempt:
         """Counts a new attempt of the `launch` with that token, and stores what it runs with.
 
-        A new directory takes over the id and the launch of the checkpoint that it goes on from,
+        A new directory takes over the id and the launches of the checkpoints that it goes on from,
         which are `inherited`. A copy of a directory gets an id of its own. Without a `config`, the
         stored one stays.
         """
-        known_id, known_launch = inherited or (secrets.token_hex(8), launch)
-        fresh = {"format": VERSION, "id": known_id, "attempt": -1, "launches": [known_launch]}
+        known_id, launches = inherited or (secrets.token_hex(8), [])
+        fresh = {"format": VERSION, "id": known_id, "attempt": -1, "launches": launches}
         identity: dict[str, Any] = self.identity() if self.exists() else fresh
         if self.original(launch):
             identity["former_ids"] = [*identity.get("former_ids", ()), identity["id"]]
@@ -161,6 +161,11 @@ class RunDir:
         """The file with the secret by which the run's nodes know each other."""
         return self.path / "secret"
 
+    @property
+    def code_file(self) -> Path:
+        """The file that keeps the user's code for a job that is requeued."""
+        return self.path / "code.json"
+
     def hub_commits(self) -> dict[str, str]:
         """The commit that the run uses of its model on the Hugging Face hub, by `NAME@REVISION`."""
         return self.identity().get("hub", {}) if self.exists() else {}
@@ -182,7 +187,8 @@ class RunDir:
         try:
             tree = yaml.safe_load(file.read_bytes())
         except (OSError, yaml.YAMLError) as error:
-            raise InputError(f"cannot read {file}: {brief(error)}") from None
+            kind = Unavailable if isinstance(error, OSError) else InputError
+            raise kind(f"cannot read {file}: {brief(error)}") from None
         if not isinstance(tree, dict):
             raise InputError(f"cannot read {file}: it must map keys to values")
         return tree

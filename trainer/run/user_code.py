@@ -6,7 +6,9 @@ import functools
 import hashlib
 import importlib.machinery
 import importlib.util
+import json
 import linecache
+import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +16,9 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
+
+from trainer.run.directory import RunDir
+from trainer.utils.files import write_atomically
 
 # These may be installed from a checkout, and are not the user's code even then.
 _NOT_USERS = ("trainer", "launch", "torch")
@@ -55,6 +60,24 @@ def read_ahead(tree: Any) -> Sources:
             if not (spec and (name in sources or not spec.origin) and (folders := _folders(spec))):
                 break
     return sources
+
+
+def store(run: RunDir, job: str, sources: Sources) -> None:
+    """Keeps the files for a scheduler's `job`, which may be requeued. They may hold secrets."""
+    files = {name: (path, content.decode("latin-1")) for name, (path, content) in sources.items()}
+    write_atomically(run.code_file, json.dumps({"job": job, "files": files}), mode=0o600)
+
+
+def stored(run: RunDir, job: str) -> Sources:
+    """The files that `store` has kept for this job. Those of another user are never run."""
+    with contextlib.suppress(FileNotFoundError, PermissionError), run.code_file.open() as file:
+        if (
+            os.fstat(file.fileno()).st_uid == os.getuid()
+            and (kept := json.load(file))["job"] == job
+        ):
+            files = kept["files"].items()
+            return {name: SourceFile(path, text.encode("latin-1")) for name, (path, text) in files}
+    return {}
 
 
 def loaded() -> Sources:

@@ -15,6 +15,7 @@ from pathlib import Path
 from trainer.config.schema.training import LogConfig, WandbConfig
 from trainer.run.directory import RunDir
 from trainer.utils import extras
+from trainer.utils.channel import SECRET_VARIABLE
 
 _LONGEST_PAUSE = 600
 
@@ -78,6 +79,7 @@ class _Follower:
                 stderr=output,
                 pass_fds=[self.offset.fileno()],
                 start_new_session=True,
+                env={name: value for name, value in os.environ.items() if name != SECRET_VARIABLE},
             )
 
     def bury(self, what: str) -> str:

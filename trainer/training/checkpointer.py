@@ -211,8 +211,12 @@ class Checkpointer:
         while True:
             self._save(final=True)
             self.wait_for_save()
+            lost = lost_steps(self.state.progress.step, self._committed_step)
+            # Told ahead, since this rank may be halted before it can raise.
+            self.supervision.tell("unsaved", outage.error and (str(outage.error), lost))
             if not outage.error:
                 return
+            outage.error.lost = lost
             with trainer.outside_training("saving"):
                 if not in_memory:
                     self.snapshotter.take_and_wait()
@@ -224,7 +228,6 @@ class Checkpointer:
 
     def _give_up(self, error: SaveError, expired: bool) -> NoReturn:
         """Ends the attempt. After a signal, the supervisors may still go on from the snapshot."""
-        error.lost = lost_steps(self.state.progress.step, self._committed_step)
         if not expired:
             raise error
         limit = f"giving up after checkpoint.retry_seconds={self.config.retry_seconds:g}"

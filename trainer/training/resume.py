@@ -43,7 +43,7 @@ class ResumePoint:
         self.finder = CheckpointFinder(store, world)
         saved_age = Age()
         with world.sync_errors(), using_storage(store.url):
-            if world.rank == 0 and (newest := store.newest_manifest()):
+            if world.rank == 0 and (newest := next(store.manifests(), None)):
                 saved_age = newest.progress.age
             if world.rank == 0 and config.checkpoint.dir:
                 refuse_a_copy(run, supervision.fence.holder.token, store.url)
@@ -55,8 +55,8 @@ class ResumePoint:
         self.snapshot = None
         if supervision.memory.descriptors:
             self.snapshot = self.snapshot_finder.newest(after=self.saved_age)
-        # The id and the launch that a new run directory takes over from its checkpoints.
-        self.inherited: tuple[str, str] | None = None
+        # On rank 0: the id and the launches that a new run directory takes from its checkpoints.
+        self.inherited: tuple[str, list[str]] | None = None
         self._init_from: Checkpoint | None = None
         self._fork_from: Checkpoint | None = None
         # For a fork, as `Progress.parent` has it.
@@ -72,12 +72,14 @@ class ResumePoint:
             self._keep_reading(
                 checkpoint.manifest.data.reader, checkpoint.manifest.data.labels, run
             )
-            if config.checkpoint.dir:
-                self.inherited = (checkpoint.manifest.run_id, checkpoint.manifest.launch)
+            with using_storage(store.url):
+                if config.checkpoint.dir and world.rank == 0 and not run.exists():
+                    launches = [manifest.launch for manifest in store.manifests()]
+                    self.inherited = (checkpoint.manifest.run_id, launches)
             compatibility.check_config(checkpoint.manifest, config)
             fork.refuse_a_late_fork(checkpoint.manifest, config)
             return
-        with world.sync_errors():
+        with world.sync_errors(), using_storage(run.path):
             if world.rank == 0:
                 _refuse_lost_checkpoints(run, store)
             source = locate(config.train.init_from) if config.train.init_from else None
@@ -149,8 +151,7 @@ class ResumePoint:
         elif self._fork_from:
             fork.load(self._fork_from, state)
         else:
-            with using_storage(self.finder.store.url):
-                self.finder.load(state.load)
+            self.finder.load(state.load)
             self.saved_age = state.progress.age
 
     @property

@@ -71,8 +71,8 @@ def run(
         # It is stored, and must mean the same from any working folder.
         checkpoint_dir = str(Path(checkpoint_dir).expanduser().absolute())
         config = replace(config, checkpoint=replace(config.checkpoint, dir=checkpoint_dir))
-    with world.sync_errors():
-        store = _open_store(config, run_dir, bool(supervision and supervision.has_trained))
+    with world.sync_errors(), _as_an_outage(supervision):
+        store = _open_store(config, run_dir)
     if supervision:
         return _attempt(config, given, world, run_dir, store, supervision)
     with _unsupervised(config, run_dir, world, stop or StopFlag()) as own_supervision:
@@ -80,22 +80,28 @@ def run(
         return _attempt(config, given, world, run_dir, store, own_supervision)
 
 
-def _open_store(config: Config, run_dir: RunDir, has_trained: bool) -> CheckpointStore:
-    """Checks the run's folders. For a node that has trained in them, a fault is one to wait out."""
+def _open_store(config: Config, run_dir: RunDir) -> CheckpointStore:
+    """Checks the run's folders, and returns the store of its checkpoints."""
+    with using_storage(run_dir.path):
+        run_dir.check_usable()
+    url = run_dir.checkpoints(config.checkpoint.dir)
+    with using_storage(url):
+        store = CheckpointStore(url)
+        if "://" not in url:
+            require_writable("checkpoint.dir", Path(url))
+            require_renames("checkpoint.dir", Path(url))
+    return store
+
+
+@contextlib.contextmanager
+def _as_an_outage(supervision: Supervision | None) -> Iterator[None]:
+    """A node that has trained waits for the run's files. A new one finds them to be bad input."""
     try:
-        with using_storage(run_dir.path):
-            run_dir.check_usable()
-        url = run_dir.checkpoints(config.checkpoint.dir)
-        with using_storage(url):
-            store = CheckpointStore(url)
-            if "://" not in url:
-                require_writable("checkpoint.dir", Path(url))
-                require_renames("checkpoint.dir", Path(url))
+        yield
     except Unavailable as error:
-        if has_trained:
+        if supervision and supervision.has_trained:
             raise SaveError(str(error)) from None
         raise
-    return store
 
 
 @contextlib.contextmanager
@@ -132,7 +138,8 @@ def _attempt(
     """Builds everything, loads the newest state, and trains until the end or a stop."""
     # Nothing is written until every check has passed on every rank.
     tracker_names = trackers.enabled_trackers(config.log, config.wandb)
-    start = ResumePoint(config, run_dir, store, supervision, world)
+    with _as_an_outage(supervision):
+        start = ResumePoint(config, run_dir, store, supervision, world)
     beat = supervision.heartbeat.beat_if_starting
     with looking_for_base(start.saved):
         hub_commits = _pin_hub_model(config, run_dir, world)

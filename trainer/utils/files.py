@@ -7,7 +7,7 @@ from pathlib import Path
 from trainer.utils.errors import Unavailable
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     """Durably replaces the file's content, so that a reader sees the old or the new."""
     raw = content.encode() if isinstance(content, str) else content
     temporary = path.with_name(f".{path.name}.tmp")
@@ -15,6 +15,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         # An unchanged file is not written again, because each flush delays a restart.
         if path.read_bytes() == raw:
             return
+    temporary.touch(mode)
     with temporary.open("wb") as file:
         file.write(raw)
         file.flush()

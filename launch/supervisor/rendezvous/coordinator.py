@@ -70,6 +70,13 @@ class Coordinator:
 
     def handle_report(self, report: Report) -> Plan:
         """Takes in a node's report, ends or starts a round if it can, and returns the plan."""
+        if report.config != self.spec.digest and report.has_trained and not self._is_proven():
+            # This node is the newcomer, and was only the quickest to claim the lease.
+            own_node = next(iter(self.reports))
+            self._refused[own_node] = (
+                f"it has other code or another config than {report.host} has been training with"
+            )
+            return Plan(holder=self.plan.holder)
         if report.config != self.spec.digest:
             spec = self.spec
             return Plan("refuse", holder=self.plan.holder, config=spec.config, code=spec.code)
@@ -183,9 +190,10 @@ class Coordinator:
         done = all(report.state == "done" for report in present) and not self._failures
         self._expected = set(self.reports)
         self.plan = replace(self.plan, action="exit" if done else "wait", round="", hung=False)
-        if any(report.step for report in present):
-            self._judge.note_training()
-            self._reached = max(report.step for report in present)
+        reached = max((report.step for report in present), default=0)
+        if reached > self._reached or not self._failures:
+            self._judge.note_progress()
+        self._reached = reached or self._reached
         if not self._failures:  # The ranks have saved.
             self.plan = replace(self.plan, lost="", unsaved="")
         if done and self.spec.is_user_command:

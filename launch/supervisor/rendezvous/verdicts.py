@@ -82,8 +82,8 @@ class Judge:
         line = f"{failure}; restart {self.restarts.used} of {limit}"
         return Verdict(line, pause=pause, events=events)
 
-    def note_training(self) -> None:
-        """Takes note that a round has got as far as training, so that storage has worked."""
+    def note_progress(self) -> None:
+        """Takes note that a round has got further than the last, so that storage has worked."""
         self._storage_since = None
 
     def _wait_for_storage(self, failure: Failure, events: list[Any]) -> Verdict:
