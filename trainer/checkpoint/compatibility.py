@@ -11,6 +11,7 @@ from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config.schema import Config
 from trainer.config.schema.data import MixtureConfig
 from trainer.config.schema.model import HFModelConfig, ModelConfig
+from trainer.config.schema.training import MUON
 from trainer.config.secrets import public_tree, redact_config
 from trainer.config.tree import Tree, flatten, with_defaults
 from trainer.data import DataInfo
@@ -225,6 +226,8 @@ def _identity(tree: Tree, step: int) -> Tree:
     flat = flatten(tree).items()
     fixed = {key: value for key, value in flat if key.startswith(_FIXED_SECTIONS + _FIXED_KEYS)}
     fixed[_PAST_STAGES] = [stage for stage in tree["train"]["stages"] if stage["step"] <= step]
+    if tree["optimizer"].get("_target_") == MUON:  # They decide which state a parameter has.
+        fixed["train.blocks"] = tree["train"]["blocks"]
     for name, group in tree["param_groups"].items():
         if group.get("optimizer"):  # The checkpoint has that optimizer's state.
             fixed[f"param_groups.{name}.match"] = group["match"]

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from trainer.config.schema import Config
 from trainer.config.schema.custom import Custom
-from trainer.config.schema.model import DecoderConfig, HFModelConfig
-from trainer.config.schema.strategy import FSDPConfig, SplitConfig
-from trainer.utils.errors import InputError, nearest
+from trainer.config.schema.model import DecoderConfig, HFModelConfig, ModelConfig
+from trainer.config.schema.strategy import DeepSpeedConfig, FSDPConfig, SplitConfig
+from trainer.config.schema.training import MUON
+from trainer.utils.errors import InputError, nearest, require_divisor
 
 
 def check_model(config: Config) -> None:
@@ -34,6 +35,13 @@ def check_model(config: Config) -> None:
         )
     if config.train.float8 and strategy.tp > 1:
         raise InputError("train.float8 does not go with tensor parallelism; use strategy.tp=1")
+    if isinstance(strategy, DeepSpeedConfig) and uses_muon(config):
+        raise InputError(
+            "optimizer=muon needs whole matrices, and strategy=deepspeed hands an optimizer flat "
+            "pieces of them; use strategy=fsdp or ddp"
+        )
+    if isinstance(strategy, FSDPConfig) and not isinstance(model, HFModelConfig):
+        _check_context_and_experts(strategy, model)
     if isinstance(model, Custom | HFModelConfig):
         return
     if not isinstance(model, DecoderConfig):
@@ -55,6 +63,35 @@ def check_model(config: Config) -> None:
         )
 
 
+def uses_muon(config: Config) -> bool:
+    """Whether the run's optimizer, or that of a parameter group, is Muon."""
+    groups = config.param_groups.entries.values()
+    own = [group.optimizer.get("_target_") for group in groups if group.optimizer]
+    return MUON in (config.optimizer.target, *own)
+
+
+def _check_context_and_experts(strategy: FSDPConfig, model: ModelConfig) -> None:
+    if strategy.cp > 1 and not isinstance(model, DecoderConfig):
+        raise InputError(
+            f"strategy.cp={strategy.cp} needs model=gpt, model=llama or a Hugging Face decoder, "
+            "whose attention Pitstop can reach; use strategy.cp=1"
+        )
+    if isinstance(model, DecoderConfig) and not model.heads % strategy.tp:
+        require_heads_for(strategy.cp, strategy.tp, "model.heads", model.heads)
+    experts = getattr(model, "experts", None)
+    if strategy.ep > 1 and not experts:
+        raise InputError(
+            f"strategy.ep={strategy.ep} needs model=llama with model.experts, or Hugging Face's "
+            "Mixtral or Qwen3-MoE; use strategy.ep=1"
+        )
+    require_divisor("strategy.ep", strategy.ep, "model.experts", experts or 1)
+
+
+def require_heads_for(cp: int, tp: int, key: str, heads: int) -> None:
+    """Refuses a context-parallel degree that does not divide a rank's attention heads."""
+    require_divisor("strategy.cp", cp, f"{key} / strategy.tp" if tp > 1 else key, heads // tp)
+
+
 def _sharded_sizes(config: Config) -> dict[str, int]:
     """The sizes that the tensor-parallel degree has to divide, by config key."""
     model = config.model
@@ -64,6 +101,8 @@ def _sharded_sizes(config: Config) -> dict[str, int]:
         "model.kv_heads": getattr(model, "kv_heads", None) or model.heads,
         "model.hidden": model.mlp_width,
     }
+    if getattr(model, "experts", None):  # They stay whole.
+        del sizes["model.hidden"]
     if isinstance(config.strategy, FSDPConfig):  # For sequence parallelism.
         key = "model.context" if config.context == model.context else "data.context"
         sizes[key] = config.context or model.context

@@ -1,6 +1,7 @@
 """Says where the documents of a micro-batch begin, so that a model can keep them apart."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,12 @@ class Boundaries:
     """
 
     def __init__(
-        self, lengths: list[int], offsets: Tensor, positions: Tensor, longest: int
+        self,
+        lengths: list[int],
+        offsets: Tensor,
+        positions: Tensor,
+        longest: int,
+        group: Any = None,
     ) -> None:
         self.lengths = lengths
         # Where each document begins and the last one ends, as attention kernels take it.
@@ -23,6 +29,9 @@ class Boundaries:
         self.positions = positions
         # A bound on the lengths that holds for every batch, so that nothing is compiled again.
         self.longest = longest
+        # Under context parallelism: the process group whose ranks each have one stretch of the
+        # tokens and of `positions`. The lengths and the offsets are those of the whole.
+        self.group = group
 
     @classmethod
     def of(cls, lengths: np.ndarray, rows: int, context: int) -> "Boundaries":
@@ -39,5 +48,5 @@ class Boundaries:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Boundaries":
         """A copy with `function` applied to each tensor."""
         return Boundaries(
-            self.lengths, function(self.offsets), function(self.positions), self.longest
+            self.lengths, function(self.offsets), function(self.positions), self.longest, self.group
         )

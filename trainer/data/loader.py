@@ -29,6 +29,8 @@ class BatchSplit:
     micro_batch: int
     # For a pipeline: always this many micro-batches, each padded to `micro_batch` samples.
     passes: int | None = None
+    # Under context parallelism: gives this rank's stretch of a micro-batch.
+    cut: Callable[["MicroBatch"], "MicroBatch"] | None = None
 
     @property
     def capacity(self) -> int:
@@ -69,6 +71,10 @@ class MicroBatch:
     scored: Tensor | None = None
     # In a pipeline of flat sequences: the tokens that each transfer between stages is padded to.
     room: int | None = None
+    # Set if `inputs` are one stretch of samples of this shape, while `targets` are whole. `real`
+    # then marks the stretch's tokens that are no padding.
+    uncut: tuple[int, int] | None = None
+    real: Tensor | None = None
 
     def without_padding(self, tensors: Any) -> Any:
         """Cuts the samples that were added as padding off each of the `tensors`."""
@@ -78,10 +84,9 @@ class MicroBatch:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "MicroBatch":
         """A copy with `function` applied to each of its tensors."""
-        tensors = (self.inputs, self.targets, self.scored)
-        inputs, targets, scored = tree_map_only(Tensor, function, tensors)
+        tensors = {key: getattr(self, key) for key in ("inputs", "targets", "scored", "real")}
         boundaries = self.boundaries and self.boundaries.map(function)
-        return replace(self, inputs=inputs, targets=targets, scored=scored, boundaries=boundaries)
+        return replace(self, **tree_map_only(Tensor, function, tensors), boundaries=boundaries)
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,9 @@ class Loader:
         return replace(self, order=order).batches(0, count, size)
 
     def on_device(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Moves the batches to the GPU ahead of their use. On CPU it leaves them as they are."""
+        """Cuts out this rank's stretch of each batch, and moves it to the GPU ahead of use."""
+        if cut := self.batch_split.cut:
+            batches = (replace(b, micro_batches=list(map(cut, b.micro_batches))) for b in batches)
         return _prefetch(batches, self.device) if self.device.type == "cuda" else batches
 
     def batch(self, start: int, stop: int) -> Batch:

@@ -1,8 +1,10 @@
-"""Makes process groups with as few world-wide calls as possible."""
+"""Makes process groups with few world-wide calls, and exchanges tensors within one."""
 
 from typing import Any
 
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import Tensor
 
 
 def split_world(rows: list[list[int]]) -> Any:
@@ -21,3 +23,10 @@ def split_world(rows: list[list[int]]) -> Any:
     others = sorted(set(range(world.size())).difference(*rows))
     group = dist.split_group(split_ranks=[*rows, others] if others else rows)
     return None if world.rank() in others else group
+
+
+def all_to_all(
+    x: Tensor, group: Any, received: list[int] | None = None, sent: list[int] | None = None
+) -> Tensor:
+    """Sends each rank some rows of `x`, by default equally many. It has a gradient."""
+    return functional.all_to_all_single(x, received, sent, group)

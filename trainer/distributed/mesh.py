@@ -20,12 +20,26 @@ class Mesh:
         self.shard = grid["shard"]
         self.tp = grid["tp"]
         self.data: DeviceMesh = grid["replica", "shard"] if dims.replicas > 1 else self.shard
+        self.context_group = split_world(dims.context_groups()) if dims.cp > 1 else None
+        # The group among which the experts are dealt out, and the mesh that shards a rank's own.
+        self.expert_group = None
+        self.expert_data = self.data
+        if dims.ep > 1:
+            sizes = (dims.pp, dims.replicas, dims.shards // dims.ep, dims.ep, dims.tp)
+            names = ("pp", "replica", "expert_shard", "ep", "tp")
+            experts = init_device_mesh(device_type, sizes, mesh_dim_names=names)
+            self.expert_group = experts["ep"].get_group()
+            self.expert_data = experts[names[1:3] if dims.replicas > 1 else "expert_shard"]
 
     def data_group(self) -> Any:
         """Returns the group of the ranks that hold the same layers and see other samples."""
         if self.data is self.shard:
             return self.shard.get_group()
         return split_world(self.dims.groups("replica", "shard"))
+
+    def stage_group(self) -> Any:
+        """Returns the group of all ranks that run the same layers."""
+        return split_world(self.dims.groups("replica", "shard", "tp"))
 
     def pipeline_ends(self) -> Any:
         """Returns the process group of the first and the last rank of this rank's pipeline."""

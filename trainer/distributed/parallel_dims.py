@@ -18,22 +18,26 @@ class ParallelDims:
     pp: int = 1
     # Full copies of the model under HSDP.
     replicas: int = 1
+    # Each of these groups is formed from neighbours along the axis over which FSDP shards.
+    cp: int = 1
+    ep: int = 1
 
     @classmethod
     def of(cls, strategy: StrategyConfig, world_size: int) -> "ParallelDims":
         """The degrees that `strategy` names. One that it lacks, or leaves open, is 1."""
-        degrees = (getattr(strategy, key, None) or 1 for key in ("tp", "pp", "replicas"))
+        keys = ("tp", "pp", "replicas", "cp", "ep")
+        degrees = (getattr(strategy, key, None) or 1 for key in keys)
         return cls(world_size, *degrees)
 
     @property
     def dp(self) -> int:
         """The data-parallel degree: among how many ranks a batch is divided."""
-        return self.world_size // (self.tp * self.pp)
+        return self.world_size // (self.tp * self.pp * self.cp)
 
     @property
     def shards(self) -> int:
         """Over how many ranks FSDP or ZeRO shards one replica."""
-        return self.dp // self.replicas
+        return self.world_size // (self.tp * self.pp * self.replicas)
 
     @property
     def mesh_shape(self) -> dict[str, int]:
@@ -49,7 +53,29 @@ class ParallelDims:
 
     def dp_rank(self, rank: int) -> int:
         """Which of the `dp` parts of a batch `rank` gets."""
-        return rank // self.tp % self.dp
+        return rank // (self.tp * self.cp) % self.dp
+
+    def position(self, axis: str, rank: int) -> tuple[int, int]:
+        """Where `rank` lies along an axis, and that axis's length.
+
+        Beside the grid's axes there are `cp`, `ep`, and `expert_shard`, which is what `ep` leaves
+        of `shard`.
+        """
+        place = self.coordinates(rank)
+        shard = place["shard"]
+        parts = {
+            "cp": (shard % self.cp, self.cp),
+            "ep": (shard % self.ep, self.ep),
+            "expert_shard": (shard // self.ep, self.shards // self.ep),
+        }
+        return parts.get(axis) or (place[axis], self.mesh_shape[axis])
+
+    def context_groups(self) -> list[list[int]]:
+        """Divides all ranks into the groups that share their sequences."""
+        starts = range(0, self.shards, self.cp)
+        return [
+            ranks[start : start + self.cp] for ranks in self.groups("shard") for start in starts
+        ]
 
     def groups(self, *axes: str) -> list[list[int]]:
         """Divides all ranks into the groups whose members differ only along `axes`."""

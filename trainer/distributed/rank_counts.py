@@ -7,7 +7,7 @@ from trainer.config import deepspeed_json
 from trainer.config.layout import can_split
 from trainer.config.schema import Config
 from trainer.distributed.parallel_dims import ParallelDims
-from trainer.utils.errors import InputError, either
+from trainer.utils.errors import InputError, either, nearest
 
 _KEYS = ("tp", "pp", "replicas")
 
@@ -22,6 +22,7 @@ def check_ranks(config: Config, ranks: int, ranks_per_node: int) -> None:
     elif ranks_per_node % dims.tp:
         problem = f"would stretch a tensor-parallel group over nodes of {ranks_per_node} ranks;"
     else:
+        _check_inner_degrees(config, dims)
         return
     divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
     fitting = [
@@ -40,6 +41,23 @@ def check_ranks(config: Config, ranks: int, ranks_per_node: int) -> None:
 
     suggestions = [as_overrides(degrees) for degrees in fitting[:3]]
     raise InputError(f"{as_overrides(wanted)} {problem} use {either(suggestions)}")
+
+
+def _check_inner_degrees(config: Config, dims: ParallelDims) -> None:
+    """Refuses a `cp` or an `ep` that does not divide the ranks over which FSDP shards."""
+    model = vars(config.model)
+    # What else each degree has to divide, or 0 if that is not known yet.
+    sizes = {"cp": model.get("heads", 0) // dims.tp, "ep": model.get("experts") or 0}
+    for key, size in sizes.items():
+        if dims.shards % (degree := getattr(dims, key)):
+            common = math.gcd(dims.shards, size)
+            fitting = [n for n in range(1, common + 1) if common % n == 0]
+            others = dims.world_size // dims.shards
+            left = " that tp, pp and replicas leave" if others > 1 else ""
+            raise InputError(
+                f"strategy.{key}={degree} does not divide the {dims.shards} rank(s){left}; "
+                f"use {nearest(degree, fitting)}, or a multiple of {degree * others} ranks"
+            )
 
 
 def node_counts(config: Config, ranks: int) -> list[int]:

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.distributed.parallel_dims import ParallelDims
+
 Index = tuple[int, ...]
 
 
@@ -82,6 +84,20 @@ class LocalShards(dict[TensorShard, Tensor]):
     def whole(cls, tensor: Tensor) -> "LocalShards":
         """Wraps a tensor that this rank holds in full as a single shard."""
         return cls({TensorShard.whole(tensor.shape): tensor.detach()})
+
+
+class Sharding(NamedTuple):
+    """How a tensor is cut: one after the other, each `(dim, axis)` along that axis of the ranks."""
+
+    shape: Index
+    cuts: tuple[tuple[int, str], ...] = ()
+
+    def shard(self, dims: ParallelDims, rank: int) -> TensorShard:
+        """The part that `rank` holds."""
+        shard = TensorShard.whole(self.shape)
+        for dim, axis in self.cuts:
+            shard = shard.chunk(dim, *dims.position(axis, rank))
+        return shard
 
 
 def sharded_tensors(state: dict[str, Any]) -> dict[str, LocalShards]:

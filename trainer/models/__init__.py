@@ -45,6 +45,13 @@ def takes_boundaries(module: nn.Module) -> bool:
     return getattr(module, "_takes_boundaries", False)
 
 
+def attention_heads(model: Any) -> int:
+    """The heads that context parallelism can deal out, or 0 if it cannot split the model."""
+    if not takes_boundaries(model):
+        return 0
+    return getattr(model.config, "heads", None) or model.config.num_attention_heads
+
+
 def head_of(model: nn.Module) -> nn.Module | None:
     """The layer that turns each position into logits by itself, in a model of ours."""
     name = getattr(model, "_head_name", None)

@@ -1,6 +1,8 @@
 """Causal attention within each document of a batch, with no mask over the whole of it."""
 
 import inspect
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from trainer.data.boundaries import Boundaries
+from trainer.distributed.groups import all_to_all
 
 # torch 2.11 takes fewer key/value heads without being told.
 _GROUPED: Any = dict.fromkeys(
@@ -30,6 +33,8 @@ def within_documents(
     device = q.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else v.dtype
     q, k, v = (x.flatten(0, 1).to(dtype) for x in (q, k, v))
+    if (group := boundaries.group) is not None:
+        q, k, v = (_all_tokens_of_some_heads(x, group) for x in (q, k, v))
     if dropout or not _has_a_kernel(q, v):
         mixed: Any = _one_by_one(q, k, v, boundaries, dropout, scale, window)
     else:
@@ -39,7 +44,26 @@ def within_documents(
         mixed = varlen_attn(
             q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=reach, **_GROUPED
         )
+    if group is not None:
+        mixed = _all_heads_of_some_tokens(mixed, group)
     return mixed.unflatten(0, batch)
+
+
+def _all_tokens_of_some_heads(x: Tensor, group: Any) -> Tensor:
+    """Trades this rank's stretch of the tokens for its share of the heads, as Ulysses does.
+
+    Key/value heads that do not go round are repeated.
+    """
+    ranks = group.size()
+    if (repeats := ranks // math.gcd(ranks, x.shape[1])) > 1:
+        x = x.repeat_interleave(repeats, dim=1)
+    by_rank = x.unflatten(1, (ranks, -1)).transpose(0, 1).flatten(0, 1).contiguous()
+    return all_to_all(by_rank, group)
+
+
+def _all_heads_of_some_tokens(x: Tensor, group: Any) -> Tensor:
+    by_rank = all_to_all(x.contiguous(), group).unflatten(0, (group.size(), -1))
+    return by_rank.transpose(0, 1).flatten(1, 2)
 
 
 def _has_a_kernel(q: Tensor, v: Tensor) -> bool:
@@ -67,20 +91,35 @@ def _one_by_one(
 ) -> Tensor:
     parts = []
     for document in zip(*(x.split(boundaries.lengths) for x in (q, k, v)), strict=True):
-        length = len(document[0])
-        mask = None
-        if window and length > window:
-            mask = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
-        queries, keys, values = (x.transpose(0, 1)[None] for x in document)
-        mixed = F.scaled_dot_product_attention(
-            queries,
-            keys,
-            values,
-            attn_mask=mask,
-            dropout_p=dropout,
-            is_causal=mask is None,
-            scale=scale,
-            enable_gqa=q.shape[1] != k.shape[1],
+        q, k, v = (x.transpose(0, 1)[None] for x in document)
+        for queries, keys, mask in _stretches(q, window):
+            mixed = F.scaled_dot_product_attention(
+                q[:, :, queries],
+                k[:, :, keys],
+                v[:, :, keys],
+                attn_mask=mask,
+                dropout_p=dropout,
+                is_causal=mask is None,
+                scale=scale,
+                enable_gqa=q.shape[1] != k.shape[1],
+            )
+            parts.append(mixed.squeeze(0).transpose(0, 1))
+    # One document needs no copy, which the next layer would keep beside attention's own output.
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _stretches(q: Tensor, window: int | None) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    """Cuts a document's queries so that no mask outgrows the window, and gives each part's keys."""
+    length = q.shape[2]
+    if not window or length <= window:
+        yield slice(None), slice(None), None
+        return
+    band = q.new_ones(window, 2 * window, dtype=torch.bool).tril(window).triu(1)
+    yield slice(window), slice(window), None
+    for start in range(window, length, window):
+        count = min(window, length - start)
+        yield (
+            slice(start, start + count),
+            slice(start - window, start + count),
+            band[:count, : window + count],
         )
-        parts.append(mixed.squeeze(0).transpose(0, 1))
-    return torch.cat(parts)

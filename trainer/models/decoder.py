@@ -127,7 +127,7 @@ class Decoder(nn.Module):
                 "attention.qkv",
                 *(f"mlp.{n}" for n in ("gate", "up") if hasattr(blocks[0].mlp, n)),
             ],
-            rows=["attention.out", "mlp.down"],
+            rows=["attention.out", *(["mlp.down"] if hasattr(blocks[0].mlp, "down") else [])],
             heads=config.heads // blocks[0].attention.group,
             embedding="embed.tokens",
             head="head",
@@ -155,6 +155,7 @@ class Decoder(nn.Module):
             # Capped, or narrow blocks drown the embedding, and rounding errors grow fast.
             scaled = min(0.04, math.sqrt(0.4 / self.config.width))
             std = scaled if name.startswith("blocks.") else 0.02
-            if name.endswith(("out.weight", "down.weight")):  # They add up in the residual stream.
+            # These add up in the residual stream.
+            if name.endswith(("out.weight", "down.weight", "down_proj")):
                 std /= math.sqrt(2 * self.config.layers)
             block.normal_(0, std, generator=generator)

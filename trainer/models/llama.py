@@ -11,6 +11,7 @@ from trainer.data import DataInfo
 from trainer.data.boundaries import Boundaries
 from trainer.models import output_size
 from trainer.models.decoder import Attention, Block, Decoder, Embedding
+from trainer.models.experts import MixtureOfExperts
 from trainer.models.initial import empty_parameters
 
 
@@ -59,8 +60,9 @@ def build(config: LlamaConfig, info: DataInfo) -> Decoder:
     norm = functools.partial(nn.RMSNorm, config.width, eps=1e-5)
     rotary = Rotary(config)
     kv_heads = config.kv_heads or config.heads
+    mlp = MixtureOfExperts if config.experts else SwiGLU
     blocks = [
-        Block(Attention(config, kv_heads, rotary), SwiGLU(config), norm, config.dropout)
+        Block(Attention(config, kv_heads, rotary), mlp(config), norm, config.dropout)
         for _ in range(config.layers)
     ]
     return Decoder(config, Embedding(config, vocab_size, learned_positions=False), blocks, norm())

@@ -13,6 +13,7 @@ from trainer.config.schema.training import OptimizerConfig
 from trainer.config.secrets import redact_config
 from trainer.config.tree import Tree, section_from
 from trainer.optim.groups import own_optimizers, settings_of, with_groups
+from trainer.optim.muon import takes_muon
 from trainer.optim.optimizer import (
     KIND,
     build_optimizer,
@@ -140,6 +141,8 @@ def require_elementwise(
 
     `key` is the setting that shards them, for the message. `zero` is the ZeRO stage, or 0.
     """
+    # Our Muon puts its matrices together again.
+    shapes = shapes and {n: shape for n, shape in shapes.items() if not takes_muon(config, n)}
     trials = [
         _Trial(config, shapes, lambda full, rank=rank: full.chunk(_RANKS)[rank].clone(), zero)  # type: ignore[misc]
         for rank in range(_RANKS)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.optim.combined import parts_of
+from trainer.optim.muon import Muon
 from trainer.optim.optimizer import set_lr
 
 _GROWTH_INTERVAL = 2000
@@ -71,6 +72,8 @@ def _has_fused_kernel(optimizer: Optimizer) -> bool:
     """Whether its kernel can clip the gradients, and skip a step, by itself."""
     # A hook or a subclass expects to see the clipped gradients, and no step that is skipped.
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if isinstance(optimizer, Muon):
+        return True
     return (
         type(optimizer).__module__.startswith("torch.optim.")
         and not hooked

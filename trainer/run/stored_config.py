@@ -12,6 +12,7 @@ from trainer.config.frozen import escaped_tree
 from trainer.config.hydra_section import Launch, is_hydra_override
 from trainer.config.overrides import Override, parse
 from trainer.config.schema import Config
+from trainer.config.schema.training import MUON
 from trainer.config.secrets import REDACTED
 from trainer.config.targets import locate
 from trainer.config.tree import Tree, flatten
@@ -131,7 +132,9 @@ def _check_stored(key: str, value: Any) -> None:
 def _is_harmless(section: str, target: str) -> bool:
     """Whether `target` is a torch module, optimizer or transform, or is in the working folder."""
     package = target.partition(".")[0]
-    if re.fullmatch(r"(torchvision\.transforms(\.v2)?|torch\.optim)\.[A-Z]\w+", target):
+    if target == MUON or re.fullmatch(
+        r"(torchvision\.transforms(\.v2)?|torch\.optim)\.[A-Z]\w+", target
+    ):
         return True
     local = Path(package).is_dir() or Path(f"{package}.py").is_file()
     if not local and not target.startswith("torch.nn."):

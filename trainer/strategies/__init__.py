@@ -52,12 +52,12 @@ class StepResult(NamedTuple):
     loss: Tensor
     # Global, before clipping. If it is not finite, the step changed nothing.
     grad_norm: Tensor
-    # The task's further losses, as `loss_NAME`, if the step is logged.
-    other_losses: dict[str, Tensor]
+    # The task's further losses, as `loss_NAME`, if the step is logged, and the experts' load.
+    others: dict[str, Tensor]
 
     def numbers(self) -> dict[str, float]:
         """All of it by the names of the metrics. This waits for the device."""
-        named = {"loss": self.loss, "grad_norm": self.grad_norm} | self.other_losses
+        named = {"loss": self.loss, "grad_norm": self.grad_norm} | self.others
         return {name: value.item() for name, value in named.items()}
 
 

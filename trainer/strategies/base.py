@@ -18,6 +18,7 @@ from trainer.optim.checks import trainable_shapes
 from trainer.optim.optimizer import has_modes, set_mode
 from trainer.strategies import Replica, StepResult, StrategyInputs
 from trainer.strategies.buffers import BufferSync
+from trainer.strategies.expert_load import rebalance
 from trainer.strategies.passes import NO_INPUT, Objective, global_count
 from trainer.strategies.state import StateMapper
 from trainer.utils.errors import InputError
@@ -161,6 +162,10 @@ class Strategy(abc.ABC):
             for weight in self.mapper.master_weights
             if weight.name in self.average.shards
         }
+
+    def _rebalance_experts(self) -> dict[str, Tensor]:
+        """Call it before the buffers are synchronised, which undoes it if the step is skipped."""
+        return rebalance([objective.expert_load for objective in self.objectives], self.setup)
 
     def _mean_losses(self, count: Tensor, logged: bool) -> tuple[Tensor, dict[str, Tensor]]:
         """The step's `loss`, and if it is `logged` the task's other losses, over all ranks."""

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+from trainer.models.experts import routes_by_itself
 from trainer.models.plan import plan_of
 from trainer.utils.errors import InputError, suggest
 
@@ -99,7 +100,20 @@ def recompute_and_compile(
                 _checkpointed_forward(recomputed == "selective"), block
             )
         if compiled:
-            compile_module(block, varying_shapes)
+            for module in _compilable_parts(block):
+                compile_module(module, varying_shapes)
+
+
+def _compilable_parts(block: nn.Module) -> list[nn.Module]:
+    """The block, or its modules beside the experts, whose shapes depend on the data."""
+
+    def has_experts(module: nn.Module) -> bool:
+        return any(map(routes_by_itself, module.modules()))
+
+    if not has_experts(block):
+        return [block]
+    parts = [child for child in block.children() if not has_experts(child)]
+    return [part for part in parts if next(part.parameters(), None) is not None]
 
 
 def compile_module(module: nn.Module, varying_shapes: bool) -> None:

@@ -15,6 +15,7 @@ from trainer.checkpoint.saved import SavedState
 from trainer.config.schema.strategy import DDPConfig
 from trainer.data.loader import Batch, BatchSplit
 from trainer.distributed import devices
+from trainer.distributed.shards import Sharding
 from trainer.models import initial
 from trainer.optim.optimizer import build_optimizer
 from trainer.optim.update import Updater, squared_norm
@@ -23,6 +24,7 @@ from trainer.strategies.base import Strategy
 from trainer.strategies.blocks import compile_module, find_blocks, recompute_and_compile
 from trainer.strategies.buffers import BufferSync, BufferValues
 from trainer.strategies.compiling import wants_compile
+from trainer.strategies.muon_exchange import share_muon
 from trainer.strategies.passes import Objective
 from trainer.strategies.split import hold_base_in_16_bits
 from trainer.strategies.state import StateMapper
@@ -55,6 +57,8 @@ class DDP(Strategy):
         self._checkpoint_and_compile()
         self.named = dict(self.model.named_parameters())
         optimizer = build_optimizer(setup.optimizer, self.named)
+        whole = {name: Sharding(tuple(parameter.shape)) for name, parameter in self.named.items()}
+        share_muon(optimizer, self.named, whole, setup)
         self.updater = Updater(optimizer, self.named.values(), setup.train.clip, setup.loss_scale)
         self.mapper = StateMapper.of_whole(self.model, optimizer)
         self.buffers = BufferSync(self.model, None)
@@ -66,7 +70,7 @@ class DDP(Strategy):
             (devices.arithmetic(world.device), torch.get_num_threads())
         )
         self._mixed_hardware = len(set(hardware)) > 1
-        # Held while weights change, which involves no other rank.
+        # Held while weights change, which involves no other rank except under Muon.
         self._update_lock = threading.Lock()
         # None before the first step, after a load, and while the weights are partly updated.
         self._last_step: _FinishedStep | None = None
@@ -76,6 +80,7 @@ class DDP(Strategy):
         compiled = wants_compile(self.setup)
         blocks = find_blocks(self.model)
         repeated = len(blocks) > 1 and len({type(block) for block in blocks}) == 1
+        repeated = repeated or bool(self.objective.expert_load.routers)
         varying = self.setup.varying_shapes
         recompute_and_compile(
             blocks, train.activation_checkpointing, compiled and repeated, varying
@@ -115,14 +120,17 @@ class DDP(Strategy):
         self.unused.fill()
         gradients = [p.grad for p in self.named.values() if p.grad is not None]
         scaled_norm = squared_norm(gradients, count.device).sqrt()
-        # All collectives come first, so that a peer's death leaves this rank's state intact.
+        # These collectives come first, so that a peer's death leaves this rank's state intact.
         if self._mixed_hardware:
             dist.broadcast(scaled_norm, 0)
         loss, other_losses = self._mean_losses(count, logged)
+        load = self._rebalance_experts()
         self.buffers.sync_after_step(buffers, scaled_norm)
         with self._update_lock:
             self._last_step = None
-            result = StepResult(loss, self.updater.apply(gradients, scaled_norm, lr), other_losses)
+            result = StepResult(
+                loss, self.updater.apply(gradients, scaled_norm, lr), other_losses | load
+            )
             self._last_step = _FinishedStep(batch.stop, result, self.buffers.snapshot())
         return result
 

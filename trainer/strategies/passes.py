@@ -14,8 +14,9 @@ from trainer.data import IGNORE
 from trainer.data.loader import Batch, MicroBatch
 from trainer.models import call, head_of, takes_boundaries, without_penalty
 from trainer.optim.update import weighted
-from trainer.strategies import StrategyInputs, compiling
+from trainer.strategies import StrategyInputs, compiling, context
 from trainer.strategies.chunked_head import ChunkedHead
+from trainer.strategies.expert_load import LoadCounter
 from trainer.strategies.target_rows import TargetRows
 from trainer.strategies.whole_batch import WholeBatch
 from trainer.tasks.task import require_one_shape
@@ -52,7 +53,12 @@ class Objective(nn.Module):
         self.mode = "loss"
         place = setup.dims.coordinates(setup.world.rank)
         # The ranks of a tensor-parallel group have the same results, and the first one reports.
-        self._reports = self.last and not place["tp"]
+        # So have those of a context-parallel group, unless each scores its own stretch.
+        self._first_stretch = not setup.dims.position("cp", setup.world.rank)[0]
+        self._reports = (
+            self.last and not place["tp"] and (self._first_stretch or self.task.is_default)
+        )
+        self.expert_load = LoadCounter(setup, self.layers)
         self._reports_whole_batch = not setup.dims.dp_rank(setup.world.rank)
         self.whole_batch: Any = None
         if self.task.whole_batch:
@@ -105,9 +111,13 @@ class Objective(nn.Module):
         if self._target_rows:
             self._target_rows.expect(micro)
         x = self._run_layers(_without_room(x, micro) if self.stage else x)
+        if self.training:
+            self.expert_load.count(micro)
         if not self.last:
             return _with_room(x, micro)
         x, penalty = without_penalty(x)
+        if micro.uncut:
+            x = context.joined(x, micro)
         if self._target_rows:
             x = self._target_rows.finish(x)
         if head:
@@ -184,6 +194,8 @@ class Objective(nn.Module):
             penalty = penalty.float() * micro.count
             sums = sums | {"loss": sums.get("loss", 0) + penalty}
             total = None if total is None else total + penalty
+        if "count" in sums and not self._first_stretch:  # It is that of the whole micro-batch.
+            sums = sums | {"count": 0}
         if micro.samples:
             self._results[id(micro)] = {name: _detached(value) for name, value in sums.items()}
         if total is None:

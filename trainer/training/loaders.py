@@ -58,7 +58,11 @@ def loader_class(
         if takes_boundaries(model):
             # Without its kernel, a GPU would be called for each record in each layer.
             has_kernel = runs_flash(device, dtype) and not _drops_attention(model)
-            return FlatLoader if device.type == "cpu" or has_kernel or dims.pp > 1 else RowsLoader
+            return (
+                FlatLoader
+                if device.type == "cpu" or has_kernel or dims.pp * dims.cp > 1
+                else RowsLoader
+            )
         return RowsLoader if _is_hugging_face_decoder(model) and dims.pp == 1 else Loader
     if not data.is_text:
         raise InputError("data.mask_documents needs every source of the mixture to be built in")
@@ -116,13 +120,13 @@ def build_loaders(
     task = components.task
     options: dict[str, Any] = {}
     if issubclass(kind, BalancedLoader):
-        tp = ParallelDims.of(config.strategy, world.size).tp
+        dims = ParallelDims.of(config.strategy, world.size)
         options = {
             "limits": limits,
             "context": (data.info.shape or [0])[0],
-            "multiple": tp * (_GPU_MULTIPLE if world.device.type == "cuda" else 1),
+            "multiple": dims.tp * dims.cp * (_GPU_MULTIPLE if world.device.type == "cuda" else 1),
             "packed": data.has_documents,
-            "selects_targets": head_of(components.model) is not None,
+            "selects_targets": head_of(components.model) is not None and dims.cp == 1,
         }
 
     def build(source: Source, training: bool) -> Loader:

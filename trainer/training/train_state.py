@@ -11,6 +11,7 @@ from torch import nn
 from trainer.checkpoint.format import Progress, aliases
 from trainer.checkpoint.saved import SavedState
 from trainer.config import deepspeed_json
+from trainer.config.layout import uses_muon
 from trainer.config.schema import Config
 from trainer.config.schema.stages import Stages
 from trainer.config.schema.training import OptimizerConfig, TrainConfig
@@ -24,11 +25,13 @@ from trainer.distributed.world import World
 from trainer.models.base import base_of
 from trainer.optim.checks import require_resumable, trainable_shapes
 from trainer.optim.groups import with_groups
+from trainer.optim.muon import with_muon
 from trainer.optim.schedule import build_schedule
 from trainer.optim.update import LossScale
 from trainer.planning.sizing import Sizing, size_run
 from trainer.strategies import StrategyInputs, float8
 from trainer.strategies.base import Strategy
+from trainer.strategies.muon_exchange import block_matrices
 from trainer.strategies.split import has_batch_norm
 from trainer.tasks.task import Task
 from trainer.training import loaders, preflight
@@ -114,6 +117,8 @@ def build_train_state(
         require_one_stream(data, "another global_batch in train.stages")
     learning_rate = build_schedule(config.schedule, config.optimizer.lr, config.train.steps)
     optimizer = with_groups(config.optimizer, config.param_groups, model)
+    if uses_muon(config):
+        optimizer = with_muon(optimizer, block_matrices(model))
     loader_class = loaders.loader_class(components, dims, world.device, dtype)
     unpadded = issubclass(loader_class, BalancedLoader)
     filled = (data.tokens_per_sample or 1) / (config.context or 1) if unpadded else 1

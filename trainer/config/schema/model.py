@@ -52,15 +52,43 @@ class LlamaConfig(DecoderConfig):
     name: ClassVar[str] = "llama"
     kv_heads: int | None = option(None, "Key/value heads; null is `model.heads`.", at_least=1)
     rope_theta: float = option(10000.0, "Base of the rotary frequencies.", above=0)
+    experts: int | None = option(
+        None, "Makes each MLP a mixture of so many, each `model.hidden` wide.", at_least=2
+    )
+    active_experts: int | None = option(
+        None, "How many experts each token goes to; null is 2.", at_least=1
+    )
+    balance_rate: float | None = option(
+        None,
+        "How far each step moves a router's scores towards an even load; null is 0.01, 0 is off.",
+        at_least=0,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_experts()
         require_divisor("model.kv_heads", self.kv_heads or self.heads, "model.heads", self.heads)
         if self.width // self.heads % 2:
             raise InputError(
                 f"model.width={self.width} over model.heads={self.heads} is odd; "
                 "rotary embeddings need an even head size"
             )
+
+    def _check_experts(self) -> None:
+        for key in ("active_experts", "balance_rate"):
+            if getattr(self, key) is not None and not self.experts:
+                raise InputError(f"model.{key} has no effect without model.experts")
+        if self.experts and self.experts_per_token > self.experts:
+            raise InputError(
+                f"model.active_experts={self.active_experts} exceeds model.experts={self.experts}"
+            )
+        if self.experts and self.bias:
+            raise InputError("the experts have no biases; use model.bias=false")
+
+    @property
+    def experts_per_token(self) -> int:
+        """How many experts each token goes to, if the model has any."""
+        return self.active_experts or 2
 
     @property
     def mlp_width(self) -> int:

@@ -35,6 +35,10 @@ class FSDPConfig(SplitConfig):
     replicas: int = option(
         1, "Full copies of the model, each sharded over its own ranks (HSDP).", at_least=1
     )
+    cp: int = option(1, "Context-parallel degree: the ranks that share each sequence.", at_least=1)
+    ep: int = option(
+        1, "Expert-parallel degree, formed from the data and context ranks.", at_least=1
+    )
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = option(
         "1f1b",
         "The pipeline schedule: `gpipe`, `1f1b`, or with two stages per rank `interleaved` or "
@@ -83,6 +87,12 @@ class AutoConfig:
         None, "Tensor-parallel degree; null leaves it to the planner.", at_least=1
     )
     pp: int | None = option(None, "Pipeline degree; null leaves it to the planner.", at_least=1)
+    cp: int | None = option(
+        None, "Context-parallel degree; null leaves it to the planner.", at_least=1
+    )
+    ep: int | None = option(
+        None, "Expert-parallel degree; null leaves it to the planner.", at_least=1
+    )
 
 
 StrategyConfig = DDPConfig | FSDPConfig | DeepSpeedConfig | AutoConfig

@@ -9,6 +9,9 @@ from trainer.config.schema.stages import Stages
 from trainer.utils.durations import parse_duration
 from trainer.utils.errors import InputError
 
+# The `_target_` of `optimizer=muon`. Stored configs hold it, so it keeps this name.
+MUON = "trainer.optim.muon.Muon"
+
 
 @dataclass
 class CrossEntropyConfig:

@@ -208,9 +208,10 @@ class DeepSpeed(Strategy):
         norm = torch.nan if self.zero.overflow else self.engine.get_global_grad_norm()
         norm = torch.as_tensor(norm, dtype=torch.float32, device=count.device)
         scale.update(~norm.isfinite())
+        load = self._rebalance_experts()
         self.buffers.sync_after_step(buffers, norm)
         loss, other_losses = self._mean_losses(count, logged)
-        return StepResult(loss, norm, other_losses)
+        return StepResult(loss, norm, other_losses | load)
 
     def _expect(self, passes: int) -> None:
         """Tells the engine after how many micro-batches to step, which `train.stages` changes."""

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from trainer.distributed.mesh import Mesh
-from trainer.distributed.shards import TensorShard
+from trainer.distributed.shards import Sharding
 from trainer.distributed.world import World
 from trainer.optim.update import squared_norm
 from trainer.strategies.state import MasterWeight
@@ -25,6 +25,7 @@ class _LocalParameter:
     local: nn.Parameter
     # Whether it counts in the gradient norm, which it does if no lower rank holds the same values.
     counted: bool
+    dealt_out: bool
 
 
 class LocalParameters:
@@ -38,24 +39,23 @@ class LocalParameters:
         world: World,
         partial: set[str],
         tied: set[str],
+        dealt_out: set[str],
     ) -> None:
         """Takes the sharded parameters by name, and the names of those with partial gradients.
 
         Those in `partial` see only some heads or positions, under tensor parallelism. Those in
-        `tied` lie at both ends of the pipeline.
+        `tied` lie at both ends of the pipeline. Of those `dealt_out`, a rank has only its experts.
         """
         self.world = world
         self._shards: dict[str, _LocalParameter] = {}
         self.master_weights = []
+        self.shardings: dict[str, Sharding] = {}
+        self._ep = mesh.dims.ep
         for name, sharded in named.items():
-            shard = TensorShard.whole(sharded.shape)
-            tp_sharded = False
-            if self._on_tp_mesh(sharded) and sharded.placements[-1].is_shard():
-                dim = sharded.placements[-1].dim
-                tp_sharded = True
-                shard = shard.chunk(dim, mesh.tp.get_local_rank(), mesh.tp.size())
-            if sharded.ndim:
-                shard = shard.chunk(0, mesh.shard.get_local_rank(), mesh.shard.size())
+            sharding = self._sharding(sharded, name in dealt_out)
+            self.shardings[name] = sharding
+            shard = sharding.shard(mesh.dims, world.rank)
+            tp_sharded = any(axis == "tp" for _, axis in sharding.cuts)
             local = nn.Parameter(local_tensor(sharded).detach(), sharded.requires_grad)
             # The mesh axes along which other ranks hold the same values.
             replicated_on = [mesh.replica] if sharded.ndim else [mesh.replica, mesh.shard]
@@ -64,7 +64,7 @@ class LocalParameters:
             if name in tied:
                 replicated_on.append(mesh.pp)
             counted = not any(axis.get_local_rank() for axis in replicated_on)
-            self._shards[name] = _LocalParameter(sharded, local, counted)
+            self._shards[name] = _LocalParameter(sharded, local, counted, name in dealt_out)
             self.master_weights.append(MasterWeight(name, local, shard.holding))
         self.named = {name: shard.local for name, shard in self._shards.items()}
         self._trainable = [shard for shard in self._shards.values() if shard.local.requires_grad]
@@ -72,7 +72,7 @@ class LocalParameters:
             name for name in partial & named.keys() if not self._on_tp_mesh(named[name])
         }
         scalars = {name for name, parameter in named.items() if not parameter.ndim}
-        self._data_ranks = mesh.dims.dp
+        self._data_ranks = mesh.dims.dp * mesh.dims.cp
         reductions = [
             (scalars, data_group),
             (partial_over_tp, mesh.tp.get_group()),
@@ -86,6 +86,19 @@ class LocalParameters:
             ]
             if parameters:
                 self._reductions.append((parameters, group))
+
+    def _sharding(self, sharded: Any, dealt_out: bool) -> Sharding:
+        shape = tuple(sharded.shape)
+        if not shape:
+            return Sharding(shape)
+        innermost: Any = sharded.placements[-1] if isinstance(sharded, DTensor) else Shard(0)
+        if dealt_out:
+            whole = (shape[0] * self._ep, *shape[1:])
+            return Sharding(whole, ((0, "ep"), (innermost.dim, "expert_shard")))
+        if not self._on_tp_mesh(sharded):
+            return Sharding(shape, ((innermost.dim, "shard"),))
+        by_tp = [(innermost.dim, "tp")] if innermost.is_shard() else []
+        return Sharding(shape, (*by_tp, (0, "shard")))
 
     @staticmethod
     def _on_tp_mesh(sharded: Any) -> bool:
@@ -114,6 +127,8 @@ class LocalParameters:
             )
             if not local_gradient.ndim:  # FSDP averages the others, and this one is summed below.
                 local_gradient = local_gradient / self._data_ranks
+            if shard.dealt_out:  # It comes from all ranks' tokens, and is averaged over fewer.
+                local_gradient /= self._ep
             shard.local.grad = local_gradient
             gradients.append(local_gradient)
         for parameters, group in self._reductions:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from trainer.config.schema.strategy import FSDPConfig
 from trainer.data.loader import Batch
 from trainer.distributed.mesh import Mesh
 from trainer.models import initial
+from trainer.models.experts import experts_of
 from trainer.optim.checks import require_elementwise, require_same_groups
 from trainer.optim.optimizer import build_optimizer
 from trainer.optim.update import Updater
@@ -21,10 +23,12 @@ from trainer.strategies.base import Strategy
 from trainer.strategies.blocks import find_blocks, parameter_uses, recompute_and_compile
 from trainer.strategies.buffers import BufferSync
 from trainer.strategies.compiling import wants_compile
-from trainer.strategies.fsdp import tensor
+from trainer.strategies.context import ContextSplit
+from trainer.strategies.fsdp import experts, tensor
 from trainer.strategies.fsdp.agreement import BlockAgreement
 from trainer.strategies.fsdp.parameters import LocalParameters, local_tensor
 from trainer.strategies.fsdp.pipeline import Pipeline
+from trainer.strategies.muon_exchange import share_muon
 from trainer.strategies.passes import NO_INPUT, Objective
 from trainer.strategies.state import StateMapper
 
@@ -47,11 +51,19 @@ class FSDP(Strategy):
         mesh = Mesh(setup.dims, world.device.type)
         self.mesh = mesh
         self.batch_split = split.batch_split(setup)
+        if config.cp > 1:
+            self.batch_split = replace(
+                self.batch_split, cut=ContextSplit(setup, mesh.context_group)
+            )
+        if config.ep > 1:
+            experts.parallelise(model, mesh.expert_group)
         # Wrapping replaces the parameters, so they are tracked by name; a tied one by its first.
         first_names = {parameter: name for name, parameter in model.named_parameters()}
         names = {n: first_names[p] for n, p in model.named_parameters(remove_duplicate=False)}
         meta_names = {name for name, parameter in model.named_parameters() if parameter.is_meta}
         blocks = find_blocks(model)
+        stacks = nn.ModuleList(experts_of(model))
+        dealt_out = {first_names[p] for p in stacks.parameters()} if config.ep > 1 else set()
 
         plan = split.tensor_plan(model, config.tp) if config.tp > 1 else None
         sequence_parallel = bool(plan and plan.sequence_parallel)
@@ -78,12 +90,13 @@ class FSDP(Strategy):
         all_named = model.named_parameters(remove_duplicate=False)
         named = {names[name]: p for name, p in all_named if p in parameters}
         data_group = mesh.data_group()
-        self.shards = LocalParameters(named, mesh, data_group, world, partial, tied)
+        self.shards = LocalParameters(named, mesh, data_group, world, partial, tied, dealt_out)
         optimizer = build_optimizer(setup.optimizer, self.shards.named)
         with world.sync_errors():
             require_same_groups(
                 setup.optimizer, "strategy=fsdp", shapes, optimizer, self.shards.named
             )
+        share_muon(optimizer, self.shards.named, self.shards.shardings, setup, mesh.stage_group)
         self.updater = Updater(
             optimizer, self.shards.named.values(), setup.train.clip, setup.loss_scale
         )
@@ -154,6 +167,13 @@ class FSDP(Strategy):
             for block in blocks
             if block not in irregular and all(uses[weight] == 1 for weight in block.parameters())
         ]
+        stacks = [module for objective in self.objectives for module in experts_of(objective)]
+        ranks = setup.dims.shards // self.config.ep
+        placements = {w: experts.placement(w, ranks) for one in stacks for w in one.parameters()}
+        options = options | {"shard_placement_fn": placements.get}
+        for stack in stacks if self.config.ep > 1 else ():
+            own_mesh: dict[str, Any] = options | {"mesh": self.mesh.expert_data}
+            fully_shard(stack, reshard_after_forward=self.config.pp == 1, **own_mesh)
         for block in own_units:
             block.register_forward_hook(_clone_if_view)
             # The last block stays gathered, since its backward pass follows at once. In a pipeline
@@ -177,7 +197,8 @@ class FSDP(Strategy):
         """Takes one optimizer step, on this rank's shards."""
         buffers = self.buffers.snapshot()
         # FSDP averages gradients, and we want their sum.
-        self.objectives[-1].weight = self.setup.loss_scale.value * self.batch_split.ranks / count
+        ranks = self.batch_split.ranks * self.config.cp
+        self.objectives[-1].weight = self.setup.loss_scale.value * ranks / count
         with loss_parallel() if self.loss_parallel else contextlib.nullcontext():
             self._run(batch, training=True)
         if self._agreement:
@@ -185,9 +206,10 @@ class FSDP(Strategy):
         self.shards.rebind()
         gradients = self.shards.take_gradients()
         norm = self.updater.apply(gradients, self.shards.gradient_norm(), lr)
+        load = self._rebalance_experts()
         self.buffers.sync_after_step(buffers, norm)
         loss, other_losses = self._mean_losses(count, logged)
-        return StepResult(loss, norm, other_losses)
+        return StepResult(loss, norm, other_losses | load)
 
     def _forward(self, batch: Batch) -> None:
         self._run(batch, training=False)

@@ -1,0 +1,183 @@
+"""A dropless mixture of experts, on grouped matrix products."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.config.schema.model import LlamaConfig
+from trainer.distributed.groups import all_to_all
+
+# The classes of `transformers` that hold their experts as `Experts` does.
+_HUGGING_FACE = ("MixtralExperts", "Qwen3MoeExperts")
+_BALANCE_RATE = 0.01
+
+
+class Router(nn.Module):
+    """Picks each token's experts, and weighs them as Mixtral does.
+
+    A bias on the choice alone keeps the load even, with no term in the loss. It follows from whole
+    counts over the global batch, so it is the same under every layout.
+    """
+
+    nudges: Tensor
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        assert config.experts
+        self.active = config.experts_per_token
+        self.rate = _BALANCE_RATE if config.balance_rate is None else config.balance_rate
+        self.weight = nn.Parameter(torch.empty(config.experts, config.width))
+        # The bias in units of `rate`. An engine would round a float to 16 bits.
+        self.register_buffer("nudges", torch.zeros(config.experts, dtype=torch.int32))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the chosen experts of `[tokens, width]` and their weights, both `[tokens, k]`."""
+        with torch.autocast(x.device.type, enabled=False):
+            logits = F.linear(x.float(), self.weight.float())
+        chosen = (logits.detach() + self.rate * self.nudges).topk(self.active).indices
+        if self.active == 1:  # Normalised, the weight would be 1 and give the router no gradient.
+            return chosen, logits.softmax(-1).gather(-1, chosen)
+        return chosen, logits.gather(-1, chosen).softmax(-1)
+
+    def rebalance(self, load: Tensor) -> None:
+        """Favours the experts that got fewer tokens than the mean in a step, and not the others."""
+        self.nudges += (load.sum() - load * len(load)).sign().int()
+
+
+class Experts(nn.Module):
+    """Gated MLPs, stacked along the first dimension of their weights as in `transformers`."""
+
+    def __init__(self, count: int, width: int, hidden: int) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * hidden, width))
+        self.down_proj = nn.Parameter(torch.empty(count, width, hidden))
+        self.act_fn = nn.SiLU()
+        self.num_experts = count
+        # Under expert parallelism: the process group whose ranks each hold some of the experts.
+        self.expert_group: Any = None
+        # The latest pass's choices, from which the load is counted.
+        self.chosen: Tensor | None = None
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Sends each token to its `chosen` experts, and adds up their outputs with `weights`."""
+        self.chosen = chosen
+        tokens, active = chosen.shape
+        device = x.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        order, inverse = _sorting(chosen.flatten())
+        counts = count_choices(chosen, torch.ones_like(chosen), self.num_experts)
+        rows = _Reorder.apply(x.to(dtype), order, inverse)
+        if self.expert_group is None:
+            rows = _apply(self, rows, counts)
+        else:
+            rows = _apply_across_ranks(self, rows, counts)
+        outputs = _Reorder.apply(rows, inverse, order).view(tokens, active, -1)
+        with torch.autocast(device, enabled=False):
+            return (outputs * weights[..., None].to(dtype)).sum(1)
+
+
+class MixtureOfExperts(nn.Module):
+    """A router and its experts, in the place of a block's MLP."""
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.router = Router(config)
+        self.experts = Experts(len(self.router.weight), config.width, config.mlp_width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Maps `[batch, time, width]` to the same shape."""
+        tokens = x.flatten(0, -2)
+        return self.experts(tokens, *self.router(tokens)).reshape(x.shape)
+
+
+def experts_of(model: nn.Module) -> list[Any]:
+    """The modules that hold experts in the form of `Experts`: ours, Mixtral's and Qwen3-MoE's."""
+    return [
+        module
+        for module in model.modules()
+        if any(kind is Experts or kind.__name__ in _HUGGING_FACE for kind in type(module).__mro__)
+    ]
+
+
+def routes_by_itself(module: nn.Module) -> bool:
+    """Whether it holds experts and runs `Experts.forward`."""
+    return hasattr(module, "expert_group")
+
+
+def count_choices(chosen: Tensor, amounts: Tensor, experts: int) -> Tensor:
+    """Adds up the `amounts` for each expert. `bincount` would make the host wait for a GPU."""
+    return amounts.new_zeros(experts).index_add_(0, chosen.flatten(), amounts.flatten())
+
+
+def _apply(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
+    """Runs this rank's experts on `rows`, which are sorted by expert."""
+    if not len(rows):  # The weights still need a gradient, or the other ranks would wait for it.
+        return rows + 0 * sum(weight[:, 0, 0].sum() for weight in experts.parameters()).to(rows)
+    gate, up = _grouped_linear(rows, experts.gate_up_proj, counts).chunk(2, dim=-1)
+    return _grouped_linear(experts.act_fn(gate) * up, experts.down_proj, counts)
+
+
+def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    weight = weight.to(rows.dtype)
+    sizes = (weight.storage_offset(), *weight.shape[1:])
+    if rows.itemsize > 4 or any(size * rows.itemsize % 16 for size in sizes):
+        # The kernel takes only rows that start at multiples of 16 bytes.
+        parts = rows.split(counts.tolist())
+        return torch.cat([F.linear(*pair) for pair in zip(parts, weight.unbind(), strict=True)])
+    return F.grouped_mm(rows, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+
+
+def _apply_across_ranks(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
+    """Sends the rows to the ranks that hold their experts, and brings the outputs back."""
+    group = experts.expert_group
+    arriving = all_to_all(counts, group).view(group.size(), -1)
+    sent, received = split_sizes(counts.view_as(arriving), arriving, len(rows))
+    rows = all_to_all(rows, group, received, sent)
+    # They arrive by rank, and within that by expert.
+    own = torch.arange(arriving.shape[1], device=rows.device).repeat(group.size())
+    order, inverse = _sorting(own.repeat_interleave(arriving.flatten(), output_size=len(rows)))
+    rows = _apply(experts, _Reorder.apply(rows, order, inverse), arriving.sum(0))
+    return all_to_all(_Reorder.apply(rows, inverse, order), group, sent, received)
+
+
+def split_sizes(leaving: Tensor, arriving: Tensor, rows: int) -> list[list[int]]:
+    """How many of its `rows` this rank sends to each rank, and how many it gets from each.
+
+    The host waits for the device here.
+    """
+    return torch.stack([leaving.sum(1), arriving.sum(1)]).tolist()
+
+
+def even_split_sizes(leaving: Tensor, arriving: Tensor, rows: int) -> list[list[int]]:
+    """Stands for `split_sizes` in a rehearsal, whose tensors have no values."""
+    size, extra = divmod(rows, len(leaving))
+    return [[size + (rank < extra) for rank in range(len(leaving))]] * 2
+
+
+def _sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The order that sorts `keys`, and the one that undoes that."""
+    order = keys.argsort(stable=True)
+    places = torch.arange(len(keys), device=keys.device)
+    return order, torch.empty_like(order).scatter_(0, order, places)
+
+
+class _Reorder(torch.autograd.Function):
+    """Puts rows in `order`, after repeating each until there are as many.
+
+    Its gradient is a gather too. That of indexing would add atomically, in no fixed order.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        """Returns the reordered rows."""
+        ctx.save_for_backward(inverse)
+        ctx.repeats = len(order) // max(1, len(rows))
+        return rows.index_select(0, order // ctx.repeats if ctx.repeats > 1 else order)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        """Puts the gradient's rows back, and adds up those of a repeated row."""
+        rows = gradients[0].index_select(0, *ctx.saved_tensors)
+        return rows.unflatten(0, (-1, ctx.repeats)).sum(1) if ctx.repeats > 1 else rows, None, None

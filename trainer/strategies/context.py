@@ -1,0 +1,113 @@
+"""Context parallelism: each rank of a group computes one stretch of the same micro-batch.
+
+The samples are joined into one sequence of documents. Only attention mixes positions, and it trades
+the stretches for heads in `trainer.models.attention`.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.config.layout import require_heads_for
+from trainer.data import IGNORE
+from trainer.data.boundaries import Boundaries
+from trainer.data.loader import MicroBatch
+from trainer.models import attention_heads, takes_boundaries
+from trainer.strategies import StrategyInputs
+from trainer.utils.errors import InputError
+from trainer.utils.seeds import derive_seed
+
+
+class ContextSplit:
+    """Cuts micro-batches for this rank. Only the default task can score a stretch by itself."""
+
+    def __init__(self, setup: StrategyInputs, group: Any) -> None:
+        _require_support(setup)
+        self.group = group
+        self.index, self.ranks = setup.dims.position("cp", setup.world.rank)
+        # Sequence parallelism cuts a stretch once more.
+        self.multiple = self.ranks * setup.dims.tp
+        self.cuts_targets = setup.task.is_default
+
+    def __call__(self, micro: MicroBatch) -> MicroBatch:
+        rows, time = micro.inputs.shape
+        whole = micro.boundaries or Boundaries.of(np.full(rows, time), rows, time)
+        # Tokens that fill the last stretch up are a document of their own, without targets.
+        idle = -rows * time % self.multiple
+        lengths = [*whole.lengths, idle] if idle else whole.lengths
+
+        def stretch(tensor: Tensor, filler: int = 0) -> Tensor:
+            filled = F.pad(tensor.reshape(1, -1), (0, idle), value=filler)
+            return filled.chunk(self.ranks, dim=1)[self.index].clone()
+
+        offsets = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
+        longest = max(whole.longest, self.multiple)
+        cut = replace(
+            micro,
+            inputs=stretch(micro.inputs),
+            boundaries=Boundaries(lengths, offsets, stretch(whole.positions), longest, self.group),
+            seed=derive_seed(micro.seed, "stretch", self.index),
+            room=micro.room and micro.room // self.ranks,
+        )
+        real = real_tokens(micro)
+        if not self.cuts_targets:
+            return replace(cut, uncut=(rows, time), real=stretch(real))
+        targets = micro.targets.view_as(real).masked_fill(~real, IGNORE)
+        return replace(cut, targets=stretch(targets, IGNORE), padded=False)
+
+
+def real_tokens(micro: MicroBatch) -> Tensor:
+    """Marks the tokens of the rows that a pipeline has not added as padding."""
+    real = torch.ones_like(micro.inputs, dtype=torch.bool)
+    if micro.padded:
+        real[micro.samples :] = False
+    return real
+
+
+def joined(outputs: Tensor, micro: MicroBatch) -> Tensor:
+    """The outputs for whole samples, from those for each rank's stretch. All compute one loss."""
+    assert micro.uncut and micro.boundaries
+    rows, time = micro.uncut
+    return _Gather.apply(outputs[0], micro.boundaries.group)[: rows * time].unflatten(
+        0, micro.uncut
+    )
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stretch: Tensor, group: Any) -> Tensor:
+        """Joins all ranks' stretches."""
+        ctx.group = group
+        whole = stretch.new_empty(group.size() * len(stretch), *stretch.shape[1:])
+        dist.all_gather(list(whole.chunk(group.size())), stretch.contiguous(), group=group)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        """Every rank has the same gradient, and keeps that of its own stretch."""
+        return gradients[0].chunk(ctx.group.size())[ctx.group.rank()], None
+
+
+def _require_support(setup: StrategyInputs) -> None:
+    model = setup.model
+    task = setup.task
+    key = f"strategy.cp={setup.dims.cp}"
+    is_tokens = isinstance(setup.example, Tensor) and setup.example.ndim == 2
+    obstacles = {
+        f"the task {task.name}, which calls the model itself": task.calls_the_model,
+        "task.whole_batch": task.whole_batch,
+        f"{type(model).__name__}, whose attention Pitstop cannot reach": not takes_boundaries(
+            model
+        ),
+        "the router's balance loss": getattr(model, "has_penalty", False),
+        "samples that are more than one row of tokens": not is_tokens,
+    }
+    if obstacle := next((what for what, present in obstacles.items() if present), None):
+        raise InputError(f"{key} does not go with {obstacle}; use strategy.cp=1")
+    if not (heads := attention_heads(model)) % setup.dims.tp:
+        require_heads_for(setup.dims.cp, setup.dims.tp, "num_attention_heads", heads)
