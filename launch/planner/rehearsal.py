@@ -143,7 +143,8 @@ def _step(
             skip_preflight=True,
             sizing=Sizing(layout.micro_batch),
         )
-        batch = built.train_loader.batch(0, config.train.global_batch)
+        size = config.train.global_batch
+        batch = next(built.train_loader.batches(0, size, size))
         optimizer = built.strategy.updater.optimizer  # type: ignore[attr-defined]
         # The peak and the live memory, before and after the optimizer's step.
         marks = []
@@ -172,7 +173,10 @@ def _without_values() -> Iterator[None]:
     changes = [
         (fsdp, "require_elementwise", real(fsdp.require_elementwise)),
         (fsdp, "require_same_groups", real(fsdp.require_same_groups)),
-        *((Mesh, n, real(getattr(Mesh, n))) for n in ("__init__", "data_group", "pipeline_ends")),
+        *(
+            (Mesh, n, real(getattr(Mesh, n)))
+            for n in ("__init__", "data_group", "stage_group", "pipeline_ends")
+        ),
         # It would print its whole schedule beside an error.
         (logging.getLogger(pipelining.schedules.__name__), "disabled", True),
         # Everything is in its place, and torch cannot move a fake weight.
@@ -224,6 +228,9 @@ def _known_boundaries(layout: Layout, model: nn.Module, inputs: Any) -> Any:
             return torch.zeros((), requires_grad=True)
         size, larger = divmod(len(shapes), stages)
         (samples, *rest), dtype = shapes[stage * size + min(stage, larger)]
+        if layout.cp > 1:  # The samples become one sequence, of which a rank has a stretch.
+            rest[0] = -(-samples * rest[0] // (layout.cp * layout.tp)) * layout.tp
+            samples = 1
         if layout.sequence_parallel:
             rest[0] //= layout.tp  # The sequence is split among the tensor-parallel ranks.
         return torch.empty(samples, *rest, dtype=dtype, requires_grad=True)

@@ -21,6 +21,7 @@ from trainer.training.train_state import build_train_state
 GPUS_PER_NODE = 8
 # The recipes, with the numbers of GPUs that the docs plan them for.
 RECIPES = {"llama_1b": 1, "llama_8b": 8, "gpt3_175b": 512}
+LATER_RECIPES = {"llama_8b_128k": 64, "moe_30b_a3b": 64}
 
 
 def measure(ranks, *overrides, steps=3, data=None):
@@ -46,10 +47,18 @@ def _run(ranks, steps, overrides):
 
     from launch.planner.rehearsal import SingleRankWorld
     from trainer.config.compose import compose
+    from trainer.models import experts
     from trainer.planning import auto
     from trainer.strategies.blocks import find_blocks
     from trainer.training import loop
 
+    split_sizes = experts.split_sizes
+
+    def wait_and_split_evenly(*arguments):
+        split_sizes(*arguments)  # The counts are garbage, but the host has to wait for them.
+        return experts.even_split_sizes(*arguments)
+
+    experts.split_sizes = wait_and_split_evenly
     # Otherwise torch waits for an NCCL id from every 128th rank.
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks)
     device = torch.device("cuda", 0)

@@ -17,9 +17,9 @@ class Ragged:
 
     vocab_size = 19
 
-    def __init__(self, size):
-        self.tokens = torch.randint(6, (size, 13)).cumsum(1) % self.vocab_size
-        self.lengths = torch.randint(13, (size,))
+    def __init__(self, size, length=12):
+        self.tokens = torch.randint(6, (size, length + 1)).cumsum(1) % self.vocab_size
+        self.lengths = torch.randint(length + 1, (size,))
 
     def __len__(self):
         return len(self.tokens)
@@ -30,8 +30,17 @@ class Ragged:
         return self.tokens[index, :-1], targets
 
 
-def ragged():
-    return Ragged(61), Ragged(17)
+def ragged(length=12):
+    return Ragged(61, length), Ragged(17, length)
+
+
+def one_token():
+    """Whatever the router does, it sends a sample's tokens to one expert."""
+    splits = ragged()
+    for split in splits:
+        split.tokens[:] = 3
+        split.lengths[:] = 12
+    return splits
 
 
 class Points(TensorDataset):

@@ -101,6 +101,12 @@ def experts_of(model: nn.Module) -> list[Any]:
     ]
 
 
+def active_experts(model: Any) -> int:
+    """How many of those experts each token goes to, or 0 if the model has none."""
+    settings = getattr(model, "config", None) if experts_of(model) else None
+    return getattr(settings, "experts_per_token", 0) or getattr(settings, "num_experts_per_tok", 0)
+
+
 def routes_by_itself(module: nn.Module) -> bool:
     """Whether it holds experts and runs `Experts.forward`."""
     return hasattr(module, "expert_group")

@@ -14,6 +14,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_map_only
 
 from trainer.config.targets import describe_user_error
+from trainer.models import experts
 from trainer.utils.errors import InputError
 
 
@@ -33,7 +34,13 @@ def faking() -> Iterator[None]:
     def without_dropout(*arguments: Any, **options: Any) -> Tensor:
         return attention(*arguments[:4], **_keywords(arguments) | options | {"dropout_p": 0.0})
 
+    def by_one_expert(rows: Tensor, weights: Tensor, **_: Any) -> Tensor:
+        """Does the work of a grouped product, for which fake tensors take only bf16."""
+        return rows @ weights[0]
+
     with (
+        mock.patch.object(F, "grouped_mm", by_one_expert),
+        mock.patch.object(experts, "split_sizes", experts.even_split_sizes),
         fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
         mock.patch.multiple(F, rms_norm=rms_norm, scaled_dot_product_attention=without_dropout),
         # It logs a traceback for each error that it raises.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.config.schema import Config
 from trainer.config.schema.model import DecoderConfig, ModelConfig
-from trainer.config.schema.training import OptimizerConfig
+from trainer.config.schema.training import MUON, OptimizerConfig
 from trainer.config.tree import flatten, to_tree
 from trainer.planning.layouts import KEYS, Job
 from trainer.planning.machines import Machine
@@ -56,9 +56,10 @@ def model_profiler(config: ModelConfig, model: "nn.Module", example: Any) -> Pro
 def _optimizer(config: OptimizerConfig) -> tuple[float, bool]:
     """Returns how many numbers the optimizer keeps per weight, and whether it is element-wise.
 
-    The usual ones are known, which spares a plan the import of torch.
+    The usual ones are known, which spares a plan the import of torch. Muon is counted as the AdamW
+    beside it, and a layout corrects that.
     """
-    if config.target in ("torch.optim.AdamW", "torch.optim.Adam"):
+    if config.target in ("torch.optim.AdamW", "torch.optim.Adam", MUON):
         moments = 3 if config.arguments.get("amsgrad") else 2
         return moments, True
     import torch

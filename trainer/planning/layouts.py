@@ -3,13 +3,15 @@
 import functools
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from trainer.config import deepspeed_json
-from trainer.config.layout import check_model
+from trainer.config.layout import check_model, uses_muon
 from trainer.config.schema import Config
+from trainer.config.schema.custom import Custom
 from trainer.config.schema.strategy import (
     DDPConfig,
     DeepSpeedConfig,
@@ -27,9 +29,14 @@ _STRATEGY_CONFIGS: dict[str, Any] = {
     "fsdp": FSDPConfig,
     "deepspeed": DeepSpeedConfig,
 }
+# Context parallelism is tried from this length on, or if a batch has too few samples for the ranks.
+_LONG_CONTEXT = 16_384
 # The keys that the planner sets, unless the user has.
 KEYS = (
-    *(f"strategy.{key}" for key in ("name", "tp", "pp", "replicas", "schedule", "zero")),
+    *(
+        f"strategy.{key}"
+        for key in ("name", "tp", "pp", "cp", "ep", "replicas", "schedule", "zero")
+    ),
     "train.micro_batch",
     _RECOMPUTE,
 )
@@ -85,6 +92,9 @@ class Layout:
         self.tp = dims.tp
         self.pp = dims.pp
         self.replicas = dims.replicas
+        self.cp = dims.cp
+        self.ep = dims.ep
+        self.muon = uses_muon(job.config)
         self.fsdp = isinstance(strategy, FSDPConfig)
         self.zero = getattr(strategy, "zero", 0)
         self.offload = getattr(strategy, "offload", False)
@@ -137,6 +147,20 @@ class Layout:
     def block_weights(self) -> float:
         """How many weights of one block a tensor-parallel rank has."""
         return _weights_on_rank(self.profile.block, self.tp)
+
+    @property
+    def samples(self) -> float:
+        """The samples of a pass, less what the other ranks of a context-parallel group compute."""
+        return self.micro_batch / self.cp
+
+    @property
+    def remote_experts(self) -> float:
+        """How many of a block's weights this rank never gathers, as other ranks run them."""
+        return self.profile.block.expert_weights * (1 - 1 / self.ep)
+
+    def gathered_weights(self, stage: Stage) -> float:
+        """Returns how many weights a rank of `stage` computes with."""
+        return self.weights(stage) - stage.blocks * self.remote_experts
 
     def end_weights(self, stage: Stage) -> float:
         """Returns how many weights outside the blocks a tensor-parallel rank of `stage` has."""
@@ -193,14 +217,18 @@ def strategies(job: Job) -> Iterator[StrategyConfig]:
         if name == "fsdp" and can_shard and not profile.positions % tp:
             schedules = ["1f1b", "interleaved", "zero_bubble", "gpipe"] if pp > 1 else ["1f1b"]
             options = [
-                {"tp": tp, "pp": pp, "replicas": replicas, "schedule": schedule}
+                {"tp": tp, "pp": pp, "replicas": replicas, "cp": cp, "ep": ep, "schedule": schedule}
                 for replicas in choices("replicas", _divisors(dp)[:-1] or [1])
+                for cp in choices("cp", _context_degrees(job, tp, dp))
+                for ep in choices("ep", _divisors(profile.experts or 1))
                 for schedule in choices("schedule", schedules)
-                if not dp % replicas
+                if not dp % (replicas * math.lcm(cp, ep))
+                and not ((profile.heads // tp or 1) % cp or (profile.experts or 1) % ep)
             ]
         elif name == "deepspeed" and can_shard:
             options = [{"tp": tp, "pp": pp, "zero": zero} for zero in choices("zero", (1, 2, 3))]
-        if rest or job.per_node % tp:
+        needs_fsdp = any(job.fixed.get(f"strategy.{key}", 1) > 1 for key in ("cp", "ep"))
+        if rest or job.per_node % tp or (needs_fsdp and name != "fsdp"):
             continue
         for option in options:
             settings = vars(given) if given.name == name else {}
@@ -211,6 +239,16 @@ def strategies(job: Job) -> Iterator[StrategyConfig]:
                 continue
             if getattr(strategy, "stages", 1) <= max(1, profile.blocks):
                 yield strategy
+
+
+def _context_degrees(job: Job, tp: int, data_ranks: int) -> list[int]:
+    profile = job.base_profile
+    is_long = (profile.tokens or 0) >= _LONG_CONTEXT
+    worthwhile = is_long or job.config.train.largest_batch < data_ranks
+    # A task of the user's own would get all logits on every rank.
+    if not worthwhile or isinstance(job.config.task, Custom):
+        return [1]
+    return _divisors(profile.heads // tp or 1)
 
 
 def variants(job: Job, strategy: StrategyConfig) -> Iterator[list[Layout]]:

@@ -42,6 +42,8 @@ def _persistent(layout: Layout, stage: Stage) -> float:
     """Returns the bytes of the weights and the optimizer's state, which stay between steps."""
     on_device = not (layout.offload and layout.job.machine.is_gpu)
     copies = layout.job.moments + (1 if layout.job.config.train.ema else 0)
+    if layout.muon:  # It keeps one moment for the blocks' matrices, where AdamW has two.
+        copies -= stage.blocks * layout.block_weights / layout.weights(stage)
     return weights(layout, stage) + 4 * copies * _trained(layout, stage) * on_device
 
 
@@ -62,13 +64,13 @@ def peak(layout: Layout, stage: Stage) -> float:
     """
     profile = layout.profile
     size = layout.weight_size
-    samples = layout.micro_batch
+    samples = layout.samples
     trainable = profile.trainable_share
     tp = layout.tp
     last = stage.rank == layout.pp - 1
-    count = layout.weights(stage)
+    count = layout.gathered_weights(stage)
     ends = layout.end_weights(stage)
-    block = layout.block_weights * profile.weight_skew
+    block = (layout.block_weights - layout.remote_experts) * profile.weight_skew
     base = _persistent(layout, stage)
     gradients = _gradients(layout, stage)
     stream = profile.stream / (tp if layout.sequence_parallel else 1)
@@ -106,6 +108,8 @@ def peak(layout: Layout, stage: Stage) -> float:
 
     fused = profile.block.fused_kept if layout.compiled else None
     full = (fused or profile.block.kept).on_rank(tp, layout.sequence_parallel)
+    if layout.cp > 1:  # Attention's output is kept both before and after its all-to-all.
+        full += profile.stream * layout.job.size / size / tp
     selected = stream + profile.block.selected.on_rank(tp, layout.sequence_parallel)
     per_block = {False: full, "selective": selected, True: stream}[layout.recompute]
     outside = sum(part.kept.on_rank(tp, False) for part in stage.ends)
@@ -122,6 +126,8 @@ def peak(layout: Layout, stage: Stage) -> float:
     at_loss = held + casts + kept + loss
     in_backward = held + (0 if layout.recompute else casts) + kept + backward + head
     at_update = max(held, gradients + (size * ends if layout.fsdp else 0)) + closing
+    if layout.muon:  # The updates, the whole matrices that this rank owns, and a transfer's buffer.
+        at_update += 3 * layout.job.size * _trained(layout, stage)
     return base + max(at_loss, in_backward, at_update)
 
 
@@ -138,7 +144,7 @@ def _loss(layout: Layout) -> float:
     profile = layout.profile
     size = layout.job.size
     tp = layout.tp_at_end(layout.profile.after)
-    logits = layout.micro_batch * profile.outputs / tp
+    logits = layout.samples * profile.outputs / tp
     tokens = profile.vocabulary and layout.job.config.train.tokens_at_once(profile.vocabulary)
     tokens = None if isinstance(layout.job.config.task, Custom) else tokens
     if tokens and profile.vocabulary and tp == 1 and tokens * profile.vocabulary < logits:

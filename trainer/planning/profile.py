@@ -30,7 +30,9 @@ class Part:
     weights: float = 0
     # Those of them that tensor parallelism splits.
     tp_weights: float = 0
-    # FLOPs of the forward pass.
+    # Those that expert parallelism deals out.
+    expert_weights: float = 0
+    # FLOPs of the forward pass, in which each token meets only its active experts.
     matmul: float = 0
     attention: float = 0
     # Bytes that the other kernels move in both passes, one by one and when compiled.
@@ -73,6 +75,10 @@ class Profile:
     # The sequence length under sequence parallelism, or 0 if the model does not support that.
     positions: int = 0
     pipelined: bool = False
+    # What `strategy.cp` times `tp`, and `strategy.ep`, have to divide. 0 rules them out.
+    heads: int = 0
+    experts: int = 0
+    active_experts: int = 0
     # Whether FSDP and ZeRO can hold its weights in 16 bits.
     castable: bool = True
 
@@ -88,11 +94,16 @@ class Profile:
         """The FLOPs of both passes as a run's MFU counts them: attention without causal saving."""
         return self.flops_of(1)
 
-    def flops_of(self, share: float) -> float:
-        """As `flops`, for a sample that has only this `share` of the tokens."""
+    def flops_of(self, share: float, attended: float | None = None) -> float:
+        """As `flops`, for a sample that has only this `share` of the tokens.
+
+        A token attends within a document that has the `attended` share, by default the same.
+        """
+        attended = attended or share
         parts = (self.before, *itertools.repeat(self.block, self.blocks), self.after)
         return share * sum(
-            (2 + self.trainable_share) * part.matmul + 6 * share * part.attention for part in parts
+            (2 + self.trainable_share) * part.matmul + 6 * attended * part.attention
+            for part in parts
         )
 
 
@@ -104,8 +115,9 @@ def of_decoder(
     A number takes `size` bytes in a matmul, and `stream_size` in the residual stream.
     """
     llama = isinstance(model, LlamaConfig)
+    mixture = model if isinstance(model, LlamaConfig) and model.experts else None
     width = model.width
-    hidden = model.mlp_width
+    hidden = 0 if mixture else model.mlp_width
     kv_heads = getattr(model, "kv_heads", None) or model.heads
     keys = width * kv_heads // model.heads
     qkv = width + 2 * keys
@@ -149,7 +161,7 @@ def of_decoder(
     )
     position_table = 0 if llama else model.context * width
     logits = vocabulary * tokens
-    return Profile(
+    profile = Profile(
         before=Part(weights=embedding + position_table, tp_weights=embedding),
         block=block,
         blocks=model.layers,
@@ -170,4 +182,42 @@ def of_decoder(
         tp_must_divide=math.gcd(kv_heads, hidden),
         positions=tokens,
         pipelined=True,
+        heads=model.heads,
     )
+    return _with_experts(profile, mixture, feature, tokens) if mixture else profile
+
+
+def _with_experts(profile: Profile, model: LlamaConfig, feature: int, tokens: int) -> Profile:
+    """Adds a mixture of experts to blocks that have no MLP. It is never compiled or cut by `tp`."""
+    experts = model.experts or 0
+    active = model.experts_per_token
+    width = model.width
+    hidden = model.mlp_width
+    router = experts * width
+    work = 2 * tokens * (router + active * 3 * width * hidden)
+    # Each copy of a token keeps its input and output, and four stages of the gated activation.
+    # The router keeps its input and its scores in fp32.
+    kept = feature * active * (2 * width + 4 * hidden) + 4 * tokens * (width + experts)
+    traffic = feature * active * (18 * width + 14 * hidden)
+
+    def more(before: Activations) -> Activations:
+        # The dense MLP's input was counted as gathered for `tp`.
+        replicated = feature * width
+        return replace(
+            before, sequence_parallel=before.sequence_parallel + kept, replicated=replicated
+        )
+
+    block = profile.block
+    block = replace(
+        block,
+        weights=block.weights + router + experts * 3 * width * hidden,
+        expert_weights=experts * 3 * width * hidden,
+        matmul=block.matmul + work,
+        traffic=block.traffic + traffic,
+        fused_traffic=block.fused_traffic + traffic,
+        kept=more(block.kept),
+        fused_kept=more(block.fused_kept or block.kept),
+        redone=block.redone + work,
+    )
+    scratch = feature * active * 2 * max(width, 2 * hidden)
+    return replace(profile, block=block, scratch=scratch, experts=experts, active_experts=active)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.config.schema.model import DecoderConfig, ModelConfig
+from trainer.models.experts import active_experts, experts_of
 from trainer.models.plan import plan_of
 from trainer.planning import jobs, traced
 from trainer.planning.profile import Activations, Part, Profile
@@ -23,10 +24,11 @@ def profiler(config: ModelConfig, model: nn.Module, example: Any, size: int) -> 
     """
     if isinstance(config, DecoderConfig) and isinstance(example, Tensor):
         return jobs.model_profiler(config, model, example)
-    dense = all(parameter.ndim <= 2 for parameter in model.parameters())
+    stacks = set(nn.ModuleList(experts_of(model)).parameters())
+    countable = all(parameter.ndim <= 2 or parameter in stacks for parameter in model.parameters())
     tokens = example.get("input_ids") if isinstance(example, dict) else example
-    if hasattr(model, "decoder_shape") and dense and isinstance(tokens, Tensor):
-        profile = _of_dense_decoder(model, tokens.shape[1], size)
+    if hasattr(model, "decoder_shape") and countable and isinstance(tokens, Tensor):
+        profile = _of_hugging_face_decoder(model, tokens.shape[1], size)
     else:
         try:
             profile = traced.profile_on_meta(model, example, size)
@@ -53,7 +55,7 @@ def _of_weights(model: nn.Module) -> Profile:
     )
 
 
-def _of_dense_decoder(model: Any, tokens: int, size: int) -> Profile:
+def _of_hugging_face_decoder(model: Any, tokens: int, size: int) -> Profile:
     """Counts a Hugging Face decoder's matrices. Tracing it would add seconds to each restart."""
     layers, width = model.decoder_shape
     *inner, head = (
@@ -64,8 +66,12 @@ def _of_dense_decoder(model: Any, tokens: int, size: int) -> Profile:
     )
     profile = _of_weights(model)
     blocks = max(1, profile.blocks)
+    stacks = list(nn.ModuleList(experts_of(model)).parameters())
+    # As far as work and activations go, a token's experts are so many more matrices.
+    inner += [stack[0] for stack in stacks] * active_experts(model)
     block = replace(
         profile.block,
+        expert_weights=_count(stacks) / blocks,
         matmul=2 * _count(inner) * tokens / blocks,
         attention=2 * layers * width * tokens**2 / blocks,
         kept=Activations(

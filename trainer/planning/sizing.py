@@ -28,12 +28,18 @@ class Sizing:
 
 
 def size_run(
-    config: Config, world: World, model: nn.Module, example: Any, filled: float = 1
+    config: Config,
+    world: World,
+    model: nn.Module,
+    example: Any,
+    filled: float = 1,
+    attended: float | None = None,
 ) -> Sizing:
     """Sizes the run on rank 0, or refuses weights that cannot fit. All ranks call it together.
 
     Total memory decides, not free memory, so that a restart splits its batches the same way.
-    `filled` is the share of a padded sample that is computed, on average.
+    `filled` is the share of a padded sample that is computed, on average. `attended` is the share
+    that a token's document takes, if documents are kept apart.
     """
     local = (devices.total_memory(world), devices.host_memory() // world.local_size)
     gathered = world.all_gather_object(local)
@@ -45,7 +51,7 @@ def size_run(
             job = _job(config, world, model, example, device_bytes)
             _require_room_for_weights(job, device_bytes, host_bytes)
             micro_batch = config.train.micro_batch or _default_micro_batch(job, device_bytes)
-            sizing = Sizing(micro_batch, job.base_profile.flops_of(filled) or None)
+            sizing = Sizing(micro_batch, job.base_profile.flops_of(filled, attended) or None)
     return world.broadcast_object(sizing)
 
 

@@ -37,7 +37,7 @@ def _pass(layout: Layout, stage: Stage) -> float:
     profile = layout.profile
     tp = layout.tp
     machine = layout.job.machine
-    weights = layout.weights(stage)
+    weights = layout.gathered_weights(stage)
     size = layout.weight_size
     trainable = profile.trainable_share
     work = stage.blocks * _kernels(layout, profile.block, tp, layout.recompute)
@@ -48,13 +48,14 @@ def _pass(layout: Layout, stage: Stage) -> float:
     work += _through_memory(layout, moved * weights)
     if tp > 1:  # Each block waits for four all-reduces, and for some again when it recomputes.
         reductions = 4 + {False: 0, "selective": 1.5, True: 1.5}[layout.recompute]
-        stream = layout.micro_batch * profile.stream * layout.job.size / size
+        stream = layout.samples * profile.stream * layout.job.size / size
         work += stage.blocks * reductions * 2 * _ring(layout, stream, tp, 1)
+    work += stage.blocks * _all_to_alls(layout)
     gathers = layout.zero == 3 or (layout.fsdp and layout.pp == 1)
     issuing = stage.blocks * _issue_seconds(layout, gathers)
     work = max(work, issuing) if machine.is_gpu else work + issuing
     if layout.pp > 1:
-        sent = layout.micro_batch * profile.stream / (tp if layout.sequence_parallel else 1)
+        sent = layout.samples * profile.stream / (tp if layout.sequence_parallel else 1)
         stride = layout.job.ranks // layout.pp
         work += layout.stages_per_rank * 2 * _ring(layout, 2 * sent, 2, stride)
     reduced = trainable * (4 if layout.fsdp else size)
@@ -67,7 +68,30 @@ def _pass(layout: Layout, stage: Stage) -> float:
     if gathers and layout.offload:
         work += (8 + 4 * trainable) * weights / layout.shards / HOST_LINK
     messages = 3 * (stage.blocks + 1)
-    return _overlapped(layout, work, _ring(layout, sent * weights, layout.shards, tp, messages))
+    # A rank's own experts are gathered from only the ranks that run the same.
+    own = stage.blocks * profile.block.expert_weights / layout.ep if layout.ep > 1 else 0
+    gathering = _ring(layout, sent * (weights - own), layout.shards, tp, messages)
+    gathering += _ring(layout, sent * own, layout.shards // layout.ep, tp * layout.ep, messages)
+    return _overlapped(layout, work, gathering)
+
+
+def _all_to_alls(layout: Layout) -> float:
+    """Returns the seconds for which a block waits while its tokens travel, in both passes."""
+    profile = layout.profile
+    tokens = layout.samples * profile.stream * layout.job.size / layout.weight_size / layout.tp
+    # Queries and outputs, and keys and values that are taken to be half as large.
+    seconds = _all_to_all(layout, 3 * tokens, layout.cp)
+    seconds += _all_to_all(layout, 2 * profile.active_experts * tokens, layout.ep)
+    return seconds * (3 if layout.recompute else 2)
+
+
+def _all_to_all(layout: Layout, amount: float, ranks: int) -> float:
+    """Returns the seconds in which each of `ranks` deals `amount` bytes out to all of them."""
+    machine = layout.job.machine
+    on_node = min(ranks, max(1, layout.job.per_node // layout.tp))
+    # Unlike a ring, it sends each rank's bytes for other nodes through that rank's own adapter.
+    crossing = amount * (1 - on_node / ranks) / (machine.fabric_speed * 1e9 * _BANDWIDTH_SHARE)
+    return max(crossing, _ring(layout, amount * on_node / ranks, on_node, layout.tp))
 
 
 def _issue_seconds(layout: Layout, gathers: bool) -> float:
@@ -89,9 +113,7 @@ def _kernels(layout: Layout, part: Part, tp: int, recompute: bool | str) -> floa
     """Returns the seconds that the kernels of `part` take in both passes of one micro-batch."""
     machine = layout.job.machine
     train = layout.job.config.train
-    peak = machine.tflops * 1e12 * machine.clock
-    if machine.is_gpu and layout.job.size == 4:
-        peak /= 15  # Without tensor cores.
+    peak = _peak_flops(layout)
     recomputed = {False: 0, "selective": part.redone, True: part.matmul}[recompute]
     matmul = (2 + layout.profile.trainable_share) * part.matmul + recomputed
     if train.float8 and machine.is_gpu and part is layout.profile.block:
@@ -102,7 +124,7 @@ def _kernels(layout: Layout, part: Part, tp: int, recompute: bool | str) -> floa
     # Without sequence parallelism, about half of it is repeated on each rank.
     traffic *= 1 if layout.sequence_parallel else (1 + tp) / 2
     seconds = (matmul / machine.matmul_share + attention / machine.attention_share) / peak
-    return layout.micro_batch * (seconds + _through_memory(layout, traffic)) / tp
+    return layout.samples * (seconds + _through_memory(layout, traffic)) / tp
 
 
 def _closing(layout: Layout, stage: Stage, one_pass: float) -> float:
@@ -137,7 +159,28 @@ def _closing(layout: Layout, stage: Stage, one_pass: float) -> float:
     backward = 2 / 3 * one_pass
     moved = (16 + 8 * layout.job.moments + (16 if layout.zero else 0)) * trained / layout.shards
     update = moved / _HOST_MEMORY if layout.offload else _through_memory(layout, moved)
+    if layout.muon:
+        update += _orthogonalising(layout, stage)
     return _overlapped(layout, backward, overlapping) - backward + exposed + update
+
+
+def _orthogonalising(layout: Layout, stage: Stage) -> float:
+    """Returns the seconds that Muon adds to the update, with its matrices spread over a stage."""
+    profile = layout.profile
+    machine = layout.job.machine
+    ranks = layout.job.ranks // layout.pp
+    own = stage.blocks * profile.block.weights * profile.trainable_share / ranks
+    width = profile.stream / layout.weight_size / (profile.tokens or 1)
+    # Five iterations, each of about five operations for each weight and row of the shorter side.
+    seconds = 25 * width * own / (_peak_flops(layout) * machine.matmul_share)
+    held = stage.blocks * layout.block_weights * profile.trainable_share / layout.shards
+    return seconds + _all_to_all(layout, layout.job.size * (own + held), ranks)
+
+
+def _peak_flops(layout: Layout) -> float:
+    machine = layout.job.machine
+    peak = machine.tflops * 1e12 * machine.clock
+    return peak / 15 if machine.is_gpu and layout.job.size == 4 else peak  # Without tensor cores.
 
 
 def _overlapped(layout: Layout, work: float, communication: float) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from trainer.models import CustomCall, call
+from trainer.models import CustomCall, attention_heads, call
+from trainer.models.experts import active_experts, experts_of
 from trainer.models.meta_copy import meta_copy
 from trainer.models.plan import plan_of
 from trainer.planning import fakes
@@ -163,7 +165,7 @@ def _trace(fake: nn.Module, inputs: Any, samples: int, narrowing: float, scale: 
         before=part(
             ["before"], outside + tied - after, weights_named(plan.embedding if plan else None)
         ),
-        block=mean_block,
+        block=replace(mean_block, expert_weights=weights(experts_of(fake)) / count),
         blocks=len(blocks),
         after=part(["after"], after, weights_named(plan.head if plan else None)),
         stream=stream,
@@ -179,6 +181,9 @@ def _trace(fake: nn.Module, inputs: Any, samples: int, narrowing: float, scale: 
         positions=(tokens or 1) if plan and plan.sequence_parallel else 0,
         pipelined=bool(plan and plan.before and plan.after),
         castable=not has_batch_norm(fake),
+        heads=0 if getattr(fake, "has_penalty", False) else attention_heads(fake),
+        experts=next((module.num_experts for module in experts_of(fake)), 0),
+        active_experts=active_experts(fake),
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,7 +16,7 @@ from trainer.config.layout import uses_muon
 from trainer.config.schema import Config
 from trainer.config.schema.stages import Stages
 from trainer.config.schema.training import OptimizerConfig, TrainConfig
-from trainer.data import DataInfo
+from trainer.data import Data, DataInfo
 from trainer.data.iterables import require_one_stream
 from trainer.data.loader import Loader
 from trainer.data.unpadded import BalancedLoader
@@ -39,6 +40,8 @@ from trainer.training.callback_state import CallbackState
 from trainer.training.components import Components
 from trainer.utils.errors import InputError
 from trainer.utils.step_timer import StepTimer
+
+_MEASURED_SAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ def build_train_state(
     loader_class = loaders.loader_class(components, dims, world.device, dtype)
     unpadded = issubclass(loader_class, BalancedLoader)
     filled = (data.tokens_per_sample or 1) / (config.context or 1) if unpadded else 1
-    sizing = sizing or size_run(config, world, model, inputs, filled)
+    sizing = sizing or size_run(config, world, model, inputs, filled, _attended_share(data))
     if largest_micro_batch and sizing.micro_batch > largest_micro_batch:
         sizing = replace(sizing, micro_batch=largest_micro_batch)
     unsplit = dims.dp == 1 and sizing.micro_batch >= config.train.largest_batch and not unpadded
@@ -214,6 +217,18 @@ def _run_preflight(
             raise
         return [f"a new run would be refused: {error}"]
     return []
+
+
+def _attended_share(data: Data) -> float | None:
+    """The length of a token's document over that of a sample, on average over a few samples."""
+    if not (data.has_documents and data.is_text):
+        return None
+    source: Any = data.train
+    count = len(source) or _MEASURED_SAMPLES
+    indices = np.unique(np.linspace(0, count - 1, _MEASURED_SAMPLES).astype(np.int64))
+    starts = source.document_starts(indices, 0)
+    lengths = np.diff(np.flatnonzero(starts), append=starts.size)
+    return float(np.square(lengths, dtype=float).sum() / starts.size / starts.shape[1])
 
 
 def micro_batch_effects(model: nn.Module) -> list[str]:
