@@ -64,7 +64,7 @@ lint: $(VENV)/installed-lint
 bench: export FIGURES := docs/figures
 bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers
 	@test -f "$(TEXT)" || { echo "usage: make bench TEXT=tinyshakespeare.txt"; exit 2; }
-	for name in shakespeare finetune startup monitoring data recovery lost_nodes; do $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
+	for name in shakespeare finetune startup monitoring data recovery lost_nodes context_and_experts; do $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
 	for name in engines memory checkpoints index planner published gpu_counts; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 gpu-wheels: $(VENV)/installed-gpu-test

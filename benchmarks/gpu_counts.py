@@ -14,7 +14,7 @@ HEADS = ("Recipe", "GPUs", "Layout", "Launches", "Collectives", "GB sent", "Peak
 
 def main():
     print("|", " | ".join(HEADS), "|\n" + "|---" * len(HEADS) + "|")
-    for recipe, ranks in dry_run.RECIPES.items():
+    for recipe, ranks in (dry_run.RECIPES | dry_run.LATER_RECIPES).items():
         found = dry_run.measure(ranks, f"model={recipe}", steps=2)
         step = found["steps"][-1]
         planned = dry_run.planned_gib(ranks, f"model={recipe}", *found["layout"])

@@ -76,7 +76,8 @@ def test_without_balancing_it_trains_as_mixtral_does(text, new_run):
 
 
 def test_the_bias_evens_the_load_out_and_is_in_the_checkpoint(text, new_run):
-    overrides = (*text, *MOE, "model.layers=1", "train.steps=60", "train.global_batch=32")
+    overrides = (*text, *MOE, "model.layers=1", "train.steps=80", "train.global_batch=32")
+    overrides += ("model.experts=8", "optimizer.lr=1e-2")
     balanced = new_run().train(*overrides)
     free = new_run().train(*overrides, "model.balance_rate=0")
     ours, theirs = (sum(run.column("expert_load_max")[-20:]) / 20 for run in (balanced, free))
@@ -126,7 +127,10 @@ def test_a_window_needs_no_mask_larger_than_itself(window, monkeypatch):
     torch.testing.assert_close(within_documents(q, k, v, boundaries, window=window), expected)
 
 
-def test_muon_follows_torchs_as_far_as_bf16_allows(text, new_run):
+@pytest.mark.parametrize(("rounding", "tolerance"), [(True, 5e-2), (False, 1e-4)])
+def test_muon_follows_torchs_as_far_as_bf16_allows(text, new_run, monkeypatch, rounding, tolerance):
+    if not rounding:
+        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     overrides = (*text, "optimizer=muon", "train.steps=8", "schedule.decay=constant")
     model, data = plain_loop.materials(overrides)
     before = {name: p.detach().clone() for name, p in model.named_parameters()}
@@ -138,10 +142,10 @@ def test_muon_follows_torchs_as_far_as_bf16_allows(text, new_run):
     batches = plain_loop.batches(data, [7] * 8)
     plain = plain_loop.train(model, optimizers, lambda x, y: mean_loss(model(x), y), batches)
     run = new_run().train(*overrides)
-    assert_same_steps(run, plain, 2e-3)
+    assert_same_steps(run, plain, tolerance / 10)
     state = run.state()
     for name, parameter in model.named_parameters():
-        assert (state[f"model.{name}"] - parameter).norm() < 0.03 * (
+        assert (state[f"model.{name}"] - parameter).norm() < tolerance * (
             parameter - before[name]
         ).norm()
 

@@ -54,7 +54,8 @@ def assert_same_run(run, reference):
         slow(f"{MOE} {MUON}", 8, "fsdp pp=2 tp=2 cp=2 ep=2"),
         slow(f"{MOE} {MUON}", 4, "fsdp cp=2 ep=2 train.activation_checkpointing=selective"),
         slow(
-            "task._target_=testbed.faults.Paced model.heads=3 model.kv_heads=1 model.width=18 model.experts=3",
+            "task._target_=testbed.faults.Paced data.length=11 "
+            "model.heads=3 model.kv_heads=1 model.width=18 model.experts=3",
             3,
             "fsdp cp=3",
         ),
