@@ -63,6 +63,7 @@ def test_state_is_what_real_ranks_hold(strategy):
                 "strategy=fsdp strategy.tp=4 train.activation_checkpointing=selective",
                 "strategy=fsdp train.activation_checkpointing=true train.loss_chunk=128",
                 "strategy=fsdp strategy.pp=2 strategy.schedule=interleaved",
+                "strategy=fsdp strategy.cp=2 strategy.ep=4 model.experts=8 optimizer=muon",
             )
         ),
     ],
@@ -74,9 +75,12 @@ def test_peak_memory_is_near_the_rehearsals(layout, collective):
 
 
 @pytest.mark.soak
-def test_the_largest_recipe_rehearses_on_512_ranks():
-    found = rehearse("model=gpt3_175b")
-    assert found["ranks"] == 512
+@pytest.mark.parametrize(
+    ("recipe", "ranks"), [("gpt3_175b", 512), ("llama_8b_128k", 64), ("moe_30b_a3b", 64)]
+)
+def test_a_large_recipe_rehearses_at_full_size(recipe, ranks):
+    found = rehearse(f"model={recipe}")
+    assert found["ranks"] == ranks
     assert found["estimated_gib"] == pytest.approx(found["memory_gib"], rel=ERRORS["memory"])
 
 
@@ -100,6 +104,8 @@ def test_a_rehearsal_finds_a_shape_error_that_only_a_layout_has():
         ("llama_8b", 8.03),
         ("llama_70b cluster.gpus=64", 70.55),
         ("gpt3_175b", 174.6),
+        ("llama_8b_128k", 8.03),
+        ("moe_30b_a3b", 30.13),
         ("resnet50", 0.02556),
     ],
 )

@@ -1,12 +1,13 @@
 """Context parallelism, experts and Muon keep one loss curve, alone and together."""
 
 import functools
+import sys
 
 import pytest
 import torch
 from testbed import documents, plain_loop
 from testbed.faults import kill_after
-from testbed.helpers import TINY, Run, assert_identical, assert_same_curve, the_error
+from testbed.helpers import TINY, Run, assert_identical, assert_same_curve, command, the_error
 
 from launch import cli
 
@@ -130,6 +131,20 @@ def test_a_killed_rank_comes_back_from_a_snapshot(text, new_run, tmp_path):
     run = new_run().train(*overrides, *pace, ranks=2)
     assert [event["source"] for event in run.events("resume")] == ["snapshot"]
     assert_identical(run, new_run().train(*overrides, ranks=2))
+
+
+def test_auto_splits_the_context_of_a_lone_sample(new_run, one_process):
+    overrides = (*BASE, *MOE.split(), MUON, "train.global_batch=1")
+    run = new_run().train(*overrides, "strategy=auto", "strategy.tp=1", "strategy.pp=1", ranks=2)
+    assert "strategy.cp=2" in run.events("plan")[0]["overrides"]
+    assert_same_run(run, one_process(*overrides))
+
+
+@pytest.mark.soak
+def test_parity_compares_all_three_together(text):
+    overrides = (*text, "model=llama", *MOE.split(), MUON, *layout("fsdp cp=2 ep=2"))
+    done = command(sys.executable, "-m", "launch", "parity", *overrides, "launch.nproc=2")
+    assert "they match within 1e-05" in done.stdout
 
 
 @pytest.mark.gpu(count=2)

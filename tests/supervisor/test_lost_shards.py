@@ -55,6 +55,20 @@ def test_zero_3_shrinks_from_memory_and_without_the_holder_of_a_copy_from_disk(c
     nodes.assert_same_losses()
 
 
+@pytest.mark.soak
+def test_split_contexts_and_experts_go_on_from_memory_on_a_spare_and_on_fewer_nodes(cluster):
+    model = ("model=llama", "model.experts=4", "model.hidden=16", "optimizer=muon")
+    layout = ("strategy=fsdp", "strategy.cp=2", "strategy.ep=2")
+    nodes = cluster(5, *model, *layout, "launch.nodes=4", "launch.min_nodes=2")
+    for lost in (1, 2):
+        nodes.power_off(after_a_snapshot(nodes, 4)[lost])
+        nodes.after(lost)
+    nodes.training_on(2)
+    nodes.stop()
+    assert nodes.sources() == ["snapshot"] * 2
+    nodes.assert_same_losses(*model)
+
+
 def test_a_newcomer_with_other_data_is_refused_and_the_run_goes_on(cluster, corpus, tmp_path):
     nodes = cluster(1, "launch.nodes=2", "launch.min_nodes=1", "launch.max_restarts=0")
     nodes.training_on(1)

@@ -62,8 +62,9 @@ class Cluster:
             *self.overrides, *layout, steps, ranks=ranks
         )
 
-    def assert_same_losses(self):
-        assert self.run.column("loss") == pytest.approx(self.unbroken().column("loss"), abs=1e-4)
+    def assert_same_losses(self, *overrides):
+        expected = self.unbroken(*overrides).column("loss")
+        assert self.run.column("loss") == pytest.approx(expected, abs=1e-4)
 
     def lost(self):
         return [e["host"] for e in self.run.events("failure") if e["cause"] == "node_lost"]

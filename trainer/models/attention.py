@@ -1,6 +1,5 @@
 """Causal attention within each document of a batch, with no mask over the whole of it."""
 
-import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,15 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from trainer.data.boundaries import Boundaries
 from trainer.distributed.groups import all_to_all
-
-# torch 2.11 takes fewer key/value heads without being told.
-_GROUPED: Any = dict.fromkeys(
-    {"enable_gqa"} & inspect.signature(varlen_attn).parameters.keys(), True
-)
 
 
 def within_documents(
@@ -36,14 +29,11 @@ def within_documents(
     if (group := boundaries.group) is not None:
         q, k, v = (_all_tokens_of_some_heads(x, group) for x in (q, k, v))
     if dropout or not _has_a_kernel(q, v):
-        mixed: Any = _one_by_one(q, k, v, boundaries, dropout, scale, window)
+        mixed = _one_by_one(q, k, v, boundaries, dropout, scale, window)
     else:
-        offsets = boundaries.offsets
-        longest = boundaries.longest
-        reach = (window - 1 if window else -1, 0)
-        mixed = varlen_attn(
-            q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=reach, **_GROUPED
-        )
+        from trainer.models import flash
+
+        mixed = flash.attend(q, k, v, boundaries, scale, window)
     if group is not None:
         mixed = _all_heads_of_some_tokens(mixed, group)
     return mixed.unflatten(0, batch)

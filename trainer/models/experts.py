@@ -120,7 +120,9 @@ def count_choices(chosen: Tensor, amounts: Tensor, experts: int) -> Tensor:
 def _apply(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
     """Runs this rank's experts on `rows`, which are sorted by expert."""
     if not len(rows):  # The weights still need a gradient, or the other ranks would wait for it.
-        return rows + 0 * sum(weight[:, 0, 0].sum() for weight in experts.parameters()).to(rows)
+        return rows + 0 * (experts.gate_up_proj[:, 0, 0] + experts.down_proj[:, 0, 0]).sum().to(
+            rows
+        )
     gate, up = _grouped_linear(rows, experts.gate_up_proj, counts).chunk(2, dim=-1)
     return _grouped_linear(experts.act_fn(gate) * up, experts.down_proj, counts)
 
