@@ -101,7 +101,9 @@ def test_two_nodes_save_and_resume_across_two_mounts(kind, request, host, text, 
     assert_identical(first, new_run().train(*overrides, ranks=2))
 
 
-@pytest.mark.parametrize("fault", ["No space left on device", "Input/output error"])
+@pytest.mark.parametrize(
+    "fault", ["No space left on device", pytest.param("Input/output error", marks=pytest.mark.soak)]
+)
 def test_a_run_outlives_a_disk_that_fails_in_training_and_in_a_restart(
     fault, request, host, text, new_run, tmp_path
 ):

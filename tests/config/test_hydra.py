@@ -78,7 +78,7 @@ def test_a_run_keeps_its_first_time_and_a_job_that_of_its_submission(new_run):
     assert before < float(first[3:]) < float(submitted[3:]) < time.time()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_torchruns_ranks_and_restarts_agree_on_a_folder_named_for_the_time(tmp_path):
     overrides = (*SHORT, *kill_after(2, tmp_path), f"hydra.run.dir='out/{FINE_TIME}'")
     command(*torchrun(2, "--max-restarts=1", "-m", "trainer", *overrides), cwd=tmp_path)

@@ -79,7 +79,10 @@ def test_without_spares_the_loss_of_a_worker_or_the_batch_host_requeues(slurm, t
 
 @pytest.mark.parametrize(
     ("batch_host", "nodes", "end"),
-    [(False, "launch.spares=1", "COMPLETED"), (True, "launch.min_nodes=1", "CANCELLED")],
+    [
+        (False, "launch.spares=1", "COMPLETED"),
+        pytest.param(True, "launch.min_nodes=1", "CANCELLED", marks=pytest.mark.soak),
+    ],
 )
 def test_a_run_goes_on_inside_its_allocation(slurm, text, tmp_path, batch_host, nodes, end):
     run = HeldRun(tmp_path, text)

@@ -13,8 +13,9 @@ pytestmark = pytest.mark.emulated
 @pytest.mark.parametrize(
     ("recipe", "ranks"),
     [
-        pytest.param(recipe, ranks, marks=[pytest.mark.newest_torch] * (ranks > 1))
-        for recipe, ranks in dry_run.RECIPES.items()
+        ("llama_1b", 1),
+        pytest.param("llama_8b", 8, marks=pytest.mark.soak),
+        pytest.param("gpt3_175b", 512, marks=pytest.mark.newest_torch),
     ],
 )
 def test_a_recipe_runs_compiled_without_waits_in_the_planned_memory(recipe, ranks):
@@ -31,6 +32,26 @@ def test_a_recipe_runs_compiled_without_waits_in_the_planned_memory(recipe, rank
         assert step["graphs"] == 0
         assert step["peak_gib"] == pytest.approx(planned, rel=0.05)
         assert step["allocator_retries"] == 0
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("overrides", "waits"),
+    [
+        ("model=llama_8b_128k", 0),
+        ("model=moe_30b_a3b", 0),
+        ("model=moe_30b_a3b strategy.ep=8 optimizer=muon train.global_batch=256", 1),
+    ],
+)
+def test_long_contexts_and_experts_run_at_full_size(overrides, waits):
+    """`waits` is how often the host waits in each pass through a block."""
+    found = dry_run.measure(64, *overrides.split(), steps=2)
+    step = found["steps"][-1]
+    planned = dry_run.planned_gib(64, *overrides.split(), *found["layout"])
+    assert not found["notices"]
+    assert step["syncs"] == waits * found["blocks"] * found["passes"]
+    assert (step["graphs"], step["allocator_retries"]) == (0, 0)
+    assert step["peak_gib"] == pytest.approx(planned, rel=0.1)
 
 
 SMOL = "model=hf model.path=HuggingFaceTB/SmolLM2-135M-Instruct model.context=256"

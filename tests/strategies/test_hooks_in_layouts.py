@@ -112,7 +112,7 @@ def test_a_layout_matches_one_process_across_a_kill_and_a_resume_elsewhere(
     ("name", "first", "second"),
     [
         ("everything", "fsdp", "deepspeed zero=2"),
-        ("coupled", "ddp", "deepspeed zero=3"),
+        pytest.param("coupled", "ddp", "deepspeed zero=3", marks=pytest.mark.newest_torch),
         ("coupled", "fsdp pp=2", "fsdp tp=2"),
     ],
 )
@@ -125,6 +125,7 @@ def test_two_gpus_match_one_cpu(name, first, second, alone, new_run, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.newest_torch
 def test_the_tuned_path_stays_near_fp32(alone, new_run):
     run = new_run().train(*COUPLED, "train.device=cuda", "strategy=fsdp")
     assert_compiled(run)

@@ -30,6 +30,7 @@ def test_each_replica_in_turn_is_powered_off_and_replaced(cluster):
     nodes.assert_same_losses()
 
 
+@pytest.mark.soak
 def test_a_spare_takes_over_and_the_weights_are_bit_identical(cluster):
     nodes = cluster(3, "launch.nodes=2", "launch.max_node_failures=2")
     flaky = nodes.training_on(2)[1]
