@@ -12,6 +12,8 @@ OLDEST_TORCH := 2.11
 WHEELS ?= .wheels
 GPU_PYTHON_VERSION ?= 3.12
 GPU_VENV ?= .venv-gpu
+# Where Debian's dataset-fashion-mnist puts it.
+FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 # Other files may import what that machine lacks.
 GPU_TESTS := $(shell grep -lE 'mark\.(gpu|emulated)' tests/*/test_*.py)
 
@@ -64,7 +66,9 @@ lint: $(VENV)/installed-lint
 bench: export FIGURES := docs/figures
 bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers
 	@test -f "$(TEXT)" || { echo "usage: make bench TEXT=tinyshakespeare.txt"; exit 2; }
-	for name in shakespeare finetune startup monitoring data recovery lost_nodes context_and_experts; do $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
+	@test -d "$(FASHION_MNIST)" || { echo "install dataset-fashion-mnist, or give its folder as FASHION_MNIST"; exit 2; }
+	$(BIN)/python benchmarks/data.py "$(TEXT)" --fashion-mnist "$(FASHION_MNIST)"
+	for name in context_and_experts lost_nodes recovery shakespeare finetune startup monitoring; do $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
 	for name in engines memory checkpoints index planner published gpu_counts; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 gpu-wheels: $(VENV)/installed-gpu-test
