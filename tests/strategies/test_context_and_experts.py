@@ -134,7 +134,9 @@ def test_a_killed_rank_comes_back_from_a_snapshot(text, new_run, tmp_path):
 
 
 def test_auto_splits_the_context_of_a_lone_sample(new_run, one_process):
-    overrides = (*BASE, *MOE.split(), MUON, "train.global_batch=1")
+    # A short sample is cheaper to compute on one rank than to exchange.
+    long = ("model.context=2048", "data.length=2048", "train.steps=3")
+    overrides = (*BASE, *long, "train.global_batch=1")
     run = new_run().train(*overrides, "strategy=auto", "strategy.tp=1", "strategy.pp=1", ranks=2)
     assert "strategy.cp=2" in run.events("plan")[0]["overrides"]
     assert_same_run(run, one_process(*overrides))
