@@ -62,14 +62,28 @@ lint: $(VENV)/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+rounds = $(ROUNDS:%=--rounds %)
+
 # As root, for the hosts that it powers off.
 bench: export FIGURES := docs/figures
 bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers
 	@test -f "$(TEXT)" || { echo "usage: make bench TEXT=tinyshakespeare.txt"; exit 2; }
 	@test -d "$(FASHION_MNIST)" || { echo "install dataset-fashion-mnist, or give its folder as FASHION_MNIST"; exit 2; }
-	$(BIN)/python benchmarks/data.py "$(TEXT)" --fashion-mnist "$(FASHION_MNIST)"
-	for name in context_and_experts lost_nodes recovery shakespeare finetune startup monitoring; do $(BIN)/python benchmarks/$$name.py "$(TEXT)" || exit; done
-	for name in engines memory checkpoints index planner published gpu_counts; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python benchmarks/published.py
+	$(BIN)/python benchmarks/planner.py
+	$(BIN)/python benchmarks/gpu_counts.py
+	$(BIN)/python benchmarks/index.py $(rounds)
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/checkpoints.py $(rounds)
+	$(BIN)/python benchmarks/finetune.py "$(TEXT)"
+	$(BIN)/python benchmarks/context_and_experts.py "$(TEXT)"
+	$(BIN)/python benchmarks/lost_nodes.py "$(TEXT)"
+	$(BIN)/python benchmarks/recovery.py "$(TEXT)" $(rounds)
+	$(BIN)/python benchmarks/data.py "$(TEXT)" --fashion-mnist "$(FASHION_MNIST)" $(rounds)
+	$(BIN)/python benchmarks/shakespeare.py "$(TEXT)" $(rounds)
+	$(BIN)/python benchmarks/startup.py "$(TEXT)" $(rounds)
+	$(BIN)/python benchmarks/monitoring.py "$(TEXT)" $(rounds)
+	$(BIN)/python benchmarks/engines.py $(rounds)
 
 gpu-wheels: $(VENV)/installed-gpu-test
 	rm -f $(WHEELS)/*.whl

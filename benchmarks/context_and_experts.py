@@ -128,7 +128,7 @@ def step(text, rounds):
             contenders.append(
                 Contender("Mixtral, `{}` experts, {} AdamW".format(*kind), arguments, 1, folder)
             )
-        race(contenders, rounds, turns=6, seconds=0.4)
+        race(contenders, rounds, turns=6, seconds=0.5)
     print(table(contenders[0], contenders[1:]))
 
 
