@@ -16,6 +16,7 @@ from testbed.hosts import Host
 
 from launch import cli
 from trainer.checkpoint.s3 import S3
+from trainer.checkpoint.storage import FileSystem
 from trainer.run.lease import Lease, LeaseWatcher, Superseded
 
 pytestmark = pytest.mark.cluster
@@ -99,6 +100,17 @@ def test_two_nodes_save_and_resume_across_two_mounts(kind, request, host, text, 
     assert cli.main(["verify", str(first.path)]) == 0
     assert [path.name for path in second.checkpoints()] == ["step_00000008", "step_00000009"]
     assert_identical(first, new_run().train(*overrides, ranks=2))
+
+
+def test_a_node_saves_into_a_folder_that_it_has_just_found_missing(strict, host, tmp_path):
+    first, second = (FileSystem(Path(host.path(mount), "new/checkpoints")) for mount in strict)
+    fence = Lease.take(tmp_path, 30).fence
+    assert second.names() == []
+    first.take_over(fence)
+    with second.create(f"{first.begin('step')}/shard") as file:
+        file.write(b"weights")
+    first.commit("step", b"{}")
+    assert (tmp_path / "served/new/checkpoints/step/shard").read_bytes() == b"weights"
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,11 @@ class FileSystem:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.url = str(path)
+        self._made = False
+
+    def _make(self) -> None:
+        self.path.mkdir(exist_ok=True, parents=True)
+        self._made = True
 
     def names(self, folder: str = "") -> list[str]:
         """Lists `folder`, or nothing if it does not exist."""
@@ -89,7 +94,7 @@ class FileSystem:
 
     def take_over(self, fence: Fence) -> None:
         """Makes this writer's staging folder, and removes those of earlier writers."""
-        self.path.mkdir(exist_ok=True, parents=True)
+        self._make()
         old = list(self.path.glob(f"{_STAGING_PREFIX}*"))
         self._staging = self.path / f"{_STAGING_PREFIX}{secrets.token_hex(8)}"
         self._staging.mkdir()
@@ -117,6 +122,9 @@ class FileSystem:
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         """Opens a new file for writing, and syncs it to disk when the block ends."""
+        if not self._made:
+            # This node may remember that the folder was not there. `mkdir` makes it ask again.
+            self._make()
         with (self.path / name).open("xb", buffering=1 << 20) as file:
             yield file
             file.flush()
