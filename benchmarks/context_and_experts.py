@@ -224,7 +224,7 @@ def balance(text, _, steps=400):
 
 def main():
     parts = {
-        part.__name__: part for part in (context, expert_state, step, muon_step, muon_loss, balance)
+        part.__name__: part for part in (context, expert_state, balance, muon_loss, muon_step, step)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="Tiny Shakespeare")
