@@ -167,7 +167,9 @@ def muon_step(text, rounds):
 @contextlib.contextmanager
 def trained(*overrides):
     with tempfile.TemporaryDirectory() as scratch:
-        yield Run(scratch).train(*overrides)
+        with contextlib.redirect_stdout(None):
+            run = Run(scratch).train(*overrides)
+        yield run
 
 
 def muon_loss(text, _):

@@ -6,8 +6,9 @@ import random
 import signal
 import subprocess
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -16,6 +17,7 @@ from testbed.hosts import Network
 from testbed.nodes import RECIPE, Cluster
 
 from trainer.run.directory import RunDir
+from trainer.run.lease import current_holder
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3 * 3600)]
 FAULTS = {
@@ -115,6 +117,15 @@ class Soak:
                 for byte in os.pread(file.fileno(), 1, offset):
                     os.pwrite(file.fileno(), bytes([byte ^ 1]), offset)
 
+    def role(self, members):
+        """The coordinator has more connections than the others, and a spare has no ranks."""
+        holder = current_holder(self.files.path)
+        leads = holder and holder.host == self.lasting.name
+        return (
+            "coordinator" if leads else "follower",
+            "member" if self.lasting in members else "spare",
+        )
+
     def usage(self):
         """The lasting host's processes, and its supervisor's descriptors, threads and bytes."""
         supervisor = self.nodes.supervisor(self.lasting)
@@ -126,23 +137,21 @@ class Soak:
 def test_1000_mixed_faults_end_with_the_right_weights_and_no_leak(text, disk, tmp_path):
     faults = list(Counter(FAULTS).elements())
     random.Random(0).shuffle(faults)
-    usage = []
+    usage = defaultdict(dict)
     with Network(tmp_path) as network:
         nodes = Cluster(network, Run(disk / "run"), (*text, *RECIPE, *LAYOUT), SETTINGS)
         for _ in range(4):
             nodes.join()
         soak = Soak(nodes, disk)
-        for fault in faults:
+        for number, fault in enumerate(faults):
             members = soak.train_a_little()
-            usage.append(soak.usage())
+            usage[soak.role(members)][number] = soak.usage()
             soak.strike(fault, members)
         soak.train_a_little()
         until(nodes.spares_are_idle)
         nodes.stop()
     run = nodes.run
-    early, late = ([*map(max, zip(*part, strict=True))] for part in (usage[50:250], usage[-200:]))
     rejected = len(run.events("snapshot_rejected"))
-    print(f"processes, descriptors, threads, bytes: {early} early and {late} late")
     print(f"{run.step} steps, {Counter(nodes.sources())}, {rejected} damaged slots")
     unbroken = Run(tmp_path / "unbroken").train(
         *nodes.overrides, f"train.stop_at={run.step}", ranks=3
@@ -153,8 +162,24 @@ def test_1000_mixed_faults_end_with_the_right_weights_and_no_leak(text, disk, tm
     assert all(row["loss"] == losses[row["step"] - 1] for row in run.lines("metrics.jsonl"))
     assert rejected
     assert not list((run.path / "checkpoints").glob(".writing_*"))
-    # A connection or two may be open just then.
-    assert late[0] <= early[0]
-    assert late[1] <= early[1] + 2
-    assert late[2] <= early[2] + 2
-    assert late[3] <= 1.01 * early[3]
+    assert_no_leak(usage)
+
+
+def assert_no_leak(usage):
+    """Compares the first and the last third of the lasting host's samples in each role."""
+    pairs = []
+    for role, samples in usage.items():
+        numbers = [number for number in samples if number >= 50]
+        if (third := len(numbers) // 3) >= 30:
+            parts = numbers[:third], numbers[-third:]
+            early, late = (np.median([samples[n] for n in part], axis=0) for part in parts)
+            print(f"{role} in {len(numbers)} of faults {numbers[0]} to {numbers[-1]}:")
+            print(f"processes, descriptors, threads, bytes: {early.tolist()}, then {late.tolist()}")
+            pairs.append((early, late))
+    assert pairs
+    for early, late in pairs:
+        assert late[0] <= early[0]
+        # The connection for another node's copies is open only some of the time.
+        assert late[1] <= early[1] + 1
+        assert late[2] <= early[2] + 1
+        assert late[3] <= 1.01 * early[3]
