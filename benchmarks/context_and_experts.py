@@ -132,8 +132,10 @@ def step(text, rounds):
     print(table(contenders[0], contenders[1:]))
 
 
-def muon_seconds(overrides, rounds):
+def muon_seconds(overrides, rounds, all_in_fp32):
     """Both step the same shards of the blocks' matrices, with the same gradients, in turns."""
+    if all_in_fp32:  # torch's iterates in bf16, which many CPUs have no instructions for.
+        torch.Tensor.bfloat16 = torch.Tensor.float
     state = built(overrides)
     next(loop.steps(state, 1))
     (ours,) = (
@@ -143,7 +145,8 @@ def muon_seconds(overrides, rounds):
     theirs = torch.optim.Muon(sharded, adjust_lr_fn="match_rms_adamw")
     local = [p for group in ours.param_groups for p in group["params"]]
     for whole, part in zip(sharded, local, strict=True):
-        whole.grad = torch.randn_like(whole)
+        whole.grad = torch.empty_like(whole)
+        whole.grad.to_local().normal_()
         part.grad = whole.grad.to_local().clone()
     seconds = []
     for optimizer in (ours, theirs) * (rounds + 1):
@@ -157,11 +160,11 @@ def muon_seconds(overrides, rounds):
 
 def muon_step(text, rounds):
     overrides = (*shakespeare(text), "strategy=fsdp", "optimizer=muon")
-    (ours, theirs), _ = on_ranks(2, muon_seconds, overrides, rounds)
-    ratios = [b / a for a, b in zip(ours, theirs, strict=True)]
-    print(
-        f"Muon's step: {spread(ours, 3)} s, torch's {spread(theirs, 3)} s, {spread(ratios)} times"
-    )
+    print("| torch's Muon | Its step (s) | Ours | Speed-up |\n|---|---|---|---|")
+    for name, all_in_fp32 in (("As it is, in bf16", False), ("Made to iterate in fp32", True)):
+        (ours, theirs), _ = on_ranks(2, muon_seconds, overrides, rounds, all_in_fp32)
+        ratios = [b / a for a, b in zip(ours, theirs, strict=True)]
+        print(f"| {name} | {spread(theirs, 3)} | {spread(ours, 3)} | {spread(ratios, 1)} |")
 
 
 @contextlib.contextmanager
