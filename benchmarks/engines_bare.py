@@ -73,9 +73,11 @@ def tp(model):
         "norm": parallel.SequenceParallel(),
         "head": parallel.ColwiseParallel(input_layouts=split, use_local_output=False),
     }
-    for name in ("attention", "mlp"):
-        gather = parallel.PrepareModuleInput(input_layouts=split, desired_input_layouts=whole)
-        plan[f"blocks.*.{name}"] = gather
+    # Attention also takes the documents' boundaries.
+    for name, others in (("attention", (None,)), ("mlp", ())):
+        plan[f"blocks.*.{name}"] = parallel.PrepareModuleInput(
+            input_layouts=(split, *others), desired_input_layouts=(whole, *others)
+        )
     for name in ("attention.qkv", "mlp.gate", "mlp.up"):
         plan[f"blocks.*.{name}"] = parallel.ColwiseParallel()
     for name in ("attention.out", "mlp.down"):
