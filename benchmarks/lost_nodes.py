@@ -26,13 +26,13 @@ SETTINGS = ("launch.nodes=3", "launch.min_nodes=2", "launch.node_timeout=2", "ch
 SPARES = 3
 
 
-def snapshot_interval(nodes, host):
-    """The steps between the two snapshots that a host holds."""
+def snapshot_steps(nodes, host):
+    """The steps of the two snapshots that a host holds, the older first."""
     steps = []
     for path in nodes.slots(host)[:2]:
         with path.open("rb") as file:
             steps.append(until(LocalSlot(file.fileno()).name).step)
-    return max(steps) - min(steps)
+    return sorted(steps)
 
 
 def goodput(rows):
@@ -59,12 +59,15 @@ def lose_nodes(nodes, name, period):
         victim = (
             leader if loss % 2 and leader in members else next(h for h in members if h != leader)
         )
-        interval = snapshot_interval(nodes, victim)
+        older, newer = snapshot_steps(nodes, victim)
         seconds, repeated = outage(run, lambda victim=victim: nodes.power_off(victim))
         which = "the coordinator's" if victim is leader else "another"
         then = "a spare" if loss < SPARES else "2 nodes"
-        source = nodes.sources()[-1]
-        yield f"| {name} | {which} | {then} | {seconds:.2f} | {source} | {repeated} | {interval} |"
+        resume = run.events("resume")[-1]
+        yield (
+            f"| {name} | {which} | {then} | {seconds:.2f} | {older}, {newer} "
+            f"| {resume['step']} ({resume['source']}) | {repeated} |"
+        )
     yield share
 
 
@@ -72,7 +75,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="Tiny Shakespeare")
     text = parser.parse_args().text
-    print("| | Node lost | Goes on with | To next step (s) | From | Steps repeated | Interval |")
+    print("| | Node lost | Goes on with | To next step (s) | Its snapshots | From | Repeated |")
     print("|---|---|---|---|---|---|---|")
     for name, (strategy, period) in STRATEGIES.items():
         with (
