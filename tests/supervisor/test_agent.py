@@ -42,7 +42,7 @@ def limits_and_collectives():
         resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
     world.init_world("cpu")
-    group = dist.new_group()
+    group, _ = dist.new_subgroups(1)
     before = sum(flight_recorder.progress().started.values())
     dist.all_reduce(torch.zeros(1), group=group)
     issued = sum(flight_recorder.progress().started.values()) - before

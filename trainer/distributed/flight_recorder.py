@@ -30,9 +30,10 @@ def progress() -> CollectiveProgress:
     flight = pickle.loads(record) if record else {}
     status = flight.get("pg_status", {})
     started = {}
-    with contextlib.suppress(RuntimeError, AttributeError):
-        groups: dict[Any, Any] = dist.distributed_c10d._world.pg_group_ranks
-        for group, ranks in list(groups.items()):
+    # The main thread may be making or destroying a group.
+    with contextlib.suppress(RuntimeError, AttributeError, KeyError, ValueError):
+        groups: dict[Any, Any] = dist.distributed_c10d._world.pg_map
+        for group in list(groups):
             if dist.get_backend(group) == "nccl":
                 counts = status.get(str(group._get_backend(torch.device("cuda")).uid), {})
                 # Starts are not seen if the user has turned TORCH_NCCL_ENABLE_TIMING off.
@@ -40,7 +41,7 @@ def progress() -> CollectiveProgress:
                 count = max(0, *(int(counts.get(kind, 0)) for kind in kinds))
             else:
                 count = group._get_sequence_number_for_group()
-            started[f"{group.group_name}/{min(ranks)}"] = count
+            started[f"{group.group_name}/{min(dist.get_process_group_ranks(group))}"] = count
     states = {entry["state"] for entry in flight.get("entries", [])}
     return CollectiveProgress(started, bool(states - {"completed"}), "started" in states)
 
