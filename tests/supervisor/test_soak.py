@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -16,6 +17,7 @@ from testbed.helpers import Run, family, gone, until
 from testbed.hosts import Network
 from testbed.nodes import RECIPE, Cluster
 
+from trainer.checkpoint.snapshots.slots import LocalSlot
 from trainer.run.directory import RunDir
 from trainer.run.lease import current_holder
 
@@ -48,7 +50,21 @@ def disk(tmp_path):
     (folder := tmp_path / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK_MIB}m", "tmpfs", folder], check=True)
     yield folder
+    shutil.copytree(folder, tmp_path / "left_on_disk")
     subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@contextlib.contextmanager
+def suspended(processes):
+    halted = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.suspend()
+            until(lambda process=process: process.status() in halted)
+    yield
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
 
 
 class Soak:
@@ -110,12 +126,16 @@ class Soak:
             )
 
     def flip_a_byte_in_some_slots(self, host):
-        for path in self.draw.sample(self.nodes.slots(host), 3):
-            where = self.draw.random()
-            with path.open("r+b", buffering=0) as file:
-                offset = int(where * os.fstat(file.fileno()).st_size)
-                for byte in os.pread(file.fileno(), 1, offset):
-                    os.pwrite(file.fileno(), bytes([byte ^ 1]), offset)
+        """Only in sealed slots: a byte that flips before its checksum is taken passes for data."""
+        with suspended(self.nodes.ranks(host)):
+            for path in self.draw.sample(self.nodes.slots(host), 3):
+                where = self.draw.random()
+                with path.open("r+b", buffering=0) as file:
+                    if not LocalSlot(file.fileno()).name():
+                        continue
+                    offset = int(where * os.fstat(file.fileno()).st_size)
+                    for byte in os.pread(file.fileno(), 1, offset):
+                        os.pwrite(file.fileno(), bytes([byte ^ 1]), offset)
 
     def role(self, members):
         """The coordinator has more connections than the others, and a spare has no ranks."""
@@ -156,10 +176,11 @@ def test_1000_mixed_faults_end_with_the_right_weights_and_no_leak(text, disk, tm
     unbroken = Run(tmp_path / "unbroken").train(
         *nodes.overrides, f"train.stop_at={run.step}", ranks=3
     )
-    torch.testing.assert_close(run.state(), unbroken.state(), rtol=0, atol=0)
     # Rows that wait for a full disk go with a rank 0 that is killed.
     losses = unbroken.column("loss")
-    assert all(row["loss"] == losses[row["step"] - 1] for row in run.lines("metrics.jsonl"))
+    assert [r for r in run.lines("metrics.jsonl") if r["loss"] != losses[r["step"] - 1]][:1] == []
+    torch.testing.assert_close(run.state(), unbroken.state(), rtol=0, atol=0)
+    assert not [log.name for log in tmp_path.glob("*.log") if b"in thread" in log.read_bytes()]
     assert rejected
     assert not list((run.path / "checkpoints").glob(".writing_*"))
     assert_no_leak(usage)
