@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from figures import spread
 from race import Contender, peak_resident_bytes, race, table
 from testbed import plain_loop
-from testbed.helpers import Run, on_ranks
+from testbed.helpers import PITSTOP, Run, on_ranks
 
 from launch.supervisor import fork_server
 from trainer.config.compose import compose
@@ -170,8 +171,9 @@ def muon_step(text, rounds):
 @contextlib.contextmanager
 def trained(*overrides):
     with tempfile.TemporaryDirectory() as scratch:
-        with contextlib.redirect_stdout(None):
-            run = Run(scratch).train(*overrides)
+        run = Run(Path(scratch, "run"))
+        line = [PITSTOP, *run.arguments(*overrides)]
+        subprocess.run(line, stdout=subprocess.DEVNULL, check=True)
         yield run
 
 
