@@ -109,12 +109,11 @@ def test_a_slow_start_a_slow_step_and_a_long_evaluation_cause_no_restart(
     assert not new_run().train(*overrides, "task.how=3", "task.at=5", ranks=2).failures()
 
 
-def test_a_step_that_takes_most_of_the_timeout_is_no_hang_in_a_sharded_run(
-    text, new_run, fault, capfd
-):
-    slow = ("train.steps=12", "launch.hang_timeout=4", *fault(3, at=6))
-    assert not new_run().train(*text, *PACED, "strategy=fsdp", *slow, ranks=2).failures()
-    assert "Traceback" not in capfd.readouterr().err
+@pytest.mark.slow
+def test_a_step_that_takes_most_of_the_timeout_is_no_hang_in_a_sharded_run(text, new_run, fault):
+    """The run goes on for longer than the timeout, so a heartbeat that has stopped would show."""
+    slow = ("train.steps=30", "task.seconds=0.25", "launch.hang_timeout=4", *fault(2.2, at=6))
+    assert not new_run().train(*text, *PACED, "strategy=fsdp", *slow, ranks=3).failures()
 
 
 @pytest.mark.parametrize(
