@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +17,7 @@ import torch.nn.functional as F
 from figures import spread
 from race import Contender, peak_resident_bytes, race, table
 from testbed import plain_loop
-from testbed.helpers import PITSTOP, Run, on_ranks
+from testbed.helpers import PITSTOP, Run, command, on_ranks
 
 from launch.supervisor import fork_server
 from trainer.config.compose import compose
@@ -172,8 +171,7 @@ def muon_step(text, rounds):
 def trained(*overrides):
     with tempfile.TemporaryDirectory() as scratch:
         run = Run(Path(scratch, "run"))
-        line = [PITSTOP, *run.arguments(*overrides)]
-        subprocess.run(line, stdout=subprocess.DEVNULL, check=True)
+        command(PITSTOP, *run.arguments(*overrides), cwd=None)
         yield run
 
 
