@@ -109,7 +109,18 @@ def test_matmuls_are_rerouted_only_in_the_step_and_in_its_thread(monkeypatch):
     assert len(rerouted) == 1
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 7), (300, 200, 100)])
+def test_sizes_that_vary_with_the_data_seldom_make_onednn_compile_a_kernel(monkeypatch):
+    rerouted = []
+    monkeypatch.setattr(matmul, "_pays", lambda: True)
+    monkeypatch.setattr(matmul, "_in_onednn", lambda f, *a: rerouted.append(tokens) or f(*a))
+    layer = torch.nn.Linear(128, 256)
+    with matmul.preferring_onednn(torch.device("cpu")):
+        for tokens in range(100, 164):
+            layer(torch.ones(tokens, 128, requires_grad=True)).sum().backward()
+    assert rerouted == 3 * [128] + 3 * [160]
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (320, 192, 96)])
 def test_the_fastest_matmul_keeps_all_digits_and_leaves_no_setting_behind(shape, onednn):
     m, k, n = shape
     a = torch.randn(2, m, k)

@@ -20,6 +20,9 @@ from torch import Tensor
 _OPERATORS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 # Below this many multiplications, calling oneDNN takes longer than it saves.
 _MIN_MULTIPLICATIONS = 1 << 21
+# oneDNN compiles a kernel for each new shape, in about 0.5 ms, and keeps up to 1 GiB of them.
+# Sizes that vary with the data, such as an expert's tokens, are seldom multiples of this.
+_ROUND_SIZE = 32
 _set_precision = functools.partial(torch._C._set_fp32_precision_setter, "mkldnn", "matmul")
 
 
@@ -63,10 +66,16 @@ def _route(
     thread: int, kernel: Any, left: int, keys: Any, *arguments: Tensor, **options: Any
 ) -> Tensor:
     a, b = arguments[left : left + 2]
-    large = b.ndim and a.numel() * b.shape[-1] >= _MIN_MULTIPLICATIONS
-    if large and a.dtype == torch.float32 and threading.get_ident() == thread:
+    if _suits_onednn(a, b) and threading.get_ident() == thread:
         return _in_onednn(kernel.call_boxed, keys, *arguments, **options)
     return kernel.call_boxed(keys, *arguments, **options)
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    """Goes by the shapes alone, not by which were seen before, so a resumed run rounds alike."""
+    large = b.ndim > 0 and a.numel() * b.shape[-1] >= _MIN_MULTIPLICATIONS
+    sizes = (*a.shape[-2:], *b.shape[-1:])
+    return large and a.dtype == torch.float32 and not any(size % _ROUND_SIZE for size in sizes)
 
 
 def _in_onednn(function: Any, *arguments: Any, **options: Any) -> Tensor:
