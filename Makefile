@@ -69,21 +69,23 @@ bench: export FIGURES := docs/figures
 bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers
 	@test -f "$(TEXT)" || { echo "usage: make bench TEXT=tinyshakespeare.txt"; exit 2; }
 	@test -d "$(FASHION_MNIST)" || { echo "install dataset-fashion-mnist, or give its folder as FASHION_MNIST"; exit 2; }
+	@command -v catatonit >/dev/null && command -v ip >/dev/null && unshare --net true \
+	  || { echo "run this as root, with catatonit and iproute2 installed"; exit 2; }
+	$(BIN)/python benchmarks/shakespeare.py "$(TEXT)" $(rounds)
+	$(BIN)/python benchmarks/engines.py $(rounds)
+	$(BIN)/python benchmarks/startup.py "$(TEXT)" $(rounds)
+	$(BIN)/python benchmarks/recovery.py "$(TEXT)" $(rounds)
+	$(BIN)/python benchmarks/lost_nodes.py "$(TEXT)"
+	$(BIN)/python benchmarks/monitoring.py "$(TEXT)" $(rounds)
+	$(BIN)/python benchmarks/data.py "$(TEXT)" --fashion-mnist "$(FASHION_MNIST)" $(rounds)
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/checkpoints.py $(rounds)
+	$(BIN)/python benchmarks/index.py $(rounds)
+	$(BIN)/python benchmarks/finetune.py "$(TEXT)"
+	$(BIN)/python benchmarks/context_and_experts.py "$(TEXT)"
 	$(BIN)/python benchmarks/published.py
 	$(BIN)/python benchmarks/planner.py
 	$(BIN)/python benchmarks/gpu_counts.py
-	$(BIN)/python benchmarks/index.py $(rounds)
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/checkpoints.py $(rounds)
-	$(BIN)/python benchmarks/finetune.py "$(TEXT)"
-	$(BIN)/python benchmarks/context_and_experts.py "$(TEXT)"
-	$(BIN)/python benchmarks/lost_nodes.py "$(TEXT)"
-	$(BIN)/python benchmarks/recovery.py "$(TEXT)" $(rounds)
-	$(BIN)/python benchmarks/data.py "$(TEXT)" --fashion-mnist "$(FASHION_MNIST)" $(rounds)
-	$(BIN)/python benchmarks/shakespeare.py "$(TEXT)" $(rounds)
-	$(BIN)/python benchmarks/startup.py "$(TEXT)" $(rounds)
-	$(BIN)/python benchmarks/monitoring.py "$(TEXT)" $(rounds)
-	$(BIN)/python benchmarks/engines.py $(rounds)
 
 gpu-wheels: $(VENV)/installed-gpu-test
 	rm -f $(WHEELS)/*.whl
