@@ -109,15 +109,15 @@ def test_matmuls_are_rerouted_only_in_the_step_and_in_its_thread(monkeypatch):
     assert len(rerouted) == 1
 
 
-def test_sizes_that_vary_with_the_data_seldom_make_onednn_compile_a_kernel(monkeypatch):
+def test_sizes_that_vary_with_the_data_make_onednn_compile_only_where_that_pays(monkeypatch):
     rerouted = []
     monkeypatch.setattr(matmul, "_pays", lambda: True)
     monkeypatch.setattr(matmul, "_in_onednn", lambda f, *a: rerouted.append(tokens) or f(*a))
     layer = torch.nn.Linear(128, 256)
     with matmul.preferring_onednn(torch.device("cpu")):
-        for tokens in range(100, 164):
+        for tokens in (*range(100, 164), 8193):
             layer(torch.ones(tokens, 128, requires_grad=True)).sum().backward()
-    assert rerouted == 3 * [128] + 3 * [160]
+    assert rerouted == 3 * [128] + 3 * [160] + 3 * [8193]
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 7), (320, 192, 96)])

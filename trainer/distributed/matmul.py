@@ -21,6 +21,8 @@ _OPERATORS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 # Below this many multiplications, calling oneDNN takes longer than it saves.
 _MIN_MULTIPLICATIONS = 1 << 21
 # oneDNN compiles a kernel for each new shape, in about 0.5 ms, and keeps up to 1 GiB of them.
+# From this many multiplications on, that pays even if the shape never comes again.
+_MIN_FOR_ANY_SHAPE = 1 << 28
 # Sizes that vary with the data, such as an expert's tokens, are seldom multiples of this.
 _ROUND_SIZE = 32
 _set_precision = functools.partial(torch._C._set_fp32_precision_setter, "mkldnn", "matmul")
@@ -73,9 +75,10 @@ def _route(
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     """Goes by the shapes alone, not by which were seen before, so a resumed run rounds alike."""
-    large = b.ndim > 0 and a.numel() * b.shape[-1] >= _MIN_MULTIPLICATIONS
-    sizes = (*a.shape[-2:], *b.shape[-1:])
-    return large and a.dtype == torch.float32 and not any(size % _ROUND_SIZE for size in sizes)
+    if a.dtype != torch.float32 or not b.ndim:
+        return False
+    may_vary = any(size % _ROUND_SIZE for size in (*a.shape[-2:], b.shape[-1]))
+    return a.numel() * b.shape[-1] >= (_MIN_FOR_ANY_SHAPE if may_vary else _MIN_MULTIPLICATIONS)
 
 
 def _in_onednn(function: Any, *arguments: Any, **options: Any) -> Tensor:
