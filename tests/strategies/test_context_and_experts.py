@@ -143,9 +143,10 @@ def test_auto_splits_the_context_of_a_lone_sample(new_run, one_process):
 
 
 @pytest.mark.soak
-def test_parity_compares_all_three_together(text):
+def test_parity_compares_all_three_together(text, tmp_path):
     overrides = (*text, "model=llama", *MOE.split(), MUON, *layout("fsdp cp=2 ep=2"))
-    done = command(sys.executable, "-m", "launch", "parity", *overrides, "launch.nproc=2")
+    parity = (sys.executable, "-m", "launch", "parity")
+    done = command(*parity, *overrides, "launch.nproc=2", cwd=tmp_path)
     assert "they match within 1e-05" in done.stdout
 
 
