@@ -120,7 +120,7 @@ def test_sizes_that_vary_with_the_data_make_onednn_compile_only_where_that_pays(
     assert rerouted == 3 * [128] + 3 * [160] + 3 * [8193]
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 7), (320, 192, 96)])
+@pytest.mark.parametrize("shape", [(3, 5, 7), (300, 200, 100), (320, 192, 96), (1701, 100, 1601)])
 def test_the_fastest_matmul_keeps_all_digits_and_leaves_no_setting_behind(shape, onednn):
     m, k, n = shape
     a = torch.randn(2, m, k)
