@@ -47,6 +47,7 @@ def _run(ranks, steps, overrides):
 
     from launch.planner.rehearsal import SingleRankWorld
     from trainer.config.compose import compose
+    from trainer.distributed.world import choose_device
     from trainer.models import experts
     from trainer.planning import auto
     from trainer.strategies.blocks import find_blocks
@@ -61,7 +62,7 @@ def _run(ranks, steps, overrides):
     experts.split_sizes = wait_and_split_evenly
     # Otherwise torch waits for an NCCL id from every 128th rank.
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks)
-    device = torch.device("cuda", 0)
+    device = choose_device("cuda", 0)
     dist.init_process_group(
         "nccl", store=dist.HashStore(), rank=0, world_size=ranks, device_id=device
     )
@@ -86,7 +87,11 @@ def _run(ranks, steps, overrides):
         before = _totals(watch)
         next(stream)
         used = {name: total - before[name] for name, total in _totals(watch).items()}
-        found["steps"].append(used | {"peak_gib": torch.cuda.max_memory_allocated() / 2**30})
+        peaks = {
+            "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
+            "reserved_gib": torch.cuda.max_memory_reserved() / 2**30,
+        }
+        found["steps"].append(used | peaks)
     return found
 
 

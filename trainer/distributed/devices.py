@@ -116,6 +116,8 @@ def peak_memory(device: torch.device) -> int:
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {
+    "GB200": 2500,
+    "B200": 2250,
     "H100 NVL": 835,
     "H100 PCIe": 756,
     "H100": 989,

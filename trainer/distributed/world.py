@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 
 from trainer.config.arguments import launched
-from trainer.distributed import cpu, messages, transport
+from trainer.distributed import allocator, cpu, messages, transport
 from trainer.utils.channel import SECRET_VARIABLE
-from trainer.utils.errors import InputError
+from trainer.utils.errors import InputError, MissingDevice
 
 T = TypeVar("T")
 # The run id under a launcher that makes a new store for each attempt.
@@ -142,8 +142,11 @@ class World:
         except InputError as error:
             local_error = error
             local_error.rank = self.rank
-        first = self.broadcast_object(next(filter(None, self.gather_object(local_error)), None))
-        if first:
+        found = list(filter(None, self.gather_object(local_error)))
+        if found:
+            nodes = {(error.rank or 0) // self.local_size for error in found}
+            found[0].on_several_nodes = len(nodes) > 1
+        if first := self.broadcast_object(found[0] if found else None):
             raise first from (local_error.__cause__ if local_error else None)
 
 
@@ -285,9 +288,11 @@ def choose_device(choice: str, local_rank: int) -> torch.device:
         return torch.device("cpu")
     count = torch.cuda.device_count()
     if local_rank >= count:
-        raise InputError(
+        raise MissingDevice(
             f"local rank {local_rank} has no GPU: this node shows {count}; "
             "start fewer ranks, or set train.device=cpu"
         )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    device = torch.device("cuda", local_rank)
+    torch.cuda.set_device(device)
+    allocator.use_expandable_segments(device)
+    return device

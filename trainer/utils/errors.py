@@ -28,6 +28,12 @@ class InputError(FatalError):
     exit_code = 2
     # The rank that found it, if it has told the others.
     rank: int | None = None
+    # Whether ranks of other nodes have found one too, so that no single node is to blame.
+    on_several_nodes = False
+
+
+class MissingDevice(InputError):
+    """A rank has no GPU. Once training has been under way, that is a fault of its node."""
 
 
 class Unavailable(InputError):

@@ -5,20 +5,19 @@ import functools
 
 import torch
 
-from . import is_dry, kernels, library
+from . import attention, is_dry, kernels, library
 
 _CYCLES_A_SECOND = 1.98e9
 
 
 def install():
     torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_cudnn_sdp(False)
     if is_dry():
+        attention.install_dry()
         _tell_sizes_of_splits()
         return
     kernels.install()
-    # These have no CPU kernel of the same name, so attention takes the plain path.
-    torch.backends.cuda.enable_flash_sdp(False)
+    # It has no stand-in, so attention in fp32 or with a mask takes the plain path.
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.cuda._sleep = _sleep
     # Triton's kernels cannot run. Dynamo and AOTAutograd still trace and partition every graph.

@@ -7,7 +7,7 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from . import flash, library
+from . import attention, library
 
 CPU = torch.device("cpu")
 # Their CUDA code launches no kernel, so it runs as it is.
@@ -57,7 +57,7 @@ def _on_cpu(operator, name):
         with _launched(), arguments.random_state():
             args, kwargs = tree_map(arguments.to_host, (arguments.args, kwargs))
             try:
-                results = flash.KERNELS.get(name, operator)(*args, **kwargs)
+                results = attention.KERNELS.get(name, operator)(*args, **kwargs)
             except NotImplementedError:  # It exists for CUDA alone.
                 from torch._decomp import decomposition_table
 

@@ -47,6 +47,12 @@ using namespace emulated;
 
 static const int kCudaVersion = 13000;
 
+// One is missing for as long as the file that EMULATED_GPU_LOST names exists.
+static int device_count() {
+  const char* marker = getenv("EMULATED_GPU_LOST");
+  return setting("EMULATED_GPUS", 0) - (marker && !access(marker, F_OK));
+}
+
 // An H100 SXM.
 static int attribute(cudaDeviceAttr name) {
   switch (name) {
@@ -67,6 +73,7 @@ static int attribute(cudaDeviceAttr name) {
     case cudaDevAttrClockRate: return 1980000;
     case cudaDevAttrMemoryClockRate: return 2619000;
     case cudaDevAttrGlobalMemoryBusWidth: return 5120;
+    case cudaDeviceAttr(128): return 0;  // It has no fabric handles.
     default: return 1;
   }
 }
@@ -74,7 +81,7 @@ static int attribute(cudaDeviceAttr name) {
 extern "C" {
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = setting("EMULATED_GPUS", 0);
+  *count = device_count();
   return start() ? cudaSuccess : cudaErrorInitializationError;
 }
 
@@ -84,7 +91,7 @@ cudaError_t cudaGetDevice(int* device) {
 }
 
 cudaError_t cudaSetDevice(int device) {
-  if (device >= setting("EMULATED_GPUS", 0)) return cudaErrorInvalidDevice;
+  if (device >= device_count()) return cudaErrorInvalidDevice;
   current_device = device;
   return start() ? cudaSuccess : cudaErrorInitializationError;
 }
@@ -130,6 +137,7 @@ const char* cudaGetErrorString(cudaError_t error) {
   switch (error) {
     case cudaErrorInitializationError: return "initialization error";
     case cudaErrorMemoryAllocation: return "out of memory";
+    case cudaErrorNotSupported: return "operation not supported";
     case cudaErrorInvalidDevice: return "invalid device ordinal";
     default: return "an error of the emulated GPU";
   }
@@ -170,7 +178,7 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return 0; }
 int nvmlSystemGetCudaDriverVersion_v2() { return 0; }
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
-  *count = setting("EMULATED_GPUS", 0);
+  *count = device_count();
   return 0;
 }
 

@@ -30,6 +30,11 @@ extern "C" {
 
 CUresult cuInit(unsigned) { return start() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED; }
 CUresult cuDriverGetVersion(int* version) { return CUresult(cudaDriverGetVersion(version)); }
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  *text = cudaGetErrorString(cudaError_t(error));
+  return CUDA_SUCCESS;
+}
+
 CUresult cuCtxGetCurrent(CUcontext* context) { return give(context); }
 CUresult cuCtxGetDevice(CUdevice* device) { return CUresult(cudaGetDevice(device)); }
 CUresult cuModuleLoad(CUmodule* module, const char*) { return give(module); }

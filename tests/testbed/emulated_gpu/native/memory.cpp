@@ -1,4 +1,5 @@
 // Device memory and pinned memory. Both are host memory, told apart by a table of ranges.
+#include <cuda.h>
 #include <sys/mman.h>
 
 #include <cstring>
@@ -13,8 +14,8 @@ namespace {
 
 const size_t kMiB = 1 << 20;
 const size_t kTotal = 81079 * kMiB;
-// A real GPU loses about this much to the CUDA context.
-const size_t kContext = 550 * kMiB;
+// What the CUDA context and NCCL's buffers take of a real GPU, at most.
+const size_t kHeldBack = 3072 * kMiB;
 // A dry run still makes copies this small, since the host may read scalars and shapes.
 const size_t kSmallCopy = 64 << 10;
 const int kPinned = -1;
@@ -28,22 +29,35 @@ std::mutex mutex;
 // Never destroyed, because torch frees memory while the process exits.
 auto& ranges = *new std::map<const char*, Range>;
 
+// The bytes of each device that are taken.
+auto& taken = *new std::map<int, size_t>;
+
 void remember(void* start, Range range) {
   std::lock_guard lock(mutex);
   ranges[static_cast<char*>(start)] = range;
 }
 
-size_t forget(void* start) {
+Range forget(void* start) {
   std::lock_guard lock(mutex);
   auto entry = ranges.extract(static_cast<char*>(start));
-  return entry ? entry.mapped().size : 0;
+  return entry ? entry.mapped() : Range{0, kPinned};
 }
 
-size_t bytes_on(int device) {
+size_t free_on(int device) {
   std::lock_guard lock(mutex);
-  size_t sum = 0;
-  for (auto& [start, range] : ranges) sum += range.device == device ? range.size : 0;
-  return sum;
+  return kTotal - kHeldBack - taken[device];
+}
+
+bool take(Range range) {
+  if (range.size > free_on(range.device)) return false;
+  std::lock_guard lock(mutex);
+  taken[range.device] += range.size;
+  return true;
+}
+
+void give_back(Range range) {
+  std::lock_guard lock(mutex);
+  if (range.device != kPinned) taken[range.device] -= range.size;
 }
 
 // Pages are only taken once they are touched. A fork gets none of them, as with a real GPU.
@@ -62,15 +76,45 @@ cudaError_t allocate(void** start, Range range) {
 extern "C" {
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  *free = kTotal - kContext - bytes_on(current_device);
+  *free = free_on(current_device);
   *total = kTotal;
   return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** start, size_t size) {
-  size_t free, total;
-  cudaMemGetInfo(&free, &total);
-  return size > free ? cudaErrorMemoryAllocation : allocate(start, {size, current_device});
+  Range range{size, current_device};
+  return take(range) ? allocate(start, range) : cudaErrorMemoryAllocation;
+}
+
+// Expandable segments reserve addresses first, and then map memory to them piece by piece.
+// With EMULATED_GPU_VIRTUAL they are refused, as by a vGPU without unified memory.
+CUresult cuMemAddressReserve(CUdeviceptr* start, size_t size, size_t, CUdeviceptr, unsigned long long) {
+  if (setting("EMULATED_GPU_VIRTUAL", 0)) return CUDA_ERROR_NOT_SUPPORTED;
+  return CUresult(allocate(reinterpret_cast<void**>(start), {size, current_device}));
+}
+
+CUresult cuMemAddressFree(CUdeviceptr start, size_t size) {
+  forget(reinterpret_cast<void*>(start));
+  return CUresult(munmap(reinterpret_cast<void*>(start), size));
+}
+
+CUresult cuMemCreate(
+    CUmemGenericAllocationHandle* handle, size_t size, const CUmemAllocationProp* properties,
+    unsigned long long) {
+  Range range{size, properties->location.id};
+  if (!take(range)) return CUDA_ERROR_OUT_OF_MEMORY;
+  *handle = reinterpret_cast<CUmemGenericAllocationHandle>(new Range(range));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  give_back(*reinterpret_cast<Range*>(handle));
+  delete reinterpret_cast<Range*>(handle);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr start, size_t size) {
+  return CUresult(madvise(reinterpret_cast<void*>(start), size, MADV_DONTNEED));
 }
 
 cudaError_t cudaHostAlloc(void** start, size_t size, unsigned) {
@@ -79,7 +123,9 @@ cudaError_t cudaHostAlloc(void** start, size_t size, unsigned) {
 
 cudaError_t cudaFree(void* start) {
   wait_for_all_streams();
-  if (start) munmap(start, forget(start));
+  Range range = forget(start);
+  give_back(range);
+  if (start) munmap(start, range.size);
   return cudaSuccess;
 }
 
@@ -96,7 +142,7 @@ cudaError_t cudaHostRegister(void* start, size_t size, unsigned) {
 }
 
 cudaError_t cudaHostUnregister(void* start) {
-  emulatedCounters.bytes_pinned -= forget(start);
+  emulatedCounters.bytes_pinned -= forget(start).size;
   return cudaSuccess;
 }
 
