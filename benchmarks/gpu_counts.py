@@ -9,19 +9,21 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from testbed import dry_run
 
-HEADS = ("Recipe", "GPUs", "Layout", "Launches", "Collectives", "GB sent", "Peak GiB", "Planned")
+HEADS = ("Recipe", "GPUs", "Layout", "Launches", "Collectives", "GB sent")
+HEADS += ("Allocated GiB", "Reserved", "Planned")
 
 
 def main():
     print("|", " | ".join(HEADS), "|\n" + "|---" * len(HEADS) + "|")
-    for recipe, ranks in (dry_run.RECIPES | dry_run.LATER_RECIPES).items():
-        found = dry_run.measure(ranks, f"model={recipe}", steps=2)
+    for recipe, ranks in dry_run.RECIPES:
+        found = dry_run.measure(ranks, f"model={recipe}", steps=3)
         step = found["steps"][-1]
         planned = dry_run.planned_gib(ranks, f"model={recipe}", *found["layout"])
         layout = " ".join(word.partition(".")[2] or word.split("=")[1] for word in found["layout"])
         print(
             f"| `{recipe}` | {ranks} | `{layout}` | {step['launches']:,} | {step['collectives']:,} "
-            f"| {step['bytes_sent'] / 1e9:,.0f} | {step['peak_gib']:.1f} | {planned:.1f} |",
+            f"| {step['bytes_sent'] / 1e9:,.0f} | {step['peak_gib']:.1f} "
+            f"| {step['reserved_gib']:.1f} | {planned:.1f} |",
             flush=True,
         )
 

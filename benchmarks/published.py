@@ -37,7 +37,7 @@ class Case(NamedTuple):
     def estimate(self) -> float:
         sizes = [f"train.{key}={getattr(self, key)}" for key in ("global_batch", "micro_batch")]
         degrees = [f"strategy.{key}=1" for key in ("tp", "pp", "cp", "replicas")]
-        fixed = ["strategy=fsdp", *degrees, *sizes]
+        fixed = ["strategy=fsdp", "strategy.keep_gathered=false", *degrees, *sizes]
         fixed += [f"cluster.gpus={self.gpus}", f"train.activation_checkpointing={self.recompute}"]
         job = PlanRequest(merge_config([*fixed, *self.overrides.split()])).job()
         ((layout,),) = layouts.variants(job, *layouts.strategies(job))

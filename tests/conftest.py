@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import struct
+from pathlib import Path
 
 import hypothesis
 import numpy as np
@@ -22,7 +23,7 @@ cpu.set_threads(1)
 pytest.register_assert_rewrite(
     "testbed.helpers", "testbed.nodes", "testbed.plain_loop", "testbed.documents"
 )
-from testbed.helpers import TINY, Run  # noqa: E402
+from testbed.helpers import ROOT, TINY, Run  # noqa: E402
 from testbed.hosts import Network  # noqa: E402
 from testbed.nodes import QUICK, RECIPE, Cluster  # noqa: E402
 
@@ -82,6 +83,14 @@ def corpus(tmp_path_factory):
     lines = [" ".join(draw.choices(words, k=draw.randint(3, 9))) + "\n" for _ in range(120)]
     path.write_text("".join(lines), encoding="utf-8")
     return path
+
+
+@pytest.fixture(scope="session")
+def prose():
+    """Tiny Shakespeare where it is at hand. Otherwise the licence is the recipe's text."""
+    default = ROOT.parent / "shared" / "data" / "tinyshakespeare.txt"
+    path = Path(os.environ.get("TINY_SHAKESPEARE", default))
+    return path if path.exists() else ROOT / "LICENSE"
 
 
 @pytest.fixture(scope="session")

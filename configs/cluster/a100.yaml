@@ -3,7 +3,8 @@ gpu: A100
 gpus_per_node: 8
 # NVIDIA's A100 data sheet, as tabled in stas00/ml-engineering, compute/accelerator.
 tflops: 312
-memory_gib: 80
+# Of its 80 GB, CUDA shows 79.2 GiB.
+memory_gib: 79.2
 memory_speed: 2039
 link_speed: 300
 rated_watts: 400

@@ -3,7 +3,8 @@ gpu: H100
 gpus_per_node: 8
 # NVIDIA's H100 data sheet, as tabled in stas00/ml-engineering, compute/accelerator.
 tflops: 989
-memory_gib: 80
+# Of its 80 GB, CUDA shows 79.2 GiB.
+memory_gib: 79.2
 memory_speed: 3350
 link_speed: 450
 rated_watts: 700

@@ -1,5 +1,5 @@
 # @package _global_
-# 30B parameters with 3B active. The layers and experts are those of Qwen3-30B-A3B (arXiv 2505.09388).
+# 30B parameters with 3B active. It is model=qwen3_30b_a3b with half the attention heads.
 model:
   name: llama
   layers: 48

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from launch.schedulers.tools import Refused, call
 from trainer.config.schema.placement import LaunchConfig
-from trainer.utils.errors import FatalError, InputError
+from trainer.utils.errors import FatalError, InputError, NodeFault
 
 _PROBE_SECONDS = 5.0
 
@@ -74,7 +74,7 @@ def node_fault(launch: LaunchConfig, message: str) -> FatalError:
 
     In a job of several nodes, one node's broken hardware must not pass for a bad config.
     """
-    return (FatalError if current().job and not launch.single_node else InputError)(message)
+    return (NodeFault if current().job and not launch.single_node else InputError)(message)
 
 
 def current() -> Allocation:

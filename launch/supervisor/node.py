@@ -133,6 +133,9 @@ class _Node:
         # How many nodes there were in the latest round.
         self._node_count = 0
         self._unsaved: tuple[str, str] | None = None
+        # What this node's ranks have shown: their `RankStatus.durations`, and how many had a GPU.
+        self._durations: dict[str, float] = {}
+        self._gpus = 0
         self._warming: BaseProcess | None = None
         stack.callback(self._end_warm_up)
 
@@ -175,6 +178,9 @@ class _Node:
                 raise FatalError(f"{why}, after launch.join_timeout={self.launch.join_timeout:g} s")
             elif plan.message and idle > 1:
                 self._print_once(plan.message, f"waiting: {plan.message}")
+        if plan.exit_code == EXIT_INTERRUPTED:
+            _print_notice(f"{plan.message}; starting again")
+            return EXIT_INTERRUPTED
         if plan.exit_code:
             sys.stderr.write(plan.traceback)
             raise (InputError if plan.exit_code == 2 else FatalError)(plan.message)
@@ -284,6 +290,9 @@ class _Node:
         ranks = run_round(assignment, self._job(plan), functools.partial(self._watch, plan))
         self.listener.close()
         self.listener = address.listen(self.address)
+        for phase, seconds in ranks.durations:
+            self._durations[phase] = max(seconds, self._durations.get(phase, 0))
+        self._gpus = max(self._gpus, ranks.gpus.count)
         if ranks.step:
             self._unsaved = ranks.unsaved
         if self.work.sources is not None:
@@ -296,6 +305,7 @@ class _Node:
             has_trained=self.participant.report.has_trained or bool(ranks.step),
             readings=[],
             failures=[asdict(failure) for failure in ranks.failures],
+            fault=ranks.gpus.fault,
         )
 
     def _job(self, plan: Plan) -> Job:
@@ -312,6 +322,7 @@ class _Node:
             "proven": plan.proven,
             "launched_at": plan.launched_at,
             "has_trained": self.participant.report.has_trained,
+            "gpus": self._gpus,
             "out_of_memory": plan.out_of_memory,
         }
         # TORCH_FR_BUFFER_SIZE makes NCCL keep a flight record.
@@ -326,6 +337,7 @@ class _Node:
             supervision,
             timeout,
             plan.patience,
+            self._durations,
             environment,
             work.sources,
         )
@@ -346,7 +358,9 @@ class _Node:
                 servers = plan.servers
                 ranks.send_order("servers", servers)
             ranks.poll(0.2)
-            self.participant.update(urgent=False, step=ranks.step, readings=ranks.readings())
+            self.participant.update(
+                urgent=False, step=ranks.step, readings=ranks.readings(), fault=ranks.gpus.fault
+            )
         self.participant.update(
             readings=[], failures=[asdict(failure) for failure in ranks.failures]
         )

@@ -52,6 +52,8 @@ class Job:
     hang_timeout: float | None = None
     # Multiplies the hang timeout.
     patience: float = 1.0
+    # How long this node's earlier ranks took to start, and for their longest passes.
+    durations: dict[str, float] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     # The user's Python files to import, in place of what the disk holds by now.
     sources: user_code.Sources | None = None
@@ -74,7 +76,7 @@ def main(job: Job, pipes: list[Connection], stacks: list[int], fork_marker: int)
     faulthandler.register(STACKS_SIGNAL, stacks[local_rank])
     fields: dict[str, Any] = job.supervision or {"fence": None}
     supervision = Supervision(
-        heartbeat=heartbeat.Heartbeat(job.hang_timeout, job.patience), **fields
+        heartbeat=heartbeat.Heartbeat(job.hang_timeout, job.patience, job.durations), **fields
     )
     arguments = (*job.arguments, supervision) if job.supervision else job.arguments
     connection = _SupervisorConnection(pipes[local_rank], supervision)

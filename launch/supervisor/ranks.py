@@ -17,6 +17,7 @@ import psutil
 
 from launch.supervisor import orphans, rank_main
 from launch.supervisor.agent import NodeAssignment, run_agent
+from launch.supervisor.gpu_watch import GpuWatch
 from launch.supervisor.rank_main import InheritedFd, Job
 from launch.supervisor.rendezvous import failures
 from launch.supervisor.rendezvous.address import LOOPBACK, listen
@@ -62,7 +63,8 @@ class Ranks:
         self.sources: Sources = {}
         # Why the save at the ranks' end has failed, and which steps it would have held.
         self.unsaved: tuple[str, str] | None = None
-        self._micro_batch: dict[str, Any] = {}
+        self.gpus = GpuWatch()
+        self._memory_use: dict[str, Any] = {}
 
     @property
     def done(self) -> bool:
@@ -78,6 +80,11 @@ class Ranks:
     def step(self) -> int:
         """The highest step that any rank has reported."""
         return max(worker.reading["step"] for worker in self._ranks)
+
+    @property
+    def durations(self) -> list[tuple[str, float]]:
+        """The entries of all ranks' `RankStatus.durations`."""
+        return [entry for worker in self._ranks for entry in worker.reading["durations"].items()]
 
     def poll(self, timeout: float) -> None:
         """Waits up to `timeout` seconds for messages or exits, and records any failures."""
@@ -100,8 +107,10 @@ class Ranks:
         worker.heard_at = self._clock()
         if kind == "reading":
             worker.reading = value
-        elif kind == "micro_batch":
-            self._micro_batch = value
+        elif kind == "memory_use":
+            self._memory_use = value
+        elif kind == "gpu":
+            self.gpus.add(value)
         elif kind == "unsaved":
             self.unsaved = value
         elif kind == "source":
@@ -117,7 +126,7 @@ class Ranks:
 
     def _record(self, failure: Failure) -> None:
         if failure.cause == "oom":
-            failure.micro_batch = self._micro_batch
+            failure.memory_use = self._memory_use
         self.failures.append(failure)
 
     def readings(self) -> list[dict[str, Any]]:
@@ -212,8 +221,9 @@ def run_round(assignment: NodeAssignment, job: Job, watch: Callable[[Ranks], Non
             ]
             ranks = Ranks(workers, clock)
             watched.append(ranks)
-            watch(ranks)
-            ranks.end()
+            with contextlib.closing(ranks.gpus):
+                watch(ranks)
+                ranks.end()
 
         run_agent(assignment, rank_main.main, (job, rank_ends, stacks, fork_marker), started)
     return watched[0]

@@ -5,6 +5,8 @@ import os
 import time
 from dataclasses import replace
 
+import torch
+
 from launch.doctor import quick
 from launch.schedulers import allocation
 from launch.schedulers.allocation import node_fault
@@ -25,7 +27,7 @@ from trainer.run import user_code
 from trainer.run.directory import RunDir, new_name
 from trainer.training import worker
 from trainer.training.supervision import Supervision
-from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, Unavailable
+from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, NodeFault, Unavailable
 from trainer.utils.signals import StopFlag
 
 
@@ -60,9 +62,12 @@ def train_in_rank(config: Config, supervision: Supervision) -> bool:
     """Trains in a supervised rank. Returns False if a signal has ended it."""
 
     remember_secrets(to_tree(config))
+    # Or under `train.device=auto`, a node that has lost its only GPU would go on with its CPU.
+    if supervision.gpus and (left := torch.cuda.device_count()) < supervision.gpus:
+        raise NodeFault(f"the node has lost a GPU: it had {supervision.gpus}, and shows {left}")
     # The supervisor has counted GPUs without starting CUDA, which an old driver still fails.
     if message := missing_gpus(config.train.device):
-        raise node_fault(config.launch, message)
+        raise NodeFault(message) if supervision.proven else node_fault(config.launch, message)
     try:
         if config.launch.check and not config.launch.single_node:
             quick.check(config, supervision)

@@ -1,13 +1,10 @@
 """CUDA and NCCL on two GPUs, real or emulated."""
 
 import functools
-import os
-from pathlib import Path
 
 import pytest
 from testbed.helpers import (
     DEFAULTS,
-    ROOT,
     Run,
     assert_compiled,
     assert_near_curve,
@@ -78,14 +75,6 @@ def test_the_defaults_survive_a_stop_and_a_kill(text, new_run, on_cpu, strike, l
     assert "bfloat16" in run.log()
     assert_compiled(run)
     assert_near_curve(run, on_cpu(*recipe), 5e-2)
-
-
-@pytest.fixture(scope="module")
-def prose():
-    """Tiny Shakespeare where it is at hand. Otherwise the licence is the recipe's text."""
-    default = ROOT.parent / "shared" / "data" / "tinyshakespeare.txt"
-    path = Path(os.environ.get("TINY_SHAKESPEARE", default))
-    return path if path.exists() else ROOT / "LICENSE"
 
 
 @pytest.mark.parametrize(

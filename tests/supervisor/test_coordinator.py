@@ -19,12 +19,12 @@ from launch.supervisor.rendezvous.participant import Participant
 from launch.supervisor.rendezvous.restarts import Restarts
 from trainer.config.compose import compose
 from trainer.config.schema.placement import LaunchConfig
-from trainer.health.heartbeat import Heartbeat
 from trainer.run.directory import RunDir
 from trainer.run.lease import current_holder
 from trainer.utils.errors import InputError
 
 SECRET = "not-a-real-secret"
+ONE, NINE = (LaunchConfig(max_restarts=limit) for limit in (1, 9))
 
 
 def agent(folder, name):
@@ -91,7 +91,7 @@ def test_only_node_counts_that_fit_the_layout_are_used(text):
 def test_an_error_that_repeats_on_one_node_is_tried_without_it_once():
     restarts = Restarts()
     verdicts = [
-        restarts.judge(Failure(0, "crash", "", 7, node=node, error="RuntimeError"), 9, True)
+        restarts.judge(Failure(0, "crash", "", 7, node=node, error="RuntimeError"), NINE, True)
         for node in "aab"
     ]
     assert [bool(verdict) for verdict in verdicts] == [False, False, True]
@@ -101,10 +101,10 @@ def test_an_error_that_repeats_on_one_node_is_tried_without_it_once():
 def test_failed_saves_and_starts_with_checkpoints_between_them_do_not_add_up():
     restarts = Restarts()
     for saved in range(100, 1000, 100):
-        assert not restarts.judge(Failure(0, "save", "", saved + 50), 1, False, saved)
+        assert not restarts.judge(Failure(0, "save", "", saved + 50), ONE, False, saved)
     for saved in range(1000, 1500, 100):
-        assert not restarts.judge(Failure(0, "crash", "", error="RuntimeError"), 1, False, saved)
-    assert restarts.judge(Failure(0, "crash", "", error="RuntimeError"), 9, False, 1400)
+        assert not restarts.judge(Failure(0, "crash", "", error="RuntimeError"), ONE, False, saved)
+    assert restarts.judge(Failure(0, "crash", "", error="RuntimeError"), NINE, False, 1400)
 
 
 def test_a_node_whose_supervisor_is_stuck_leaves_so_that_the_others_go_on(tmp_path, monkeypatch):
@@ -121,16 +121,12 @@ def test_a_node_whose_supervisor_is_stuck_leaves_so_that_the_others_go_on(tmp_pa
         assert links["sound"].plan().nodes == ["sound"]
 
 
-def test_the_timeout_is_learnt_from_steps_and_not_from_compilation():
-    heartbeat = Heartbeat()
-    now = [0]
-    heartbeat._clock = lambda: now[0]
-    allowed = []
-    for seconds in (500, 100, 1, 20, 1):
-        heartbeat.beat("step")
-        allowed.append(heartbeat.read().allowed)
-        now[0] += seconds
-    assert allowed == [1800, 1800, pytest.approx(1000, abs=3), 60, pytest.approx(200, abs=3)]
+def test_the_failure_that_shuts_a_node_out_does_not_end_the_run():
+    restarts = Restarts()
+    verdicts = [
+        restarts.judge(Failure(0, "hang", "", node=node), LaunchConfig(), True) for node in "baaab"
+    ]
+    assert [bool(verdict) for verdict in verdicts] == [False] * 4 + [True]
 
 
 def test_an_address_must_be_this_nodes_own():

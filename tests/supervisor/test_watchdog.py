@@ -50,7 +50,7 @@ def test_a_tie_names_nobody_and_shuts_out_no_node(ranks):
     assert hang.rank is None
     assert "no rank stands out" in hang.reason
     for _ in range(5):
-        restarts.judge(hang, limit=9, dispensable=True)
+        restarts.judge(hang, LaunchConfig(max_restarts=9), dispensable=True)
     assert not restarts.unreliable(LaunchConfig())
 
 

@@ -3,8 +3,10 @@
 The strategy, the compiler and `ProcessGroupNCCL` are the real ones. The other ranks do not exist.
 """
 
+import functools
 import json
 import os
+import pickle
 import sys
 import tempfile
 import time
@@ -20,17 +22,29 @@ from trainer.training.train_state import build_train_state
 
 GPUS_PER_NODE = 8
 # The recipes, with the numbers of GPUs that the docs plan them for.
-RECIPES = {"llama_1b": 1, "llama_8b": 8, "gpt3_175b": 512}
-LATER_RECIPES = {"llama_8b_128k": 64, "moe_30b_a3b": 64}
+RECIPES = [
+    ("llama_1b", 1),
+    ("llama_8b", 8),
+    ("llama_70b", 64),
+    ("llama_70b", 128),
+    ("gpt3_175b", 512),
+    ("llama_8b_128k", 64),
+    ("moe_30b_a3b", 64),
+    ("qwen3_30b_a3b", 64),
+]
 
 
-def measure(ranks, *overrides, steps=3, data=None):
-    """What `_run` finds, in a process of its own. Without `data` it reads a file of tokens."""
+def measure(ranks, *overrides, steps=3, data=None, trace=False):
+    """What `_run` finds, in a process of its own. Without `data` it reads a file of tokens.
+
+    With `trace`, each step also lists its collectives in their order.
+    """
     with tempfile.TemporaryDirectory() as folder, emulated_gpu.variables(dry=True) as emulated:
         np.save(f"{folder}/tokens.npy", np.zeros(1 << 20, dtype="i4"))
         data = data or ("data=tokens", "data.path=tokens.npy", "data.vocab_size=256")
         line = (sys.executable, "-m", __name__, ranks, steps, *data, "eval.every=0", *overrides)
-        done = command(*line, cwd=folder, env=emulated)
+        traced = {"TORCH_FR_BUFFER_SIZE": "2000"} if trace else {}
+        done = command(*line, cwd=folder, env=emulated | traced)
         return json.loads(Path(folder, "counts.json").read_text()) | {"stderr": done.stderr}
 
 
@@ -53,13 +67,17 @@ def _run(ranks, steps, overrides):
     from trainer.strategies.blocks import find_blocks
     from trainer.training import loop
 
-    split_sizes = experts.split_sizes
+    @torch.library.custom_op("dry_run::evened", mutates_args=())
+    def evened(sizes: torch.Tensor, rows: int) -> torch.Tensor:
+        return torch.tensor(experts.even_split_sizes(*sizes, rows))
 
-    def wait_and_split_evenly(*arguments):
-        split_sizes(*arguments)  # The counts are garbage, but the host has to wait for them.
-        return experts.even_split_sizes(*arguments)
+    def wait_and_split_evenly(leaving, arriving, rows):
+        """The counts are garbage, but the host has to wait for them, and a graph to take any."""
+        return evened(torch.stack([leaving.sum(1), arriving.sum(1)]).cpu(), rows).tolist()
 
+    evened.register_fake(lambda sizes, rows: torch.empty_like(sizes))
     experts.split_sizes = wait_and_split_evenly
+    fused = _spy_on_async_tp()
     # Otherwise torch waits for an NCCL id from every 128th rank.
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks)
     device = choose_device("cuda", 0)
@@ -69,12 +87,14 @@ def _run(ranks, steps, overrides):
     world = SingleRankWorld(0, ranks, 0, min(ranks, GPUS_PER_NODE), device)
     config = compose(overrides)
     unsplit = build_components(config, world)
-    config, layout = auto.resolve(config, world, unsplit.model, unsplit.example)
+    config, choice = auto.resolve(config, world, unsplit.model, unsplit.example)
     built = build_train_state(config, world, unsplit, will_load=True)
     blocks = find_blocks(built.model)
     watch = _BlockWatch(blocks)
     found = {
-        "layout": layout,
+        "attention": str(built.strategy.setup.attention),
+        "built_gib": torch.cuda.max_memory_reserved() / 2**30,
+        "layout": choice.overrides,
         "splits": emulated_gpu.counters()["splits"],
         "notices": built.notices,
         "blocks": len(blocks),
@@ -85,25 +105,55 @@ def _run(ranks, steps, overrides):
     for _ in range(steps):
         torch.cuda.reset_peak_memory_stats()
         before = _totals(watch)
+        earlier = len(_collectives())
         next(stream)
         used = {name: total - before[name] for name, total in _totals(watch).items()}
         peaks = {
             "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
             "reserved_gib": torch.cuda.max_memory_reserved() / 2**30,
         }
-        found["steps"].append(used | peaks)
-    return found
+        found["steps"].append(used | peaks | {"trace": _collectives()[earlier:]})
+    return found | {"fused": fused}
+
+
+def _spy_on_async_tp():
+    """Symmetric memory needs real peers, so its operators take torch's plain path. Lists calls."""
+    import torch
+    from torch.distributed import _symmetric_memory as symmetric
+
+    def plain(name, *arguments, **options):
+        calls.append(name)
+        return getattr(symmetric, f"_{name}_fallback")(*arguments, **options)
+
+    calls = []
+    for name in ("fused_all_gather_matmul", "fused_matmul_reduce_scatter"):
+        torch.library.register_kernel(f"symm_mem::{name}", "cuda", functools.partial(plain, name))
+    return calls
+
+
+def _collectives():
+    """The kind of each collective so far, from NCCL's flight record."""
+    import torch
+
+    record = pickle.loads(torch._C._distributed_c10d._dump_nccl_trace(includeStackTraces=False))
+    names = [entry["profiling_name"].replace("_", "") for entry in record.get("entries", [])]
+    kinds = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+    return [next((k for k in kinds if k.replace("_", "") in name), name) for name in names]
 
 
 def _totals(watch):
     import torch
     from torch._dynamo.utils import counters
 
+    from testbed.emulated_gpu import attention
+
     return emulated_gpu.counters() | {
         "graphs": counters["stats"]["unique_graphs"],
         "compiled_block_calls": watch.calls["compiled"],
         "eager_block_calls": watch.calls["eager"],
         "allocator_retries": torch.cuda.memory_stats()["num_alloc_retries"],
+        "cudnn_calls": attention.calls["cudnn"],
+        "cudnn_plans": len(attention.cudnn_plans),
         "host_seconds": time.process_time(),
     }
 

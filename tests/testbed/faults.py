@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import psutil
@@ -45,6 +46,9 @@ class Fault:
             os.kill(os.getpid(), signal.SIGKILL if self.how == "kill" else signal.SIGSTOP)
         elif self.how == "stall":  # The GPU, while the host runs ahead.
             torch.cuda._sleep(1 << 50)
+        elif self.how == "lose_gpu":  # As NCCL's watchdog ends a rank whose GPU has gone.
+            Path(os.environ["EMULATED_GPU_LOST"]).touch()
+            os.abort()
         elif self.how == "oom":
             torch.empty(1 << 50)
         elif self.how == "raise":
@@ -109,6 +113,20 @@ class Cramped(Paced):
     def loss(self, outputs, targets):
         if outputs.requires_grad and len(outputs) > self.room:
             outputs.new_empty(1 << 48)
+        return super().loss(outputs, targets)
+
+
+class Starved(Paced):
+    """Raises a library's `error` in each training pass, unless the weights are sharded."""
+
+    def __init__(self, error):
+        super().__init__()
+        self.error = error
+
+    def loss(self, outputs, targets):
+        stack = [frame.filename for frame in traceback.extract_stack()]
+        if outputs.requires_grad and any(file.endswith("strategies/ddp.py") for file in stack):
+            raise dist.DistBackendError(self.error)
         return super().loss(outputs, targets)
 
 

@@ -277,3 +277,34 @@ class TwoHalves(nn.Module):
 
     def forward(self, x):
         return self.head(self.blocks(self.stem(x)))
+
+
+class Giant(nn.Module):
+    """A language model of 30B parameters by default, which is built whole in host memory.
+
+    Its weights are left uninitialised, so that their pages are never touched.
+    """
+
+    split_plan = SplitPlan(blocks="blocks", columns=["mlp.0"], rows=["mlp.2"])
+
+    def __init__(self, vocab_size, width=7168, layers=73):
+        super().__init__()
+        self.embed = nn.Embedding(vocab_size, width)
+        self.blocks = nn.ModuleList(GiantBlock(width) for _ in range(layers))
+        self.head = nn.Linear(width, vocab_size)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+class GiantBlock(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        up, down = (nn.utils.skip_init(nn.Linear, *(width, 4 * width)[::way]) for way in (1, -1))
+        self.mlp = nn.Sequential(up, nn.GELU(), down)
+
+    def forward(self, x):
+        return x + self.mlp(x)

@@ -16,7 +16,7 @@ from testbed import unusual
 from testbed.helpers import PITSTOP, Run, command, the_error
 
 import trainer
-from trainer.strategies.blocks import recompute_and_compile
+from trainer.strategies.blocks import recompute
 
 PLAIN = (
     *(
@@ -225,7 +225,7 @@ def test_a_call_from_python_leaves_its_process_as_it_was(tmp_path):
 def test_a_deep_copy_of_a_model_with_recomputed_blocks_uses_its_own_weights():
     model = unusual.Net()
     inputs = torch.ones(2, 8)
-    recompute_and_compile(list(model.blocks), recomputed=True, compiled=False)
+    recompute(list(model.blocks), selective=False)
     twin = copy.deepcopy(model)
     torch.nn.init.zeros_(model.blocks[0].weight)
     assert torch.equal(twin(inputs), unusual.Net()(inputs))

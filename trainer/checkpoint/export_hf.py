@@ -107,7 +107,7 @@ def _saves_other_names(model: Any, weights: Path) -> bool:
 
 def _save_converted(model_class: Any, weights: Path, dtype: torch.dtype) -> None:
     """Rewrites `weights` through `transformers`, which has to hold the whole model for that."""
-    loaded = model_class.from_pretrained(weights.parent, dtype=dtype)
+    loaded = model_class.from_pretrained(weights.parent, dtype=dtype, use_kernels=False)
     # Otherwise it would keep the names that it has just read.
     loaded._weight_conversions = None
     with tempfile.TemporaryDirectory(dir=weights.parent) as scratch:

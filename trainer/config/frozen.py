@@ -12,7 +12,7 @@ from trainer.config.tree import Tree, flatten, to_tree
 from trainer.utils.errors import InputError
 
 # The format's version. A release that adds a config key raises it, since every key is written out.
-VERSION = 3
+VERSION = 4
 C = TypeVar("C", bound=PlacementConfig)
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*([\w.-]+)")
 

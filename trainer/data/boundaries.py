@@ -21,6 +21,7 @@ class Boundaries:
         positions: Tensor,
         longest: int,
         group: Any = None,
+        rows: tuple[int, int] | None = None,
     ) -> None:
         self.lengths = lengths
         # Where each document begins and the last one ends, as attention kernels take it.
@@ -32,6 +33,8 @@ class Boundaries:
         # Under context parallelism: the process group whose ranks each have one stretch of the
         # tokens and of `positions`. The lengths and the offsets are those of the whole.
         self.group = group
+        # The number and the length of the documents, if all but the padding at the end are equal.
+        self.rows = rows
 
     @classmethod
     def of(cls, lengths: np.ndarray, rows: int, context: int) -> "Boundaries":
@@ -47,6 +50,5 @@ class Boundaries:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Boundaries":
         """A copy with `function` applied to each tensor."""
-        return Boundaries(
-            self.lengths, function(self.offsets), function(self.positions), self.longest, self.group
-        )
+        offsets, positions = function(self.offsets), function(self.positions)
+        return Boundaries(self.lengths, offsets, positions, self.longest, self.group, self.rows)

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from trainer.config.arguments import launched
 from trainer.distributed import allocator, cpu, messages, transport
 from trainer.utils.channel import SECRET_VARIABLE
-from trainer.utils.errors import InputError, MissingDevice
+from trainer.utils.errors import InputError
 
 T = TypeVar("T")
 # The run id under a launcher that makes a new store for each attempt.
@@ -288,7 +288,7 @@ def choose_device(choice: str, local_rank: int) -> torch.device:
         return torch.device("cpu")
     count = torch.cuda.device_count()
     if local_rank >= count:
-        raise MissingDevice(
+        raise InputError(
             f"local rank {local_rank} has no GPU: this node shows {count}; "
             "start fewer ranks, or set train.device=cpu"
         )

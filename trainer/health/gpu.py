@@ -49,6 +49,12 @@ class Gpu:
             nvml.nvmlDeviceRegisterEvents(self._handle, nvml.nvmlEventTypeXidCriticalError, events)
             self._events = events
 
+    def close(self) -> None:
+        """Frees the set of events, for a process that goes on."""
+        with contextlib.suppress(nvml.NVMLError):
+            if self._events is not None:
+                nvml.nvmlEventSetFree(self._events)
+
     def _query(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls an NVML function on this GPU, or returns None if that fails."""
         try:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,14 +20,17 @@ from trainer.distributed import flight_recorder
 from trainer.run.directory import flight_record_beside
 from trainer.utils.clock import AwakeClock, RunningClock
 from trainer.utils.output import is_blocked
+from trainer.utils.pass_counter import PassCounter
 
 Phase = Literal["start", "step", "eval", "save"]
 TICK = 0.2
-# The timeout for start-up, and for a phase's first passes, which may compile.
+# The timeout for start-up, for a phase's first two beats, and for compiling.
 _START_TIMEOUT = 1800.0
-_MIN_TIMEOUTS = {"step": 60.0, "eval": 60.0, "save": 600.0}
-# A pass may take this many times as long as the longest so far.
+_MIN_TIMEOUTS = {"start": 120.0, "step": 60.0, "eval": 60.0, "save": 600.0}
+# A pass may take this many times as long as the longest so far, and a restart as the last start.
 _MARGIN = 10
+_START_MARGIN = 4
+_COMPILER_FILES = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
 # A rank whose innermost frame lies in these packages is taken to wait for other ranks.
 _WAITING_PACKAGES = (
     "/torch/distributed/",
@@ -44,9 +47,11 @@ class RankStatus:
     step: int = 0
     phase: str = "start"
     beats: int = 0
-    # Seconds since the last beat, and how many may pass before that is a hang.
+    # Seconds since the last sign of progress, and how many may pass before that is a hang.
     idle: float = 0.0
     allowed: float = _START_TIMEOUT
+    # The seconds of the start-up, and of each phase's longest pass, for the limits of a restart.
+    durations: dict[str, float] = field(default_factory=dict)
     # On rank 0: the ranks whose nodes had better be replaced, with the reasons.
     unfit: dict[str, str] = field(default_factory=dict)
     # The rest is filled in once a rank has stood still for a moment.
@@ -62,34 +67,80 @@ class RankStatus:
     output_unread: bool = False
 
 
-class Heartbeat:
-    """Counts a rank's signs of progress, and learns how long it may go without one."""
+class _Longest:
+    """The longest duration within a phase. Those of its first two beats count only at first."""
 
-    def __init__(self, timeout: float | None = None, patience: float = 1.0) -> None:
-        """Without a `timeout`, it is learnt. `patience` multiplies it."""
+    def __init__(self) -> None:
+        self.first: dict[int, float] = {}
+        self._later: float | None = None
+
+    def note(self, beat: int, seconds: float) -> None:
+        """Takes in a duration within the phase's `beat`-th beat."""
+        if beat > 2:
+            self._later = max(self._later or 0, seconds)
+        else:
+            self.first[beat] = max(self.first.get(beat, 0), seconds)
+
+    def seconds(self, beat: int) -> float:
+        """The longest that is known in the `beat`-th beat. The third has yet to show its own."""
+        early = min(self.first.values(), default=0) if beat <= 3 or self._later is None else 0
+        return max(early, self._later or 0)
+
+
+class Heartbeat:
+    """Counts a rank's signs of progress, and learns how long it may go without one.
+
+    Those are the beats of its host, and within a step the passes that its device gets through.
+    """
+
+    def __init__(
+        self,
+        timeout: float | None = None,
+        patience: float = 1.0,
+        earlier: dict[str, float] | None = None,
+    ) -> None:
+        """Without a `timeout`, it is learnt. `patience` multiplies it.
+
+        `earlier` has the `RankStatus.durations` of this node's earlier ranks.
+        """
         self.timeout = timeout
         self.patience = patience
         self.step = 0
         self.phase = "start"
-        self._beats = 0
+        self.pass_counter = PassCounter(torch.device("cpu"))
         self.unfit: dict[str, str] = {}
-        self._passes: Counter[str] = Counter()
-        # Of each phase: its longest pass, and until that is known the shorter of the first two.
-        self._longest: dict[str, float] = {}
-        self._early: dict[str, float] = {}
+        self._earlier = earlier or {}
+        self._beats = 0
+        self._phase_beats: Counter[str] = Counter()
+        self._unhurried = False
+        # Of each phase: the longest time without progress, and the longest from beat to beat.
+        self._longest_pass: dict[str, _Longest] = defaultdict(_Longest)
+        self._longest_beat: dict[str, _Longest] = defaultdict(_Longest)
         self._clock = AwakeClock()
         # For all that measures this rank's time. `read` keeps it going.
         self.running = RunningClock()
-        # What `read` last saw: the count of beats, when it changed, and the phase with its passes.
-        self._seen = -1
+        # The last progress that `read` saw: the counts of beats and passes, its time, its phase
+        # with the number of that phase's beat, and when that beat came.
+        self._seen = (-1, 0)
         self._seen_at = 0.0
         self._seen_in = ("start", 0)
+        self._beat_at: float | None = None
 
     def beat(self, phase: Phase) -> None:
-        """Records that a pass of `phase` begins."""
+        """Records that a step, an evaluation's batch or a save begins."""
         self.phase = phase
-        self._passes[phase] += 1
+        self._phase_beats[phase] += 1
         self._beats += 1
+
+    @contextlib.contextmanager
+    def unhurried(self) -> Iterator[None]:
+        """For work that the passes and start-ups so far say nothing about, such as a callback."""
+        self._unhurried = True
+        try:
+            yield
+        finally:
+            self._beats += 1
+            self._unhurried = False
 
     def rest(self, seconds: float, cut_short: Callable[[], bool]) -> None:
         """Sleeps for `seconds` or until `cut_short()`, and keeps beating so as not to look hung."""
@@ -117,33 +168,73 @@ class Heartbeat:
         now = self._clock()
         beats = self._beats
         phase = self.phase
-        if beats != self._seen:
-            before, passes = self._seen_in
-            took = now - self._seen_at - TICK
-            if passes > 2:
-                self._longest[before] = max(self._longest.get(before, 0), took)
-            elif passes:
-                self._early[before] = min(self._early.get(before, took), took)
-            self._seen = beats
-            self._seen_at = now
-            self._seen_in = (phase, self._passes[phase])
-        status = RankStatus(
-            self.step, phase, beats, now - self._seen_at, self._allowed(phase), self.unfit
-        )
+        passes, device_is_busy = self.pass_counter.read()
+        # A host can go on filling the queue of a GPU that is stuck.
+        if passes != self._seen[1] or (beats != self._seen[0] and not device_is_busy):
+            self._note_progress(now, phase)
+            self._seen = (beats, passes)
+        status = RankStatus(self.step, phase, beats, now - self._seen_at, unfit=self.unfit)
+        status.allowed = self.patience * self._allowed(phase, device_is_busy)
+        status.durations = self._durations()
         if status.idle > 2 * TICK:
+            if _is_compiling():
+                status.allowed = max(status.allowed, self.patience * _START_TIMEOUT)
             _locate(status)
         return status
 
-    def _allowed(self, phase: str) -> float:
-        """Returns the seconds without a beat after which `phase` counts as hung."""
-        learnt = _MARGIN * self._longest.get(phase, self._early.get(phase, 0))
+    def _note_progress(self, now: float, phase: str) -> None:
+        before, beat = self._seen_in
+        if self._beat_at is not None:
+            self._longest_pass[before].note(beat, now - self._seen_at - TICK)
+            self._longest_beat[before].note(beat, now - self._beat_at - TICK)
+        self._seen_at = now
+        self._seen_in = (phase, self._phase_beats[phase])
+        if self._beat_at is None or self._seen_in != (before, beat):
+            self._beat_at = now
+
+    def _durations(self) -> dict[str, float]:
+        """What `RankStatus.durations` holds. A phase counts once it is past its first beat."""
+        found = {
+            phase: self._longest_pass[phase].seconds(self._phase_beats[phase])
+            for phase in ("step", "eval")
+            if self._phase_beats[phase] > 1
+        }
+        if "step" in found:
+            first_pass = self._longest_pass["step"].first.get(1, 0)
+            found["start"] = self._longest_beat["start"].first.get(0, 0) + first_pass
+        return found
+
+    def _allowed(self, phase: str, device_is_busy: bool) -> float:
+        """Returns the seconds without progress after which `phase` counts as hung."""
         fixed = self.timeout or 0
-        if phase == "start" or (self._passes[phase] <= 2 and phase != "save"):
-            return self.patience * max(_START_TIMEOUT, fixed)
+        beat = self._phase_beats[phase]
+        if phase == "start" or (beat <= 2 and phase != "save"):
+            return max(self._allowed_at_first(phase), fixed)
         if fixed and phase == "step":
-            return self.patience * fixed
+            return fixed
+        # A GPU that is still busy with the step also holds up whatever its host has gone on to.
+        learnt = self._longest_pass["step"].seconds(self._phase_beats["step"]) * device_is_busy
+        longest = self._longest_beat if self._unhurried else self._longest_pass
+        learnt = max(learnt, longest[phase].seconds(beat))
         minimum = 0 if fixed and phase == "eval" else _MIN_TIMEOUTS[phase]
-        return self.patience * max(learnt, fixed, minimum)
+        return max(_MARGIN * learnt, fixed, minimum)
+
+    def _allowed_at_first(self, phase: str) -> float:
+        """The limit for start-up and a phase's first beats, which a restart has from the last."""
+        earlier = self._earlier
+        # A resumed stream is read up to its position before the first pass.
+        seeking = phase == "step" and not self._seen[1]
+        is_start_up = not self._phase_beats["start"]  # And no rollback, or the run's end.
+        if not {phase, "start"} <= earlier.keys() or self._unhurried or seeking or not is_start_up:
+            return _START_TIMEOUT
+        limit = min(_START_TIMEOUT, max(_MIN_TIMEOUTS["start"], _START_MARGIN * earlier["start"]))
+        return limit if phase == "start" else max(limit, _MARGIN * earlier[phase])
+
+
+def _is_compiling() -> bool:
+    """Whether any thread is in `torch.compile`, which a new shape can call on in any step."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(f.f_code.co_filename.endswith(_COMPILER_FILES) for s in stacks for f, _ in s)
 
 
 def _locate(status: RankStatus) -> None:

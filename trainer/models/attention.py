@@ -28,7 +28,9 @@ def within_documents(
     q, k, v = (x.flatten(0, 1).to(dtype) for x in (q, k, v))
     if (group := boundaries.group) is not None:
         q, k, v = (_all_tokens_of_some_heads(x, group) for x in (q, k, v))
-    if dropout or not _has_a_kernel(q, v):
+    if boundaries.rows and boundaries.rows[1] <= (window or math.inf):
+        mixed = _by_rows(q, k, v, boundaries.rows, dropout, scale)
+    elif dropout or not _has_a_kernel(q, v):
         mixed = _one_by_one(q, k, v, boundaries, dropout, scale, window)
     else:
         from trainer.models import flash
@@ -37,6 +39,31 @@ def within_documents(
     if group is not None:
         mixed = _all_heads_of_some_tokens(mixed, group)
     return mixed.unflatten(0, batch)
+
+
+def causal(q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None = None) -> Tensor:
+    """Attends over `[batch, time, heads, head size]`, where each row is one document."""
+    # Transposed last, because CUDA's kernels lay their output out like `q`, and in any other
+    # layout the next matmul would have to copy it.
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    grouped = bool(q.shape[1] != k.shape[1])
+    mixed = F.scaled_dot_product_attention(
+        q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=grouped
+    )
+    return mixed.transpose(1, 2)
+
+
+def _by_rows(
+    q: Tensor, k: Tensor, v: Tensor, rows: tuple[int, int], dropout: float, scale: float | None
+) -> Tensor:
+    """Attends over a flat sequence of equal documents, for which cuDNN has a kernel."""
+    tokens = rows[0] * rows[1]
+    padding = q.shape[0] - tokens
+    if padding:
+        q, k, v = (x[:tokens] for x in (q, k, v))
+    q, k, v = (x.unflatten(0, rows) for x in (q, k, v))
+    mixed = causal(q, k, v, dropout, scale).flatten(0, 1)
+    return F.pad(mixed, (0, 0, 0, 0, 0, padding)) if padding else mixed
 
 
 def _all_tokens_of_some_heads(x: Tensor, group: Any) -> Tensor:
@@ -66,6 +93,12 @@ def runs_flash(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device has FlashAttention for numbers of this type."""
     is_gpu = device.type == "cuda"
     return is_gpu and dtype.itemsize == 2 and torch.cuda.get_device_properties(device).major >= 8
+
+
+def drops_attention(model: Any) -> bool:
+    """Whether the attention of a built-in or Hugging Face model has dropout."""
+    keys = ("dropout", "attention_dropout", "attn_pdrop")
+    return any(getattr(model.config, key, 0) for key in keys)
 
 
 # It would be compiled again for every batch. Unlike the public name, this imports no compiler.

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.config.schema.model import DecoderConfig
 from trainer.data.boundaries import Boundaries
-from trainer.models.attention import within_documents
+from trainer.models.attention import causal, within_documents
 from trainer.models.plan import SplitPlan
 
 
@@ -24,15 +24,24 @@ class Attention(nn.Module):
     That order makes one matmul of three, and any run of its rows is a set of whole heads.
     """
 
-    def __init__(self, config: DecoderConfig, kv_heads: int, rotary: nn.Module | None) -> None:
+    def __init__(
+        self,
+        config: DecoderConfig,
+        kv_heads: int,
+        rotary: nn.Module | None,
+        head_norm: Callable[[], nn.Module] | None = None,
+    ) -> None:
+        """`head_norm` makes the norms of each head's queries and keys."""
         super().__init__()
-        self.head_size = config.width // config.heads
+        self.head_size = config.head_dim
         self.group = config.heads // kv_heads
         self.dropout = config.dropout
         self.qkv = nn.Linear(
             config.width, (config.heads + 2 * kv_heads) * self.head_size, config.bias
         )
-        self.out = nn.Linear(config.width, config.width, config.bias)
+        self.out = nn.Linear(config.heads * self.head_size, config.width, config.bias)
+        self.q_norm: Any = head_norm and head_norm()
+        self.k_norm: Any = head_norm and head_norm()
         self.rotary = rotary
 
     def forward(self, x: Tensor, boundaries: Boundaries | None = None) -> Tensor:
@@ -42,21 +51,16 @@ class Attention(nn.Module):
         q, k, v = groups.split([self.group * size, size, size], dim=-1)
         if self.group > 1:
             q = q.reshape(*q.shape[:2], -1, size)
+        if self.q_norm is not None:  # Under autocast, the norms' weights have more bits.
+            q = self.q_norm(q.type_as(self.q_norm.weight)).type_as(v)
+            k = self.k_norm(k.type_as(self.k_norm.weight)).type_as(v)
         if self.rotary is not None:
             q = self.rotary(q, boundaries)
             k = self.rotary(k, boundaries)
         dropout = self.dropout if self.training else 0.0
         if boundaries is not None:
             return self.out(within_documents(q, k, v, boundaries, dropout).flatten(2))
-        # Transposed last, because CUDA's kernel lays its output out like `q`, and in any other
-        # layout `out` would have to copy it.
-        q = q.transpose(1, 2)
-        k = k.transpose(1, 2)
-        v = v.transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=self.group > 1
-        )
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(causal(q, k, v, dropout).flatten(2))
 
 
 class Block(nn.Module):
@@ -128,6 +132,7 @@ class Decoder(nn.Module):
                 *(f"mlp.{n}" for n in ("gate", "up") if hasattr(blocks[0].mlp, n)),
             ],
             rows=["attention.out", *(["mlp.down"] if hasattr(blocks[0].mlp, "down") else [])],
+            per_head=["attention.q_norm", "attention.k_norm"] if blocks[0].attention.q_norm else [],
             heads=config.heads // blocks[0].attention.group,
             embedding="embed.tokens",
             head="head",

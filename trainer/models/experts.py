@@ -68,12 +68,12 @@ class Experts(nn.Module):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         order, inverse = _sorting(chosen.flatten())
         counts = count_choices(chosen, torch.ones_like(chosen), self.num_experts)
-        rows = _Reorder.apply(x.to(dtype), order, inverse)
+        rows = _Reorder.apply(x.to(dtype), order, inverse, active)
         if self.expert_group is None:
             rows = _apply(self, rows, counts)
         else:
             rows = _apply_across_ranks(self, rows, counts)
-        outputs = _Reorder.apply(rows, inverse, order).view(tokens, active, -1)
+        outputs = _Reorder.apply(rows, inverse, order, 1).view(tokens, active, -1)
         with torch.autocast(device, enabled=False):
             return (outputs * weights[..., None].to(dtype)).sum(1)
 
@@ -119,18 +119,16 @@ def count_choices(chosen: Tensor, amounts: Tensor, experts: int) -> Tensor:
 
 def _apply(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
     """Runs this rank's experts on `rows`, which are sorted by expert."""
-    if not len(rows):  # The weights still need a gradient, or the other ranks would wait for it.
-        return rows + 0 * (experts.gate_up_proj[:, 0, 0] + experts.down_proj[:, 0, 0]).sum().to(
-            rows
-        )
     gate, up = _grouped_linear(rows, experts.gate_up_proj, counts).chunk(2, dim=-1)
     return _grouped_linear(experts.act_fn(gate) * up, experts.down_proj, counts)
 
 
 def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     weight = weight.to(rows.dtype)
-    sizes = (weight.storage_offset(), *weight.shape[1:])
-    if rows.itemsize > 4 or any(size * rows.itemsize % 16 for size in sizes):
+    # A compiled graph aligns its inputs by itself.
+    offset = 0 if torch.compiler.is_compiling() else weight.storage_offset()
+    sizes = (offset, *weight.shape[1:])
+    if rows.element_size() > 4 or any(size * rows.element_size() % 16 for size in sizes):
         # The kernel takes only rows that start at multiples of 16 bytes.
         parts = rows.split(counts.tolist())
         return torch.cat([F.linear(*pair) for pair in zip(parts, weight.unbind(), strict=True)])
@@ -143,11 +141,20 @@ def _apply_across_ranks(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
     arriving = all_to_all(counts, group).view(group.size(), -1)
     sent, received = split_sizes(counts.view_as(arriving), arriving, len(rows))
     rows = all_to_all(rows, group, received, sent)
+    count = rows.shape[0]
     # They arrive by rank, and within that by expert.
     own = torch.arange(arriving.shape[1], device=rows.device).repeat(group.size())
-    order, inverse = _sorting(own.repeat_interleave(arriving.flatten(), output_size=len(rows)))
-    rows = _apply(experts, _Reorder.apply(rows, order, inverse), arriving.sum(0))
-    return all_to_all(_Reorder.apply(rows, inverse, order), group, sent, received)
+    order, inverse = _sorting(own.repeat_interleave(arriving.flatten(), output_size=count))
+    rows = _Reorder.apply(rows, order, inverse, 1)
+    counts = arriving.sum(0)
+    # No row may arrive, which a graph cannot branch on. The kernel needs one, and the other ranks
+    # wait for the weights' gradient. So the last expert gets a row of zeros.
+    if torch.compiler.is_compiling() or not count:
+        counts = torch.cat([counts[:-1], counts[-1:] + 1])
+        rows = _apply(experts, F.pad(rows, (0, 0, 0, 1)), counts).narrow(0, 0, count)
+    else:
+        rows = _apply(experts, rows, counts)
+    return all_to_all(_Reorder.apply(rows, inverse, order, 1), group, sent, received)
 
 
 def split_sizes(leaving: Tensor, arriving: Tensor, rows: int) -> list[list[int]]:
@@ -155,7 +162,7 @@ def split_sizes(leaving: Tensor, arriving: Tensor, rows: int) -> list[list[int]]
 
     The host waits for the device here.
     """
-    return torch.stack([leaving.sum(1), arriving.sum(1)]).tolist()
+    return torch.stack([leaving.sum(1), arriving.sum(1)]).cpu().tolist()
 
 
 def even_split_sizes(leaving: Tensor, arriving: Tensor, rows: int) -> list[list[int]]:
@@ -167,25 +174,27 @@ def even_split_sizes(leaving: Tensor, arriving: Tensor, rows: int) -> list[list[
 def _sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
     """The order that sorts `keys`, and the one that undoes that."""
     order = keys.argsort(stable=True)
-    places = torch.arange(len(keys), device=keys.device)
+    places = torch.arange(keys.shape[0], device=keys.device)
     return order, torch.empty_like(order).scatter_(0, order, places)
 
 
 class _Reorder(torch.autograd.Function):
-    """Puts rows in `order`, after repeating each until there are as many.
+    """Puts rows in `order`, after taking each `repeats` times.
 
     Its gradient is a gather too. That of indexing would add atomically, in no fixed order.
     """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, repeats: int) -> Tensor:
         """Returns the reordered rows."""
         ctx.save_for_backward(inverse)
-        ctx.repeats = len(order) // max(1, len(rows))
-        return rows.index_select(0, order // ctx.repeats if ctx.repeats > 1 else order)
+        ctx.repeats = repeats
+        return rows.index_select(0, order // repeats if repeats > 1 else order)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         """Puts the gradient's rows back, and adds up those of a repeated row."""
         rows = gradients[0].index_select(0, *ctx.saved_tensors)
-        return rows.unflatten(0, (-1, ctx.repeats)).sum(1) if ctx.repeats > 1 else rows, None, None
+        if ctx.repeats > 1:
+            rows = rows.unflatten(0, (-1, ctx.repeats)).sum(1)
+        return rows, None, None, None

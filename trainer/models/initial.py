@@ -32,6 +32,24 @@ def empty_parameters() -> Iterator[None]:
         yield
 
 
+def take_values(model: nn.Module) -> dict[str, Tensor]:
+    """Leaves the model's parameters on the meta device, and returns their values by name.
+
+    Scalars and tensor subclasses stay as they are.
+    """
+    values = {}
+    empty = {}
+    for name, parameter in model.named_parameters():
+        if parameter.ndim and not parameter.is_meta and type(parameter.data) is Tensor:
+            values[name] = parameter.detach()
+            empty[parameter] = nn.Parameter(values[name].to("meta"), parameter.requires_grad)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter in empty:
+                setattr(module, name, empty[parameter])
+    return values
+
+
 def flat_values(model: Any, seed: int, name: str, numel: int, start: int, stop: int) -> Tensor:
     """Generates elements `start` to `stop` of a flattened parameter, from only their blocks."""
     first = start // BLOCK

@@ -23,7 +23,7 @@ class Rotary(nn.Module):
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        size = config.width // config.heads
+        size = config.head_dim
         frequencies = config.rope_theta ** (-torch.arange(0, size, 2) / size)
         angles = torch.outer(torch.arange(config.context), frequencies)
         self.register_buffer("cos", angles.cos(), persistent=False)
@@ -58,11 +58,12 @@ def build(config: LlamaConfig, info: DataInfo) -> Decoder:
     """Builds a Llama style decoder, with its parameters on the meta device."""
     vocab_size = output_size("model.vocab_size", config.vocab_size, info.vocab_size)
     norm = functools.partial(nn.RMSNorm, config.width, eps=1e-5)
+    head_norm = functools.partial(nn.RMSNorm, config.head_dim, eps=1e-5) if config.qk_norm else None
     rotary = Rotary(config)
     kv_heads = config.kv_heads or config.heads
     mlp = MixtureOfExperts if config.experts else SwiGLU
     blocks = [
-        Block(Attention(config, kv_heads, rotary), mlp(config), norm, config.dropout)
+        Block(Attention(config, kv_heads, rotary, head_norm), mlp(config), norm, config.dropout)
         for _ in range(config.layers)
     ]
     return Decoder(config, Embedding(config, vocab_size, learned_positions=False), blocks, norm())

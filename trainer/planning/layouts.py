@@ -37,6 +37,7 @@ KEYS = (
         f"strategy.{key}"
         for key in ("name", "tp", "pp", "cp", "ep", "replicas", "schedule", "zero")
     ),
+    "strategy.keep_gathered",
     "train.micro_batch",
     _RECOMPUTE,
 )
@@ -98,6 +99,8 @@ class Layout:
         self.fsdp = isinstance(strategy, FSDPConfig)
         self.zero = getattr(strategy, "zero", 0)
         self.offload = getattr(strategy, "offload", False)
+        # Whether FSDP keeps all weights gathered through a step, as it does in any pipeline.
+        self.keeps_gathered = self.fsdp and (self.pp > 1 or vars(strategy)["keep_gathered"])
         self.schedule = getattr(strategy, "schedule", "1f1b") if self.pp > 1 else None
         self.stages_per_rank = getattr(strategy, "stages", 1) // self.pp
         self.dp = dims.dp
@@ -252,7 +255,7 @@ def _context_degrees(job: Job, tp: int, data_ranks: int) -> list[int]:
 
 
 def variants(job: Job, strategy: StrategyConfig) -> Iterator[list[Layout]]:
-    """Yields for each mode of activation checkpointing its layouts, smallest micro-batch first."""
+    """Yields the layouts for each way to trade memory for speed, smallest micro-batch first."""
     dims = ParallelDims.of(strategy, job.ranks)
     fixed = job.fixed
     largest = -(-job.config.train.largest_batch // (dims.dp * dims.pp))
@@ -269,8 +272,12 @@ def variants(job: Job, strategy: StrategyConfig) -> Iterator[list[Layout]]:
         modes = [mode for mode in modes if mode != "selective"]
     if _RECOMPUTE in fixed:
         modes = [fixed[_RECOMPUTE]]
-    for recompute in modes:
-        layouts = [Layout(job, strategy, size, recompute) for size in sizes]
+    kinds = [strategy]
+    if isinstance(strategy, FSDPConfig) and "strategy.keep_gathered" not in fixed:
+        has_gathers = dims.pp == 1 and dims.shards > 1
+        kinds += [replace(strategy, keep_gathered=True)] if has_gathers else []
+    for kind, recompute in itertools.product(kinds, modes):
+        layouts = [Layout(job, kind, size, recompute) for size in sizes]
         if getattr(strategy, "config", None):
             layouts = list(filter(_agrees_with_json, layouts))
         if layouts and (job.base_profile.blocks or not recompute):

@@ -61,11 +61,13 @@ class Machine:
 
     @property
     def usable_gib(self) -> float:
-        """The memory that tensors may take.
+        """The memory that the allocator may reserve.
 
-        The rest is for the CUDA context, NCCL's buffers and the allocator's gaps.
+        Up to 3 GiB go to the CUDA context and NCCL's buffers, and 3% allow for an estimate's error.
         """
-        return 0.9 * self.memory_gib
+        if not self.is_gpu:
+            return 0.9 * self.memory_gib
+        return 0.97 * self.memory_gib - min(3, 0.1 * self.memory_gib)
 
     @property
     def clock(self) -> float:

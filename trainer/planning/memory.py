@@ -7,6 +7,20 @@ from trainer.config.schema.custom import Custom
 from trainer.config.schema.model import HFModelConfig
 from trainer.planning.layouts import Layout, Stage
 
+# What the allocator reserves beyond the tensors, in the gaps between them.
+_GAPS = 0.025
+
+
+def reserved(layout: Layout, stage: Stage) -> float:
+    """Returns the bytes that the rank takes from its device at the fullest moment of a step."""
+    if not layout.job.machine.is_gpu:
+        return peak(layout, stage)
+    # All-gathers have a stream of their own, whose two buffers no other stream can reuse.
+    block = (layout.block_weights - layout.remote_experts) * layout.profile.weight_skew
+    largest = max([block, *(part.weights / layout.tp_at_end(part) for part in stage.ends)])
+    gathers = layout.shards > 1 and (layout.fsdp or layout.zero == 3)
+    return (1 + _GAPS) * peak(layout, stage) + 2 * layout.weight_size * largest * gathers
+
 
 def state(layout: Layout, stage: Stage) -> float:
     """Returns the bytes of weights, gradients and optimizer state, as the update begins."""
@@ -89,6 +103,9 @@ def peak(layout: Layout, stage: Stage) -> float:
         if layout.passes > 1 or layout.zero == 3:
             held += gradients
         working = (2 + trainable) * size * block
+        if layout.keeps_gathered:
+            held += size * (count - ends)
+            working = trainable * size * block
         reducing = 4 * trainable * block
         closing = (size + 4) * trainable * ends + 4 * trainable * block
     elif layout.zero:
@@ -110,7 +127,7 @@ def peak(layout: Layout, stage: Stage) -> float:
     full = (fused or profile.block.kept).on_rank(tp, layout.sequence_parallel)
     if layout.cp > 1:  # Attention's output is kept both before and after its all-to-all.
         full += profile.stream * layout.job.size / size / tp
-    selected = stream + profile.block.selected.on_rank(tp, layout.sequence_parallel)
+    selected = stream + _selected(layout)
     per_block = {False: full, "selective": selected, True: stream}[layout.recompute]
     outside = sum(part.kept.on_rank(tp, False) for part in stage.ends)
     kept = samples * (stage.blocks * per_block * _in_flight(layout, stage) + outside)
@@ -129,6 +146,20 @@ def peak(layout: Layout, stage: Stage) -> float:
     if layout.muon:  # The updates, the whole matrices that this rank owns, and a transfer's buffer.
         at_update += 3 * layout.job.size * _trained(layout, stage)
     return base + max(at_loss, in_backward, at_update)
+
+
+def _selected(layout: Layout) -> float:
+    """The bytes of a sample that selective recomputation keeps in a block, beside its input."""
+    profile = layout.profile
+    fused = profile.block.fused_selected if layout.compiled else None
+    kept = (fused or profile.block.selected).on_rank(layout.tp, layout.sequence_parallel)
+    # The results of its collectives, in streams. A compiled graph drops those it has no use for.
+    streams = 2.0 * profile.active_experts * (layout.ep > 1)
+    if layout.tp > 1 and layout.fsdp:
+        streams += (1 if layout.compiled else 2) * (1 if layout.sequence_parallel else layout.tp)
+    if layout.cp > 1:
+        streams += 1 if layout.compiled else 2.5
+    return kept + streams * profile.stream * layout.job.size / layout.weight_size / layout.tp
 
 
 def _in_flight(layout: Layout, stage: Stage) -> float:

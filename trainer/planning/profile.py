@@ -44,6 +44,7 @@ class Part:
     redone: float = 0
     # What is kept when compiled, where that is known.
     fused_kept: Activations | None = None
+    fused_selected: Activations | None = None
 
 
 @dataclass(frozen=True)
@@ -119,11 +120,13 @@ def of_decoder(
     width = model.width
     hidden = 0 if mixture else model.mlp_width
     kv_heads = getattr(model, "kv_heads", None) or model.heads
-    keys = width * kv_heads // model.heads
-    qkv = width + 2 * keys
-    rotated = width + keys if llama else 0
+    queries = model.heads * model.head_dim
+    keys = kv_heads * model.head_dim
+    qkv = queries + 2 * keys
+    rotated = queries + keys if llama else 0
+    head_norms = 2 * model.head_dim * getattr(model, "qk_norm", False)
     up_projections = 2 if llama else 1
-    matrices = width * (qkv + width + (up_projections + 1) * hidden)
+    matrices = width * (qkv + queries + (up_projections + 1) * hidden)
     biases = qkv + up_projections * hidden if model.bias else 0
     norm = width * (2 if model.bias and not llama else 1)
     # The bytes of one feature over all tokens of a sample.
@@ -134,15 +137,15 @@ def of_decoder(
     inputs = 3 if llama and stream_size != size else 2
     dropout_masks = 2 * width * tokens if model.dropout else 0
     kept = Activations(
-        tensor_parallel=feature * (qkv + rotated + width + 2 * up_projections * hidden),
+        tensor_parallel=feature * (qkv + rotated + queries + 2 * up_projections * hidden),
         sequence_parallel=2 * stream + dropout_masks,
         replicated=feature * inputs * width,
     )
     block = Part(
-        weights=matrices + biases + 2 * norm + 2 * width * model.bias,
+        weights=matrices + biases + 2 * norm + head_norms + 2 * width * model.bias,
         tp_weights=matrices + biases,
         matmul=2 * matrices * tokens,
-        attention=2 * width * tokens**2,
+        attention=2 * queries * tokens**2,
         # Counted kernel by kernel: norms and sums, changes of layout, activation, rotation in fp32.
         traffic=24 * stream + feature * (6 * width + (14 if llama else 5) * hidden + 54 * rotated),
         fused_traffic=12 * stream
@@ -155,9 +158,11 @@ def of_decoder(
             replicated=feature * 2 * width,
         ),
         selected=Activations(
-            tensor_parallel=feature * (qkv + width + hidden), replicated=feature * width * llama
+            tensor_parallel=feature * (qkv + queries + hidden), replicated=feature * width * llama
         ),
-        redone=2 * tokens * width * (width + hidden * llama),
+        # The last matmul's result is of no use to the backward pass.
+        fused_selected=Activations(tensor_parallel=feature * (qkv + queries + hidden)),
+        redone=2 * tokens * width * (queries + hidden * llama),
     )
     position_table = 0 if llama else model.context * width
     logits = vocabulary * tokens
@@ -188,7 +193,7 @@ def of_decoder(
 
 
 def _with_experts(profile: Profile, model: LlamaConfig, feature: int, tokens: int) -> Profile:
-    """Adds a mixture of experts to blocks that have no MLP. It is never compiled or cut by `tp`."""
+    """Adds a mixture of experts to blocks that have no MLP. It is never cut by `tp`."""
     experts = model.experts or 0
     active = model.experts_per_token
     width = model.width
@@ -214,7 +219,7 @@ def _with_experts(profile: Profile, model: LlamaConfig, feature: int, tokens: in
         expert_weights=experts * 3 * width * hidden,
         matmul=block.matmul + work,
         traffic=block.traffic + traffic,
-        fused_traffic=block.fused_traffic + traffic,
+        fused_traffic=block.fused_traffic + feature * active * (10 * width + 8 * hidden),
         kept=more(block.kept),
         fused_kept=more(block.fused_kept or block.kept),
         redone=block.redone + work,

@@ -34,18 +34,22 @@ class Estimate:
 
 
 def peak_gib(layout: Layout) -> float:
-    """Returns the peak memory of the layout's fullest rank, in GiB."""
-    return max(memory.peak(layout, stage) for stage in layout.stages) / 2**30
+    """Returns the memory that the layout's fullest rank reserves, in GiB."""
+    return max(memory.reserved(layout, stage) for stage in layout.stages) / 2**30
 
 
-def ranked(job: Job) -> list[Layout]:
+def ranked(job: Job, limit_gib: float | None = None) -> list[Layout]:
     """Returns the best layout of each strategy that fits in memory, the fastest first."""
+
+    def fits(layout: Layout) -> bool:
+        return _fits(layout) and (not limit_gib or peak_gib(layout) <= limit_gib)
+
     best = []
     for strategy in strategies(job):
         fitting = [
             layout
             for sizes in variants(job, strategy)
-            for layout in itertools.takewhile(_fits, sizes)
+            for layout in itertools.takewhile(fits, sizes)
         ]
         if fitting:
             best.append(min(fitting, key=speed.step_seconds))

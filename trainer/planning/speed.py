@@ -47,7 +47,9 @@ def _pass(layout: Layout, stage: Stage) -> float:
     moved = 3 * layout.job.size + casts + (size + 8) * trainable
     work += _through_memory(layout, moved * weights)
     if tp > 1:  # Each block waits for four all-reduces, and for some again when it recomputes.
-        reductions = 4 + {False: 0, "selective": 1.5, True: 1.5}[layout.recompute]
+        reductions = (
+            4 + {False: 0, "selective": 1 if layout.fsdp else 1.5, True: 1.5}[layout.recompute]
+        )
         stream = layout.samples * profile.stream * layout.job.size / size
         work += stage.blocks * reductions * 2 * _ring(layout, stream, tp, 1)
     work += stage.blocks * _all_to_alls(layout)
@@ -60,7 +62,7 @@ def _pass(layout: Layout, stage: Stage) -> float:
         work += layout.stages_per_rank * 2 * _ring(layout, 2 * sent, 2, stride)
     reduced = trainable * (4 if layout.fsdp else size)
     if gathers:
-        sent = 2 * size + reduced
+        sent = reduced + size * (1 / layout.passes if layout.keeps_gathered else 2)
     elif layout.zero == 2:
         sent = 2 * reduced
     else:
@@ -82,7 +84,7 @@ def _all_to_alls(layout: Layout) -> float:
     # Queries and outputs, and keys and values that are taken to be half as large.
     seconds = _all_to_all(layout, 3 * tokens, layout.cp)
     seconds += _all_to_all(layout, 2 * profile.active_experts * tokens, layout.ep)
-    return seconds * (3 if layout.recompute else 2)
+    return seconds * (3 if layout.recompute is True else 2)
 
 
 def _all_to_all(layout: Layout, amount: float, ranks: int) -> float:

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from trainer.config.schema.training import OptimizerConfig, TrainConfig
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
+from trainer.models.attention_kernel import AttentionKernel
 from trainer.models.weight_use import WeightUse
 from trainer.optim.update import LossScale
 from trainer.tasks.task import Task
+from trainer.utils.pass_counter import PassCounter
 from trainer.utils.step_timer import StepTimer
 
 
@@ -30,6 +32,8 @@ class StrategyInputs:
     micro_batch: int
     loss_scale: LossScale
     step_timer: StepTimer
+    pass_counter: PassCounter
+    attention: AttentionKernel
     # A batch of inputs.
     example: Any
     # Whether `load` will follow, so that initial weights need not be generated.

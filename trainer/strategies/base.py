@@ -87,6 +87,7 @@ class Strategy(abc.ABC):
         result = self._step(batch, global_count(batch, self.setup), lr, logged)
         if self.average:
             self.average.update()
+        self.setup.pass_counter.mark()
         return result
 
     def evaluate(self, batch: Batch) -> dict[str, Any]:

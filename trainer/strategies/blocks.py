@@ -19,10 +19,19 @@ from torch.utils.checkpoint import (
 
 from trainer.models.experts import routes_by_itself
 from trainer.models.plan import plan_of
+from trainer.strategies import StrategyInputs
 from trainer.utils.errors import InputError, suggest
 
 # The attribute in which a model keeps the names that `train.blocks` has picked.
 _NAMED_BLOCKS = "_pitstop_blocks"
+# Selective recomputation saves these collectives' results, and the routing that they follow.
+# An all-gather is repeated, since to save its result would undo sequence parallelism.
+_NEVER_REPEATED = (
+    "_c10d_functional.reduce_scatter_tensor.default",
+    "_c10d_functional.all_reduce.default",
+    "_c10d_functional.all_to_all_single.default",
+    "aten.topk.default",
+)
 
 
 def name_blocks(model: nn.Module, patterns: list[str]) -> None:
@@ -76,44 +85,43 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-def recompute_and_compile(
-    blocks: list[nn.Module],
-    recomputed: bool | str | None,
-    compiled: bool,
-    varying_shapes: bool = False,
-) -> None:
+def recompute_and_compile(blocks: list[nn.Module], setup: StrategyInputs, compiled: bool) -> None:
     """Applies activation checkpointing and `torch.compile` to each block, in place.
 
     Compiled one by one, equal blocks share one compilation, and collectives overlap with them.
     """
-    if recomputed and not blocks:
+    if recomputed := setup.train.activation_checkpointing:
+        recompute(blocks, selective=recomputed == "selective")
+    for block in blocks if compiled else ():
+        for module in _compilable_parts(block, setup.dtype):
+            compile_module(module, setup.varying_shapes)
+
+
+def recompute(blocks: list[nn.Module], selective: bool) -> None:
+    """Applies activation checkpointing to each block, in place."""
+    if not blocks:
         raise InputError(
             "train.activation_checkpointing needs a model that keeps its layers "
             "in an nn.ModuleList or nn.Sequential; or name them in train.blocks"
         )
     for block in blocks:
         # A script may train the same model twice, and a block must be wrapped only once.
-        if recomputed and "_uncheckpointed_forward" not in vars(block):
+        if "_uncheckpointed_forward" not in vars(block):
             # Both are methods, which a deep copy of the block binds to that copy.
             vars(block)["_uncheckpointed_forward"] = block.forward
-            block.forward = types.MethodType(
-                _checkpointed_forward(recomputed == "selective"), block
-            )
-        if compiled:
-            for module in _compilable_parts(block):
-                compile_module(module, varying_shapes)
+            block.forward = types.MethodType(_checkpointed_forward(selective), block)
 
 
-def _compilable_parts(block: nn.Module) -> list[nn.Module]:
-    """The block, or its modules beside the experts, whose shapes depend on the data."""
-
-    def has_experts(module: nn.Module) -> bool:
-        return any(map(routes_by_itself, module.modules()))
-
-    if not has_experts(block):
+def _compilable_parts(block: nn.Module, dtype: torch.dtype) -> list[nn.Module]:
+    """The block, or its modules beside the experts: `grouped_mm` compiles only in bf16."""
+    if dtype == torch.bfloat16 or not _has_experts(block):
         return [block]
-    parts = [child for child in block.children() if not has_experts(child)]
+    parts = [child for child in block.children() if not _has_experts(child)]
     return [part for part in parts if next(part.parameters(), None) is not None]
+
+
+def _has_experts(module: nn.Module) -> bool:
+    return any(map(routes_by_itself, module.modules()))
 
 
 def compile_module(module: nn.Module, varying_shapes: bool) -> None:
@@ -126,6 +134,8 @@ def compile_module(module: nn.Module, varying_shapes: bool) -> None:
         call = torch.fx.experimental._config.patch(use_duck_shape=False)(call)  # type: ignore[attr-defined]
     # A recomputed block that sets a variable, as Hugging Face's `kernels` do, would run uncompiled.
     call = dynamo.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(call)
+    if _has_experts(module):  # How many tokens each rank gets would end the graph.
+        call = dynamo.patch(capture_scalar_outputs=True)(call)
     module._compiled_call_impl = call
 
 
@@ -181,12 +191,13 @@ class _WithEarlierBuffers:
 
 
 def _selective_contexts() -> Any:
-    """Checkpointing contexts that save attention and every other matmul, and redo the rest."""
+    """Checkpointing contexts that save attention, collectives and every other matmul."""
     # Counted apart for the forward pass and the recomputation, by `is_recompute`.
     matmuls = {False: 0, True: 0}
 
-    def policy(context: Any, operator: Any, *_: Any, **__: Any) -> CheckpointPolicy:
-        keep = is_attention(operator)
+    def policy(context: Any, operator: Any, *_: Any, **options: Any) -> CheckpointPolicy:
+        to_host = str(operator) == "aten._to_copy.default" and str(options.get("device")) == "cpu"
+        keep = is_attention(operator) or str(operator) in _NEVER_REPEATED or to_host
         if is_matmul(operator):
             matmuls[context.is_recompute] += 1
             keep = matmuls[context.is_recompute] % 2 == 1

@@ -47,10 +47,12 @@ class ContextSplit:
 
         offsets = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
         longest = max(whole.longest, self.multiple)
+        positions = stretch(whole.positions)
+        equal_rows = None if micro.boundaries else (rows, time)
         cut = replace(
             micro,
             inputs=stretch(micro.inputs),
-            boundaries=Boundaries(lengths, offsets, stretch(whole.positions), longest, self.group),
+            boundaries=Boundaries(lengths, offsets, positions, longest, self.group, equal_rows),
             seed=derive_seed(micro.seed, "stretch", self.index),
             room=micro.room and micro.room // self.ranks,
         )

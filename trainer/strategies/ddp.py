@@ -58,7 +58,7 @@ class DDP(Strategy):
         self.named = dict(self.model.named_parameters())
         optimizer = build_optimizer(setup.optimizer, self.named)
         whole = {name: Sharding(tuple(parameter.shape)) for name, parameter in self.named.items()}
-        share_muon(optimizer, self.named, whole, setup)
+        share_muon(optimizer, self.named, whole, setup, dist.group.WORLD)
         self.updater = Updater(optimizer, self.named.values(), setup.train.clip, setup.loss_scale)
         self.mapper = StateMapper.of_whole(self.model, optimizer)
         self.buffers = BufferSync(self.model, None)
@@ -76,20 +76,16 @@ class DDP(Strategy):
         self._last_step: _FinishedStep | None = None
 
     def _checkpoint_and_compile(self) -> None:
-        train = self.setup.train
         compiled = wants_compile(self.setup)
         blocks = find_blocks(self.model)
         repeated = len(blocks) > 1 and len({type(block) for block in blocks}) == 1
         repeated = repeated or bool(self.objective.expert_load.routers)
-        varying = self.setup.varying_shapes
-        recompute_and_compile(
-            blocks, train.activation_checkpointing, compiled and repeated, varying
-        )
+        recompute_and_compile(blocks, self.setup, compiled and repeated)
         if compiled:
             self.objective.compile_loss()
             self.objective.expect_a_graph(blocks if repeated else [self.model])
             if not repeated:
-                compile_module(self.model, varying)
+                compile_module(self.model, self.setup.varying_shapes)
 
     def replicate(self) -> DistributedDataParallel:
         """Wraps the objective in `DistributedDataParallel`, with its gradient buckets fixed."""

@@ -38,9 +38,13 @@ def share_muon(
     named: dict[str, nn.Parameter],
     shardings: dict[str, Sharding],
     setup: StrategyInputs,
+    replica_group: Any,
     make_group: Callable[[], Any] = lambda: None,
 ) -> None:
-    """Sets up the Muons in `optimizer`. The group is that of the ranks with the same layers."""
+    """Sets up the Muons in `optimizer`.
+
+    The ranks of `replica_group` hold the same shards, and those of the other the same layers.
+    """
     if not uses_muon(setup.optimizer):
         return
     group = make_group()
@@ -50,7 +54,7 @@ def share_muon(
             taken = {parameter for one in muon.param_groups for parameter in one["params"]}
             matrices = {p: shardings[name] for name, p in sorted(named.items()) if p in taken}
             if setup.world.size > setup.dims.pp:
-                muon.on_whole = MatrixExchange(matrices, setup, group)
+                muon.on_whole = MatrixExchange(matrices, setup, group, replica_group)
 
 
 @dataclass
@@ -63,11 +67,17 @@ class _Transfer:
 
 
 class MatrixExchange:
-    """Gathers each matrix on its owner and sends the result back, in two all-to-alls for all."""
+    """Gathers each matrix on its owner and sends the result back, in two all-to-alls for all.
 
-    def __init__(self, matrices: dict[Any, Sharding], setup: StrategyInputs, group: Any) -> None:
+    Those stay within the owner's replica, which then broadcasts its results to the others.
+    """
+
+    def __init__(
+        self, matrices: dict[Any, Sharding], setup: StrategyInputs, group: Any, replica_group: Any
+    ) -> None:
         """All ranks of `group` give the same matrices in the same order, and so make one plan."""
         self.group = group
+        self.replica_group = replica_group
         self.device = setup.world.device
         self.ranks = setup.world.size // setup.dims.pp
         first = setup.world.rank // self.ranks * self.ranks
@@ -79,6 +89,9 @@ class MatrixExchange:
         self._alone: list[Any] = []
         self._gather = _Transfer()
         self._scatter = _Transfer()
+        # By replica: the parts of this rank's shards that are computed there.
+        self._broadcasts: _Pieces = defaultdict(list)
+        self._replica_size = self.ranks // replica_group.size()
         ranks = range(first, first + self.ranks)
         stacks = functools.cache(functools.partial(_stacks, setup.dims, ranks))
         loads: Counter[int] = Counter()
@@ -98,7 +111,13 @@ class MatrixExchange:
         name = (parameter, unit)
         if owner == self.rank:
             self._owned.append(name)
-        for shard, ranks in holders.items():
+        replica = owner // self._replica_size
+        for shard, everywhere in holders.items():
+            if self.rank in everywhere and self._replica_size < self.ranks:
+                common = shard.intersect(unit)
+                assert common
+                self._broadcasts[replica].append((parameter, common.slices(shard)))
+            ranks = [rank for rank in everywhere if rank // self._replica_size == replica]
             source = owner if owner in ranks else ranks[owner % len(ranks)]
             self._gather.crosses_ranks |= source != owner
             self._scatter.crosses_ranks |= ranks != [owner]
@@ -125,6 +144,8 @@ class MatrixExchange:
         for number, matrices in enumerate(whole):
             whole[number] = function(matrices)
         self._move(self._scatter, whole, parts, like.dtype)
+        for replica, pieces in sorted(self._broadcasts.items()):
+            self._broadcast([parts[parameter][at] for parameter, at in pieces], replica)
         for parameter in self._alone:
             parts[parameter].copy_(function(parts[parameter].to(self.device)))
         return parts
@@ -143,6 +164,15 @@ class MatrixExchange:
             flat.copy_(view)
         dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self.group)
         for view, flat in incoming:
+            view.copy_(flat)
+
+    def _broadcast(self, views: list[Tensor], replica: int) -> None:
+        buffer, _, places = self._buffer([views], views[0].dtype)
+        sends = self.replica_group.rank() == replica
+        for view, flat in places if sends else ():
+            flat.copy_(view)
+        dist.broadcast(buffer, group=self.replica_group, group_src=replica)
+        for view, flat in () if sends else places:
             view.copy_(flat)
 
     def _buffer(self, by_rank: list[list[Tensor]], dtype: torch.dtype) -> tuple[Any, Any, Any]:

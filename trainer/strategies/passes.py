@@ -64,6 +64,9 @@ class Objective(nn.Module):
         if self.task.whole_batch:
             self.whole_batch = WholeBatch(self.task, setup.world, self._reports)
         self._step_timer = setup.step_timer
+        self._pass_counter = setup.pass_counter
+        self._attention = setup.attention
+        self._pipelined = stages > 1
         self._head = ChunkedHead.of(setup) if self.last else None
         head = head_of(setup.model) if self.last and setup.varying_shapes else None
         self._target_rows = head and TargetRows(head)
@@ -88,10 +91,15 @@ class Objective(nn.Module):
 
     def forward(self, x: Any = None) -> Any:
         """Runs this stage on `x`, the output of the stage before. The first stage ignores `x`."""
+        self._pass_counter.mark()
+        if self._attention.select(self.micro, self.training):
+            self._notices.append(f"the samples differ in shape, so {self._attention}")
         if self.training:
             self._step_timer.start()
         result = self._run(x)
         self._step_timer.stop()
+        if self._pipelined and isinstance(result, Tensor) and result.requires_grad:
+            result.register_hook(self._pass_counter.mark)  # Many backward passes may come in a row.
         return result
 
     def _run(self, x: Any) -> Any:

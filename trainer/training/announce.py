@@ -70,6 +70,8 @@ def announce(
         f"{devices.describe(world.device)}, {str(state.dtype).removeprefix('torch.')}, "
         f"batch {batch}, {_describe_micro_batch(state.train_loader)}"
     )
+    if world.device.type == "cuda":
+        reporter.say(str(state.strategy.setup.attention))
 
 
 def announce_start(

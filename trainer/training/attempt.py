@@ -62,6 +62,7 @@ class PreparedAttempt:
         """Trains to the end, and returns the latest metrics, or None after a signal."""
         with contextlib.ExitStack() as stack:
             stack.callback(self.state.strategy.close)
+            stack.callback(self.state.strategy.setup.attention.close)
             trainer = self._open(stack)
             config = self.config
             snapshot = self.start.snapshot

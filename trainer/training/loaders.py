@@ -24,7 +24,7 @@ from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
 from trainer.models import head_of, takes_boundaries
-from trainer.models.attention import runs_flash
+from trainer.models.attention import drops_attention, runs_flash
 from trainer.models.hf.attention import depends_on_length
 from trainer.training.components import Components
 from trainer.utils.errors import InputError
@@ -57,7 +57,7 @@ def loader_class(
             return Loader
         if takes_boundaries(model):
             # Without its kernel, a GPU would be called for each record in each layer.
-            has_kernel = runs_flash(device, dtype) and not _drops_attention(model)
+            has_kernel = runs_flash(device, dtype) and not drops_attention(model)
             return (
                 FlatLoader
                 if device.type == "cpu" or has_kernel or dims.pp * dims.cp > 1
@@ -157,11 +157,6 @@ def _is_hugging_face_decoder(model: nn.Module) -> bool:
     by_name = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
     causal = head_of(model) is not None or (library in ("transformers", "peft") and by_name)
     return causal and not _depends_on_length(model)
-
-
-def _drops_attention(model: Any) -> bool:
-    keys = ("dropout", "attention_dropout", "attn_pdrop")
-    return any(getattr(model.config, key, 0) for key in keys)
 
 
 def _depends_on_length(model: nn.Module) -> bool:

@@ -33,9 +33,11 @@ class Supervision:
     launched_at: float = field(default_factory=time.time)
     # Whether this node has trained in this launch. Otherwise it gets a check before it does.
     has_trained: bool = False
+    # How many GPUs it has trained on.
+    gpus: int = 0
     # The event fields of each finding of that check.
     findings: list[dict[str, Any]] = field(default_factory=list)
-    # The fields of the `MicroBatchUse` with which the run has last run out of memory.
+    # The fields of the `MemoryUse` with which the run has last run out of memory.
     out_of_memory: dict[str, Any] = field(default_factory=dict)
     # Sends the supervisor a message of some kind.
     tell: Callable[[str, Any], None] = lambda kind, value: None

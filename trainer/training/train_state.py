@@ -23,6 +23,7 @@ from trainer.data.unpadded import BalancedLoader
 from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
+from trainer.models.attention_kernel import AttentionKernel
 from trainer.models.base import base_of
 from trainer.optim.checks import require_resumable, trainable_shapes
 from trainer.optim.groups import with_groups
@@ -39,6 +40,7 @@ from trainer.training import loaders, preflight
 from trainer.training.callback_state import CallbackState
 from trainer.training.components import Components
 from trainer.utils.errors import InputError
+from trainer.utils.pass_counter import PassCounter
 from trainer.utils.step_timer import StepTimer
 
 _MEASURED_SAMPLES = 32
@@ -142,6 +144,8 @@ def build_train_state(
         float8.convert(model, world.device)
     loss_scale = LossScale(dtype, world.device)
     step_timer = StepTimer(world.device)
+    varying_shapes = loaders.has_varying_shapes(loader_class)
+    fixed_inputs = None if varying_shapes else components.inputs
     setup = StrategyInputs(
         model=model,
         task=task,
@@ -153,12 +157,14 @@ def build_train_state(
         micro_batch=sizing.micro_batch,
         loss_scale=loss_scale,
         step_timer=step_timer,
+        pass_counter=PassCounter(world.device),
+        attention=AttentionKernel(model, world.device, dtype, fixed_inputs),
         example=inputs,
         resuming=will_load and not base_of(model),  # No saved state holds a LoRA model's base.
         engine_settings=engine_settings,
         weight_use=weight_use,
         notices=notices,
-        varying_shapes=loaders.has_varying_shapes(loader_class),
+        varying_shapes=varying_shapes,
         proven=skip_preflight,
     )
     strategy_module = importlib.import_module(f"trainer.strategies.{config.strategy.name}")

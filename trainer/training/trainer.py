@@ -46,6 +46,7 @@ class Trainer:
         self.world = state.world
         self.progress = state.progress
         self.heartbeat = supervision.heartbeat
+        self.heartbeat.pass_counter = state.strategy.setup.pass_counter
         self.stop_signal = supervision.stop
         self.last_step = state.train.last_step
         self.callbacks: list[Any] = []

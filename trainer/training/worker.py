@@ -19,6 +19,7 @@ from trainer.config.schema.model import HFModelConfig
 from trainer.config.schema.placement import RunConfig
 from trainer.config.schema.training import EvalConfig
 from trainer.data import Data, DataInfo, hub
+from trainer.distributed import devices
 from trainer.distributed.allocated_gpus import missing_gpus
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World, init_world
@@ -65,6 +66,8 @@ def run(
     if message := missing_gpus(config.train.device):
         raise InputError(message)
     world = init_world(config.train.device)
+    if supervision and (uuid := devices.gpu_uuid(world.device)):
+        supervision.tell("gpu", uuid)
     run_dir = RunDir(config.run.dir or _default_run_dir(world))
     config = replace(config, run=RunConfig(str(run_dir.path)))
     if checkpoint_dir := config.checkpoint.folder:
@@ -138,7 +141,7 @@ def _attempt(
     """Builds everything, loads the newest state, and trains until the end or a stop."""
     # Nothing is written until every check has passed on every rank.
     tracker_names = trackers.enabled_trackers(config.log, config.wandb)
-    with _as_an_outage(supervision):
+    with _as_an_outage(supervision), supervision.heartbeat.unhurried():
         start = ResumePoint(config, run_dir, store, supervision, world)
     beat = supervision.heartbeat.beat_if_starting
     with looking_for_base(start.saved):
@@ -152,8 +155,12 @@ def _attempt(
     config = with_steps(config, components.data, start.parent)
     open_micro_batch = not config.train.micro_batch
     memory_settings = out_of_memory.memory_settings(config, world)
-    too_large = out_of_memory.failed_use(supervision, memory_settings) if open_micro_batch else None
-    config, planned = auto.resolve(config, world, components.model, components.example)
+    failed = out_of_memory.failed_use(supervision, memory_settings)
+    largest = failed.next_micro_batch if failed and open_micro_batch else None
+    limit_gib = failed.next_limit_gib if failed else None
+    config, choice = auto.resolve(config, world, components.model, components.example, limit_gib)
+    if building := out_of_memory.describe_building(choice, memory_settings, world):
+        supervision.tell("memory_use", vars(building))
     dims = ParallelDims.of(config.strategy, world.size)
     preflight.require_room_for_batch(config.train.largest_batch, components.inputs, dims, world)
     info = components.data.info
@@ -172,15 +179,16 @@ def _attempt(
         supervision.proven,
         callbacks=callbacks,
         planned_micro_batch=open_micro_batch,
-        largest_micro_batch=too_large.smaller if too_large else None,
+        largest_micro_batch=largest,
     )
     code = user_code.digests(user_code.loaded())
     require_same_code(code, world, has_trained)
-    if too_large:
-        state.notices.append(f"a micro-batch of {too_large.size} has run out of memory in this run")
-    use = out_of_memory.describe_use(state, memory_settings, is_fixed=not open_micro_batch)
-    supervision.tell("micro_batch", vars(use))
-    start.load(state)
+    if failed and largest:
+        state.notices.append(f"a micro-batch of {failed.size} has run out of memory in this run")
+    use = out_of_memory.describe_use(state, choice, memory_settings, is_fixed=not open_micro_batch)
+    supervision.tell("memory_use", vars(use))
+    with supervision.heartbeat.unhurried():
+        start.load(state)
     state.callback_state.collect()  # A state that cannot be stored is refused before training.
     # A callback's stop holds for the launch in which it came, and a new one goes on.
     if (state.progress.stopped_at or 0) < world.broadcast_object(supervision.launched_at):
@@ -201,7 +209,7 @@ def _attempt(
             state,
             components.data,
             tracker_names,
-            planned,
+            choice.overrides,
             text_generator,
             hub_commits,
             code,

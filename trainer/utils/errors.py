@@ -32,8 +32,8 @@ class InputError(FatalError):
     on_several_nodes = False
 
 
-class MissingDevice(InputError):
-    """A rank has no GPU. Once training has been under way, that is a fault of its node."""
+class NodeFault(FatalError):
+    """This node cannot train, as when it lacks a GPU. Another node could."""
 
 
 class Unavailable(InputError):

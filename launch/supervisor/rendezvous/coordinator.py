@@ -45,6 +45,7 @@ class Coordinator:
         self.plan = Plan(
             members=last.members,
             benched=last.benched,
+            broken=last.broken,
             holder=asdict(fence.holder),
             proven=last.proven,
         )
@@ -89,13 +90,30 @@ class Coordinator:
         self._heard_at[report.node] = self.clock()
         if report.state == "gone":
             self._drop(report.node, "its supervisor has left")
+        if report.fault and self.spec.launch.replace != "never":
+            self._bench(report.node, report.fault)
         if self.plan.round:
             self._follow_round()
         if not self.plan.round and self.plan.action != "exit":
             self._form_round()
+        if self._may_leave(report.node):
+            self._drop(report.node, "broken")
+            return Plan("refuse", message=self.plan.broken[report.node], exit_code=1)
         old_news = self._old_news.get(report.node, ())
         news = [item for item in self.plan.news if item not in old_news]
         return replace(self.plan, nodes=list(self.reports), servers=self._servers(), news=news)
+
+    def _may_leave(self, node: str) -> bool:
+        """Whether a broken node's snapshots have been taken over, or it has to be replaced first.
+
+        The coordinator's own stays while the others train, since its leaving would restart them.
+        """
+        if node not in self.plan.broken or node not in self.reports or self.plan.action == "exit":
+            return False
+        if not self.plan.round:
+            return not self.spec.largest_node_count(len(self._candidates()))
+        taken_over = any(report.step > self._reached for report in self._members())
+        return taken_over and node != next(iter(self.reports))
 
     def _servers(self) -> list[list[Any]]:
         """The value of `Plan.servers`. It is empty between rounds, and for a lone node."""
@@ -144,8 +162,10 @@ class Coordinator:
             return
         rank_zero = members[0].readings[0]
         for rank, reason in rank_zero.get("unfit", {}).items():
-            node = members[int(rank) // self.spec.ranks_per_node].node
-            self.plan = replace(self.plan, benched={node: reason} | self.plan.benched)
+            self._bench(members[int(rank) // self.spec.ranks_per_node].node, reason)
+
+    def _bench(self, node: str, reason: str) -> None:
+        self.plan = replace(self.plan, benched={node: reason} | self.plan.benched)
 
     def _members(self) -> list[Report]:
         return [self.reports[node] for node in self.plan.members if node in self.reports]
@@ -205,12 +225,16 @@ class Coordinator:
         if done and self.restarts.recent:
             self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
 
+    def _willing(self) -> list[Report]:
+        reports = self.reports.values()
+        return [r for r in reports if not r.leaving and r.node not in self.plan.broken]
+
     def _candidates(self) -> list[Report]:
         """Returns the nodes that may train in the next round, best first.
 
         Unreliable nodes count only if there would be too few without them.
         """
-        willing = [report for report in self.reports.values() if not report.leaving]
+        willing = self._willing()
         unreliable = self.restarts.unreliable(self.spec.launch)
         sound = [report for report in willing if report.name not in unreliable]
         pool = sound if self.spec.largest_node_count(len(sound)) else willing
@@ -287,7 +311,7 @@ class Coordinator:
     def _announce(self, members: list[str], candidates: list[str]) -> None:
         """Writes the events and console lines that say which nodes train in the new round."""
         hosts = [self.reports[node].host for node in members]
-        unused = [r for r in self.reports.values() if r.node not in candidates and not r.leaving]
+        unused = [report for report in self._willing() if report.node not in candidates]
         shut_out = [report.host for report in unused if report.node not in self.plan.benched]
         for report in unused:
             if report.node in self.plan.members and (reason := self.plan.benched.get(report.node)):
@@ -316,6 +340,7 @@ class Coordinator:
             node_has_trained=node not in self.reports or self.reports[node].has_trained,
             dispensable=bool(self.spec.largest_node_count(len(others))),
             saved_step=self._last_saved_step(),
+            reached=self._reached,
         )
         verdict = self._judge.verdict(failure, known)
         for event, fields in verdict.events:
@@ -327,10 +352,12 @@ class Coordinator:
         self.plan = replace(self.plan, lost=lost, unsaved=unsaved)
         if verdict.exit_code:
             # A rank that gives up has said itself what is lost.
-            parts = [verdict.message, "" if failure.exit_code else lost]
+            parts = [verdict.message, "" if failure.exit_code and not failure.node_fault else lost]
             self._exit(verdict.exit_code, "; ".join(filter(None, parts)), failure.traceback)
             return
-        if verdict.refuse:
+        if verdict.refuse and known.node_has_trained:
+            self.plan = replace(self.plan, broken=self.plan.broken | {node: failure.reason})
+        elif verdict.refuse:
             self._refused[node] = failure.reason
             self._drop(node, "refused")
         if verdict.message and not all(report.leaving for report in self.reports.values()):

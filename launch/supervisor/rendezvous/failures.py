@@ -4,7 +4,7 @@ import contextlib
 import re
 import signal
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,19 @@ from trainer.utils.errors import (
     Diverged,
     FatalError,
     InputError,
+    NodeFault,
     SaveError,
     SaveGivenUp,
     blame,
 )
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc", re.IGNORECASE)
+# torch's own allocator, the CUDA runtime, Triton, NCCL, cuBLAS and cuDNN each have their words.
+_OUT_OF_GPU_MEMORY = re.compile(
+    r"(CUDA|Cuda failure).{0,20}out of memory|Failed to CUDA (c|m)alloc"
+    r"|CU(BLAS|DNN|SPARSE|SOLVER)_STATUS_\w*(ALLOC|DEVICE_ALLOCATION)_FAILED"
+    r"|CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate"
+)
 _LOST_PEER = re.compile(
     r"gloo/transport|by peer|Broken pipe|NCCL (communicator|error)|connectFullMesh"
 )
@@ -45,12 +52,16 @@ class Failure:
     secondary: bool = False
     # Set if a restart would not help.
     exit_code: int = 0
-    # Whether the files or the software of that rank's node are at fault.
+    # Whether files or software are at fault, and whether on several nodes.
     bad_input: bool = False
+    on_several_nodes: bool = False
+    # Whether its node is known to be at fault.
+    node_fault: bool = False
     # After a failed save: which steps no checkpoint has.
     lost: str = ""
-    # After running out of memory: the fields of the ranks' `MicroBatchUse`, if they had one.
-    micro_batch: dict[str, Any] = field(default_factory=dict)
+    # After running out of memory: the fields of the ranks' `MemoryUse`, and whether on a GPU.
+    memory_use: dict[str, Any] = field(default_factory=dict)
+    on_gpu: bool = False
 
     def __str__(self) -> str:
         who = (self.host or "training") if self.rank is None else f"rank {self.rank} on {self.host}"
@@ -69,7 +80,10 @@ def from_exception(rank: int, step: int, error: BaseException) -> Failure:
     text = scrub("".join(traceback.format_exception(error)))[-_LONGEST_TEXT:]
     if isinstance(error, InputError):
         finder = rank if error.rank is None else error.rank
-        return Failure(finder, "crash", scrub(str(error)), step, exit_code=2, bad_input=True)
+        failure = Failure(finder, "crash", scrub(str(error)), step, exit_code=2, bad_input=True)
+        return replace(failure, on_several_nodes=error.on_several_nodes)
+    if isinstance(error, NodeFault):
+        return Failure(rank, "crash", scrub(str(error)), step, exit_code=1, node_fault=True)
     if isinstance(error, FatalError):
         cause = {Diverged: "diverged", SaveGivenUp: "save"}.get(type(error), "crash")
         return Failure(rank, cause, scrub(str(error)), step, exit_code=error.exit_code)
@@ -82,6 +96,8 @@ def from_exception(rank: int, step: int, error: BaseException) -> Failure:
     reason = scrub(f"{name}: {error}".partition("\n")[0].removesuffix(": "))[:500]
     if note := blame(error):
         reason += f" ({note})"
+    if _OUT_OF_GPU_MEMORY.search(str(error)):
+        return Failure(rank, "oom", reason, step, error=name, traceback=text, on_gpu=True)
     secondary = name.startswith("Dist") or bool(
         isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
     )

@@ -34,6 +34,8 @@ class Report:
     step: int = 0
     readings: list[dict[str, Any]] = field(default_factory=list)
     failures: list[dict[str, Any]] = field(default_factory=list)
+    # What its GPUs' sensors say is wrong with one of them.
+    fault: str = ""
     # It has had a signal, and will take no new round.
     leaving: bool = False
 
@@ -53,6 +55,8 @@ class Plan:
     nodes: list[str] = field(default_factory=list)
     # The nodes found slow or unhealthy, with the reasons. They are the last to become members.
     benched: dict[str, str] = field(default_factory=dict)
+    # The nodes that cannot train any more, with the reasons. They stay to serve their snapshots.
+    broken: dict[str, str] = field(default_factory=dict)
     # The address and port of the round's TCPStore.
     address: str = ""
     port: int = 0
@@ -70,7 +74,7 @@ class Plan:
     hung: bool = False
     # Whether any round has taken a step.
     proven: bool = False
-    # The micro-batch with which the run has last run out of memory.
+    # The fields of the `MemoryUse` with which the run has last run out of memory.
     out_of_memory: dict[str, Any] = field(default_factory=dict)
     # If the last round has failed: which steps only memory holds, and why, if it is the storage.
     lost: str = ""

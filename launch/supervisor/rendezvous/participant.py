@@ -16,7 +16,7 @@ from trainer.run.directory import RunDir
 from trainer.run.lease import CannotClaim, Holder, Lease, LeaseWatcher, Superseded, held_by
 from trainer.utils.channel import SECRET_VARIABLE, WrongSecret
 from trainer.utils.clock import AwakeClock
-from trainer.utils.errors import FatalError, InputError
+from trainer.utils.errors import FatalError, InputError, NodeFault
 
 # Seconds after which a supervisor that has not looked at its plan is stuck, as on a hung mount.
 _STUCK_SECONDS = 300.0
@@ -228,6 +228,8 @@ def _look_at(watch: LeaseWatcher) -> None:
 
 def _refusal(plan: Plan, spec: JobSpec) -> FatalError:
     """Says why the coordinator will not have this node."""
+    if plan.exit_code:
+        return NodeFault(f"this node leaves the run: {plan.message}")
     if plan.message:
         return node_fault(spec.launch, f"this node cannot join the run: {plan.message}")
     ours = spec.config

@@ -24,10 +24,12 @@ class Restarts:
     # The latest failures, and when the one before them came.
     recent: list[dict[str, Any]] = field(default_factory=list)
     since: float = 0.0
-    # The fields of the `MicroBatchUse` with which the run has last run out of memory.
+    # The fields of the `MemoryUse` with which the run has last run out of memory.
     out_of_memory: dict[str, Any] = field(default_factory=dict)
 
-    def judge(self, failure: Failure, limit: int, dispensable: bool, saved: int = 0) -> str | None:
+    def judge(
+        self, failure: Failure, config: LaunchConfig, dispensable: bool, saved: int = 0
+    ) -> str | None:
         """Records a failure, and returns the reason to give up, or None to restart.
 
         `dispensable` says that the run can do without the failed node. `saved` is the step of the
@@ -62,7 +64,10 @@ class Restarts:
             self.since = self.recent.pop(0)["at"]
         if repeats and not local:
             return "the same step has failed this way before"
-        if self.used >= limit:
+        # A node that this failure shuts out must not take the run with it.
+        shut_out = dispensable and failure.node in self.unreliable(config)
+        limit = config.max_restarts
+        if self.used >= limit + bool(limit and shut_out):
             return f"giving up after {self.used} restarts without progress"
         self.used += 1
         return None

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from launch.schedulers import allocation
 from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec
 from launch.supervisor.rendezvous.restarts import Restarts
 from trainer.checkpoint.cadence import retry_pause
-from trainer.training.out_of_memory import MicroBatchUse
+from trainer.training.out_of_memory import MemoryUse
 from trainer.utils.durations import format_duration
+from trainer.utils.errors import EXIT_INTERRUPTED
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class Circumstances:
     node_has_trained: bool
     # Whether the run can do without the failed node.
     dispensable: bool
+    # The steps of the last checkpoint, and at which the last round that trained has ended.
     saved_step: int
+    reached: int
 
 
 class Judge:
@@ -49,19 +53,24 @@ class Judge:
         # Since when storage has kept the ranks from starting, and how it failed last.
         self._storage_since: float | None = None
         self._storage_reason = ""
+        # The step and the reason of the last bad input that was held against a node that trained.
+        self._suspect_input = (-1, "")
 
     def verdict(self, failure: Failure, known: Circumstances) -> Verdict:
         """Judges the failure that has ended a round."""
-        if failure.bad_input and known.proven and not known.node_has_trained:
+        if self._costs_only_its_node(failure, known):
             fields = {"host": failure.host, "reason": failure.reason}
             line = f"going on without {failure.host}: {failure.reason}"
             return Verdict(line, refuse=True, events=[("node_refused", fields)])
-        use = _micro_batch_at_fault(failure)
+        use = _use_at_fault(failure)
         if use and use.advice:
             failure.reason += f"; {use.advice}"
         fields = {key: getattr(failure, key) for key in ("rank", "host", "cause", "reason", "step")}
         # A launch that is refused at its start leaves no trace.
         events = [("failure", fields)] if failure.exit_code != 2 or known.proven else []
+        if failure.node_fault and known.proven:  # The run has no other node, and Slurm has.
+            code = EXIT_INTERRUPTED if allocation.current().fixed_size else 1
+            return Verdict(str(failure), code, events=events)
         if failure.exit_code:
             return Verdict(failure.reason, failure.exit_code, events=events)
         if failure.cause == "save" and known.proven:
@@ -69,18 +78,41 @@ class Judge:
         self._storage_since = None
         if use and not use.advice:
             self.restarts.out_of_memory = vars(use)
+            if use.leaner_gib:
+                return Verdict(f"{failure}; trying a layout that needs less memory", events=events)
             sizes = {"step": failure.step, "was": use.size, "now": use.smaller}
             line = f"{failure}; trying a micro-batch of {use.smaller} in place of {use.size}"
             return Verdict(line, events=[*events, ("micro_batch_reduced", sizes)])
-        limit = self.spec.launch.max_restarts
-        if why := self.restarts.judge(failure, limit, known.dispensable, known.saved_step):
+        launch = self.spec.launch
+        if why := self.restarts.judge(failure, launch, known.dispensable, known.saved_step):
             return Verdict(f"{failure}; {why}", 1, events=events)
         pause = 0
         if failure.cause == "save" or (failure.traceback and not failure.error):
             # Storage or the network may need a moment.
             pause = min(60, 2 ** (self.restarts.used - 1) - 1)
-        line = f"{failure}; restart {self.restarts.used} of {limit}"
+        used = self.restarts.used
+        line = f"{failure}; restart {used} of {max(used, launch.max_restarts)}"
         return Verdict(line, pause=pause, events=events)
+
+    def _costs_only_its_node(self, failure: Failure, known: Circumstances) -> bool:
+        """Whether a launch that has trained goes on without the node that has failed.
+
+        Bad input on one node may be that node's copy of it, so the others get one try.
+        """
+        if not known.proven or self.spec.launch.single_node:
+            return False
+        if failure.node_fault or not failure.bad_input:
+            return failure.node_fault
+        found = (failure.step or known.reached, failure.reason)
+        if not known.node_has_trained:
+            return found != self._suspect_input
+        is_second = found[0] == self._suspect_input[0]
+        # In mid-step it is more likely a sample, and not worth the wait for a new node.
+        worth_a_try = known.dispensable or not failure.step
+        if failure.on_several_nodes or is_second or not (failure.exit_code and worth_a_try):
+            return False
+        self._suspect_input = found
+        return True
 
     def note_progress(self) -> None:
         """Takes note that a round has got further than the last, so that storage has worked."""
@@ -104,9 +136,9 @@ class Judge:
         return Verdict(line, pause=pause, events=events) if is_news else Verdict("", pause=pause)
 
 
-def _micro_batch_at_fault(failure: Failure) -> MicroBatchUse | None:
-    """The ranks' micro-batch, if they have run out of the kind of memory that it takes."""
-    if failure.cause != "oom" or not failure.micro_batch:
+def _use_at_fault(failure: Failure) -> MemoryUse | None:
+    """What the ranks trained with, if they have run out of the kind of memory that it takes."""
+    if failure.cause != "oom" or not failure.memory_use:
         return None
-    use = MicroBatchUse(**failure.micro_batch)
-    return use if "CUDA" in failure.reason or not use.on_gpu else None
+    use = MemoryUse(**failure.memory_use)
+    return use if failure.on_gpu or not use.on_gpu else None

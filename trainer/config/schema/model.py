@@ -33,6 +33,11 @@ class DecoderConfig:
         require_divisor("model.heads", self.heads, "model.width", self.width)
 
     @property
+    def head_dim(self) -> int:
+        """The size of one attention head."""
+        return self.width // self.heads
+
+    @property
     def mlp_width(self) -> int:
         """The width inside the MLP: `hidden`, or else four times `width`."""
         return self.hidden or 4 * self.width
@@ -51,6 +56,10 @@ class LlamaConfig(DecoderConfig):
 
     name: ClassVar[str] = "llama"
     kv_heads: int | None = option(None, "Key/value heads; null is `model.heads`.", at_least=1)
+    head_size: int | None = option(
+        None, "The size of an attention head; null is `model.width` over `model.heads`.", at_least=2
+    )
+    qk_norm: bool = option(False, "An RMS norm of each head's queries and keys, as in Qwen3.")
     rope_theta: float = option(10000.0, "Base of the rotary frequencies.", above=0)
     experts: int | None = option(
         None, "Makes each MLP a mixture of so many, each `model.hidden` wide.", at_least=2
@@ -65,14 +74,19 @@ class LlamaConfig(DecoderConfig):
     )
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        if not self.head_size:
+            super().__post_init__()
         self._check_experts()
         require_divisor("model.kv_heads", self.kv_heads or self.heads, "model.heads", self.heads)
-        if self.width // self.heads % 2:
-            raise InputError(
-                f"model.width={self.width} over model.heads={self.heads} is odd; "
-                "rotary embeddings need an even head size"
-            )
+        if self.head_dim % 2:
+            size = f"model.width={self.width} over model.heads={self.heads}"
+            size = f"model.head_size={self.head_size}" if self.head_size else size
+            raise InputError(f"{size} is odd; rotary embeddings need an even head size")
+
+    @property
+    def head_dim(self) -> int:
+        """The size of one attention head: `head_size`, or else a head's part of `width`."""
+        return self.head_size or super().head_dim
 
     def _check_experts(self) -> None:
         for key in ("active_experts", "balance_rate"):

@@ -45,6 +45,16 @@ class FSDPConfig(SplitConfig):
         "`zero_bubble`.",
     )
     offload: bool = option(False, "Keep shards of weights and optimizer in host memory.")
+    keep_gathered: bool = option(
+        False, "Gather the weights once a step, and not twice in each pass. It takes more memory."
+    )
+    async_tp: bool = option(
+        False, "Overlap tensor parallelism's collectives with its matmuls, in compiled GPU runs."
+    )
+
+    def __post_init__(self) -> None:
+        if self.async_tp and self.tp == 1:
+            raise InputError("strategy.async_tp has no effect without strategy.tp")
 
     @property
     def stages(self) -> int:

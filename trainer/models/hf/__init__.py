@@ -118,6 +118,8 @@ def _model(
         config=settings,
         output_loading_info=True,
         weights_only=True,
+        # Or on a GPU, the first evaluation would download kernels and swap them in.
+        use_kernels=False,
         ignore_mismatched_sizes=not is_causal,
         **options,
     )

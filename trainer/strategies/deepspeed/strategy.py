@@ -152,9 +152,7 @@ class DeepSpeed(Strategy):
         # ZeRO-3's hooks on every layer would break a compiled block into many graphs.
         compiled = (self.config.zero < 3 or train.compile is True) and wants_compile(self.setup)
         blocks = [block for block in find_blocks(self.setup.model) if block in held]
-        recompute_and_compile(
-            blocks, train.activation_checkpointing, compiled, self.setup.varying_shapes
-        )
+        recompute_and_compile(blocks, self.setup, compiled)
         if compiled:
             self.objective.compile_loss()
             self.objective.expect_a_graph(blocks)

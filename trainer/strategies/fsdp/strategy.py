@@ -1,13 +1,12 @@
 """The FSDP strategy: it splits the model as the config says, and steps it."""
 
 import contextlib
-import functools
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor.parallel import loss_parallel
 
 from trainer.config.schema.strategy import FSDPConfig
@@ -20,14 +19,14 @@ from trainer.optim.optimizer import build_optimizer
 from trainer.optim.update import Updater
 from trainer.strategies import StepResult, StrategyInputs, split
 from trainer.strategies.base import Strategy
-from trainer.strategies.blocks import find_blocks, parameter_uses, recompute_and_compile
+from trainer.strategies.blocks import find_blocks, recompute_and_compile
 from trainer.strategies.buffers import BufferSync
 from trainer.strategies.compiling import wants_compile
 from trainer.strategies.context import ContextSplit
 from trainer.strategies.fsdp import experts, tensor
-from trainer.strategies.fsdp.agreement import BlockAgreement
 from trainer.strategies.fsdp.parameters import LocalParameters, local_tensor
 from trainer.strategies.fsdp.pipeline import Pipeline
+from trainer.strategies.fsdp.units import Units
 from trainer.strategies.muon_exchange import share_muon
 from trainer.strategies.passes import NO_INPUT, Objective
 from trainer.strategies.state import StateMapper
@@ -55,6 +54,8 @@ class FSDP(Strategy):
             self.batch_split = replace(
                 self.batch_split, cut=ContextSplit(setup, mesh.context_group)
             )
+        # Wrapping would move each whole weight to the GPU, so the shards are filled in afterwards.
+        values = initial.take_values(model) if self._wraps else {}
         if config.ep > 1:
             experts.parallelise(model, mesh.expert_group)
         # Wrapping replaces the parameters, so they are tracked by name; a tied one by its first.
@@ -83,7 +84,7 @@ class FSDP(Strategy):
         held = nn.ModuleList(self.objectives)
         split.free_other_stages(model, self.objectives)
         modules = set(held.modules())
-        self._agreement: BlockAgreement | None = None
+        self.units = Units(config, setup, mesh)
         self._shard([block for block in blocks if block in modules], bool(meta_names))
 
         parameters = set(held.parameters())
@@ -96,20 +97,26 @@ class FSDP(Strategy):
             require_same_groups(
                 setup.optimizer, "strategy=fsdp", shapes, optimizer, self.shards.named
             )
-        share_muon(optimizer, self.shards.named, self.shards.shardings, setup, mesh.stage_group)
+        groups = (mesh.replica.get_group(), mesh.stage_group)
+        share_muon(optimizer, self.shards.named, self.shards.shardings, setup, *groups)
         self.updater = Updater(
             optimizer, self.shards.named.values(), setup.train.clip, setup.loss_scale
         )
         self.mapper = StateMapper(model, held, optimizer, self.shards.master_weights)
-        if not setup.resuming:
-            for name, shards in self.mapper.weights().items():
-                if name in meta_names:
-                    initial.fill(model, setup.train.seed, name, shards)
+        for name, shards in self.mapper.weights().items():
+            if name in values or (name in meta_names and not setup.resuming):
+                initial.fill(model, setup.train.seed, name, shards, values.pop(name, None))
         self.buffers = BufferSync(held, data_group)
         passes = self.batch_split.passes
         self.pipeline = (
             Pipeline(config.schedule, self.objectives, mesh.pp, passes) if passes else None
         )
+
+    @property
+    def _wraps(self) -> bool:
+        """False for a pipeline with nothing to shard or cast, where FSDP would only copy."""
+        only_pipeline = 1 < self.config.pp == self.setup.world.size
+        return not only_pipeline or self.config.offload or split.holds_16_bit_weights(self.setup)
 
     def _shard(self, blocks: list[nn.Module], allocate: bool) -> None:
         """Checkpoints, compiles and shards this rank's stages.
@@ -124,9 +131,11 @@ class FSDP(Strategy):
             setup.notices.append(
                 "strategy.schedule=zero_bubble runs uncompiled, since it splits each backward pass"
             )
-        recompute_and_compile(
-            blocks, setup.train.activation_checkpointing, compiled, setup.varying_shapes
-        )
+        recompute_and_compile(blocks, setup, compiled)
+        if self.config.async_tp and compiled and device.type == "cuda":
+            tensor.overlap_with_matmuls(self.mesh.tp)
+        elif self.config.async_tp:
+            setup.notices.append("strategy.async_tp has no effect outside a compiled run on GPUs")
         options: dict[str, Any] = {"mesh": self.mesh.data}
         if cast := split.holds_16_bit_weights(setup):
             options["mp_policy"] = MixedPrecisionPolicy(setup.dtype, reduce_dtype=torch.float32)
@@ -138,9 +147,7 @@ class FSDP(Strategy):
                 objective.expect_a_graph(blocks)
             if compiled and not self.loss_parallel:
                 objective.compile_loss()
-        only_pipeline = self.config.pp > 1 and self.config.pp == setup.world.size
-        if only_pipeline and not (cast or self.config.offload):
-            # Nothing is left to shard or cast, and FSDP would still copy each gradient about.
+        if not self._wraps:
             initial.allocate(nn.ModuleList(self.objectives), device)
             return
         weights_on = torch.device("cpu") if self.config.offload else device
@@ -148,50 +155,10 @@ class FSDP(Strategy):
         if scalars := {p for one in self.objectives for p in one.parameters() if not p.ndim}:
             initial.allocate(nn.ParameterList(scalars), weights_on)
             options["ignored_params"] = scalars
-        self._wrap(blocks, options)
+        self.units.wrap(self.objectives, blocks, options)
         if allocate:
             for objective in self.objectives:
                 _allocate(objective, weights_on, device)
-
-    def _wrap(self, blocks: list[nn.Module], options: dict[str, Any]) -> None:
-        """Applies `fully_shard` to each block, and then to each stage.
-
-        A block that FSDP cannot gather by itself is gathered with what lies outside the blocks.
-        """
-        setup = self.setup
-        uses = parameter_uses(setup.model)
-        names = {module: name for name, module in setup.model.named_modules()}
-        irregular = [block for block in blocks if names[block] in setup.weight_use.irregular]
-        own_units = [
-            block
-            for block in blocks
-            if block not in irregular and all(uses[weight] == 1 for weight in block.parameters())
-        ]
-        stacks = [module for objective in self.objectives for module in experts_of(objective)]
-        ranks = setup.dims.shards // self.config.ep
-        placements = {w: experts.placement(w, ranks) for one in stacks for w in one.parameters()}
-        options = options | {"shard_placement_fn": placements.get}
-        for stack in stacks if self.config.ep > 1 else ():
-            own_mesh: dict[str, Any] = options | {"mesh": self.mesh.expert_data}
-            fully_shard(stack, reshard_after_forward=self.config.pp == 1, **own_mesh)
-        for block in own_units:
-            block.register_forward_hook(_clone_if_view)
-            # The last block stays gathered, since its backward pass follows at once. In a pipeline
-            # all do, or each would be gathered again for every micro-batch.
-            reshard = self.config.pp == 1 and block is not blocks[-1]
-            fully_shard(block, reshard_after_forward=reshard, **options)
-            setup.step_timer.pause_in_hooks([block])
-        for objective in self.objectives:
-            # Otherwise ranks whose samples reach different parameters would mix up their gradients.
-            reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
-            if irregular and objective.last and not reduces_unused:
-                objective.register_forward_hook(functools.partial(_touch_parameters, irregular))
-            fully_shard(objective, **options)
-            if reduces_unused:
-                objective.set_reduce_scatter_unused_params(True)
-        if setup.weight_use.unknown and self.config.pp == 1 and setup.world.size > 1:
-            wrapped = {block: names[block] for block in own_units}
-            self._agreement = BlockAgreement(self.objectives[0], wrapped, setup.world)
 
     def _step(self, batch: Batch, count: Tensor, lr: float, logged: bool) -> StepResult:
         """Takes one optimizer step, on this rank's shards."""
@@ -201,8 +168,8 @@ class FSDP(Strategy):
         self.objectives[-1].weight = self.setup.loss_scale.value * ranks / count
         with loss_parallel() if self.loss_parallel else contextlib.nullcontext():
             self._run(batch, training=True)
-        if self._agreement:
-            self._agreement.count_step()
+        if self.units.agreement:
+            self.units.agreement.count_step()
         self.shards.rebind()
         gradients = self.shards.take_gradients()
         norm = self.updater.apply(gradients, self.shards.gradient_norm(), lr)
@@ -232,8 +199,8 @@ class FSDP(Strategy):
             last = micro is batch.micro_batches[-1]
             if self.config.replicas > 1:
                 objective.set_requires_all_reduce(last)
-            # The weights outside the blocks stay gathered, as the next pass needs them first.
-            objective.set_reshard_after_backward(last, recurse=False)
+            for unit in self.units.kept_between_passes:
+                unit.set_reshard_after_backward(last, recurse=False)
             loss = objective(*NO_INPUT)
             if training:
                 loss.backward()
@@ -250,18 +217,3 @@ def _allocate(module: nn.Module, weights_on: torch.device, buffers_on: torch.dev
     named = dict(module.named_parameters())
     for name, values in given.items():
         local_tensor(named[name]).detach().copy_(values)
-
-
-def _clone_if_view(module: nn.Module, arguments: Any, output: Any) -> Any:
-    """A forward hook that clones a block's output if it is a view.
-
-    FSDP hooks a block's output, and an in-place operation on a view would drop that hook.
-    """
-    return output.clone() if type(output) is Tensor and output._is_view() else output
-
-
-def _touch_parameters(
-    blocks: list[nn.Module], root: nn.Module, arguments: Any, loss: Tensor
-) -> Tensor:
-    """Gives a gradient of zero to the blocks that were not called, as torch 2.11 cannot."""
-    return loss + 0 * sum(p.flatten()[:1].sum() for block in blocks for p in block.parameters())

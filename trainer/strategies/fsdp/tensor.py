@@ -1,6 +1,7 @@
 """Tensor parallelism on DTensor, with sequence and loss parallelism."""
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -55,6 +56,18 @@ def parallelise(model: nn.Module, plan: SplitPlan, mesh: DeviceMesh, loss_parall
         apply(head, parallelize_plan=style)
     if tied:  # parallelize_module has silently given each its own copy.
         head.weight = embedding.weight
+
+
+def overlap_with_matmuls(mesh: DeviceMesh) -> None:
+    """Has Inductor fuse each all-gather and reduce-scatter with its matmul, as async TP."""
+    import torch._inductor.config
+    from torch.distributed._symmetric_memory import enable_symm_mem_for_group
+
+    with warnings.catch_warnings():
+        # It is deprecated, and Inductor still skips the groups that it has not been called for.
+        warnings.simplefilter("ignore", FutureWarning)
+        enable_symm_mem_for_group(mesh.get_group().group_name)
+    torch._inductor.config._micro_pipeline_tp = True
 
 
 def adapted_columns(model: nn.Module, plan: SplitPlan) -> list[Any]:

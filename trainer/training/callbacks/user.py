@@ -72,7 +72,7 @@ class SyncedCallback:
         world = trainer.world
         # What it draws is then the same on all ranks, and after a resume.
         seed_all(derive_seed(trainer.state.train.seed, self.name, hook, run.step), world.device)
-        with blaming(f"{hook} of the callback {self.name}"):
+        with blaming(f"{hook} of the callback {self.name}"), trainer.heartbeat.unhurried():
             method(run)
         requests.leave_average()
         save, stop, logged = world.all_reduce_max(

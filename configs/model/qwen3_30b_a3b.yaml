@@ -1,0 +1,22 @@
+# @package _global_
+# The shape of Qwen3-30B-A3B (arXiv 2505.09388): 30.5B parameters, with 3.3B active.
+model:
+  name: llama
+  layers: 48
+  heads: 32
+  kv_heads: 4
+  head_size: 128
+  qk_norm: true
+  width: 2048
+  hidden: 768
+  experts: 128
+  active_experts: 8
+  context: 4096
+  vocab_size: 151936
+  rope_theta: 1000000
+  tie: false
+strategy: {name: auto}
+train: {steps: 50000, global_batch: 1024}
+optimizer: {lr: 3.0e-4, betas: [0.9, 0.95], weight_decay: 0.1}
+schedule: {warmup: 2000}
+cluster: {gpu: H100, gpus: 64}

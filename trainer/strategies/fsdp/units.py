@@ -1,0 +1,142 @@
+"""Decides which modules FSDP gathers as one unit, when, and for how long."""
+
+import functools
+import itertools
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+from trainer.config.schema.strategy import FSDPConfig
+from trainer.distributed.mesh import Mesh
+from trainer.models import head_of
+from trainer.models.experts import experts_of
+from trainer.models.plan import plan_of
+from trainer.strategies import StrategyInputs
+from trainer.strategies.blocks import parameter_uses
+from trainer.strategies.fsdp import experts
+from trainer.strategies.fsdp.agreement import BlockAgreement
+
+
+class Units:
+    """The modules of this rank's stages that `fully_shard` is applied to."""
+
+    def __init__(self, config: FSDPConfig, setup: StrategyInputs, mesh: Mesh) -> None:
+        self.config = config
+        self.setup = setup
+        self.mesh = mesh
+        # The units that stay gathered from a step's first pass to its last.
+        self.kept_between_passes: list[Any] = []
+        self.agreement: BlockAgreement | None = None
+
+    def wrap(self, stages: list[Any], blocks: list[nn.Module], options: dict[str, Any]) -> None:
+        """Makes units of the experts, the blocks, the embedding and the head, and then each stage.
+
+        A block that FSDP cannot gather by itself is gathered with its stage.
+        """
+        setup = self.setup
+        config = self.config
+        uses = parameter_uses(setup.model)
+        names = {module: name for name, module in setup.model.named_modules()}
+        irregular = [block for block in blocks if names[block] in setup.weight_use.irregular]
+
+        def is_untied(module: nn.Module) -> bool:
+            return all(uses[weight] == 1 for weight in module.parameters())
+
+        own_units = [block for block in blocks if block not in irregular and is_untied(block)]
+        ends = self._ends()
+        if not all(map(is_untied, itertools.chain(*ends))):
+            ends = []
+        stacks = [module for stage in stages for module in experts_of(stage)]
+        ranks = setup.dims.shards // config.ep
+        placements = {w: experts.placement(w, ranks) for one in stacks for w in one.parameters()}
+        options = options | {"shard_placement_fn": placements.get}
+        # In a pipeline all stay gathered, or each would be gathered again for every micro-batch.
+        reshard = config.pp == 1 and not config.keep_gathered
+        # Under expert parallelism, a block's experts have another mesh than the rest of it.
+        stacks = stacks if config.ep > 1 else []
+        for stack in stacks:
+            own_mesh: dict[str, Any] = options | {"mesh": self.mesh.expert_data}
+            fully_shard(stack, reshard_after_forward=reshard, **own_mesh)
+        for block in own_units:
+            block.register_forward_hook(_clone_if_view)
+            # The last block's backward pass follows at once.
+            fully_shard(block, reshard_after_forward=reshard and block is not blocks[-1], **options)
+            for stack in experts_of(block) if stacks else ():
+                _gather_with(block, stack)
+            setup.step_timer.pause_in_hooks([block])
+        for modules in ends:
+            modules[-1].register_forward_hook(_clone_if_view)
+            fully_shard(modules, reshard_after_forward=False, **options)
+            setup.step_timer.pause_in_hooks(modules[:1])
+        for stage in stages:
+            _wrap_stage(stage, irregular, options)
+        # What lies outside the blocks is what the next pass needs first.
+        self.kept_between_passes = [*stages, *(modules[0] for modules in ends)]
+        if config.keep_gathered:
+            self.kept_between_passes += [*stacks, *own_units]
+        if stacks:
+            _prefetch_explicitly(own_units)
+        if setup.weight_use.unknown and config.pp == 1 and setup.world.size > 1:
+            wrapped = {block: names[block] for block in own_units}
+            self.agreement = BlockAgreement(stages[0], wrapped, setup.world)
+
+    def _ends(self) -> list[list[nn.Module]]:
+        """The modules before the blocks and those after them, if each run can be a unit.
+
+        The head's gradient is then reduced beside the blocks' backward passes, and not after them.
+        A user's own model or task may use those weights from anywhere.
+        """
+        model = self.setup.model
+        plan = plan_of(model)
+        if not (plan and head_of(model)) or self.setup.task.calls_the_model or self.config.pp > 1:
+            return []
+        return [[model.get_submodule(n) for n in names] for names in (plan.before, plan.after)]
+
+
+def _wrap_stage(stage: Any, irregular: list[nn.Module], options: dict[str, Any]) -> None:
+    # Otherwise ranks whose samples reach different parameters would mix up their gradients.
+    reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+    if irregular and stage.last and not reduces_unused:
+        stage.register_forward_hook(functools.partial(_touch_parameters, irregular))
+    fully_shard(stage, **options)
+    if reduces_unused:
+        stage.set_reduce_scatter_unused_params(True)
+
+
+def _gather_with(block: nn.Module, unit: Any) -> None:
+    """Moves the FSDP hooks of a `unit` inside `block` to the block.
+
+    In its midst they would break the compiled graph, and gather again in a recomputation. They
+    come first, so that this larger unit is reduced last, beside the next block's backward pass.
+    """
+    state = unit._get_fsdp_state()
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+    block.register_forward_pre_hook(state._pre_forward, prepend=True, with_kwargs=True)
+    block.register_forward_hook(state._post_forward)
+
+
+def _prefetch_explicitly(blocks: list[Any]) -> None:
+    """Has each block start the next one's all-gather.
+
+    FSDP counts on a host that runs ahead of its GPU, and under `ep` the host waits in each block.
+    """
+    for earlier, later in itertools.pairwise(blocks):
+        earlier.set_modules_to_forward_prefetch([later, *experts_of(later)])
+        later.set_modules_to_backward_prefetch([earlier, *experts_of(earlier)])
+
+
+def _clone_if_view(module: nn.Module, arguments: Any, output: Any) -> Any:
+    """A forward hook that clones a unit's output if it is a view.
+
+    FSDP hooks a unit's output, and an in-place operation on a view would drop that hook.
+    """
+    return output.clone() if type(output) is Tensor and output._is_view() else output
+
+
+def _touch_parameters(
+    blocks: list[nn.Module], root: nn.Module, arguments: Any, loss: Tensor
+) -> Tensor:
+    """Gives a gradient of zero to the blocks that were not called, as torch 2.11 cannot."""
+    return loss + 0 * sum(p.flatten()[:1].sum() for block in blocks for p in block.parameters())
