@@ -15,10 +15,11 @@ from trainer.optim.muon import Muon
 MOE = ("model=llama", "model.kv_heads=2", "model.experts=4", "model.hidden=24", "model.tie=false")
 
 
-def as_mixtral(ours):
-    """transformers' Mixtral with the weights of a built-in model."""
+def as_transformers(ours):
+    """transformers' Mixtral or Qwen3-MoE with the weights of a built-in model."""
     settings = ours.config
-    config = transformers.MixtralConfig(
+    kind = "Qwen3Moe" if settings.qk_norm else "Mixtral"
+    config = getattr(transformers, f"{kind}Config")(
         vocab_size=ours.head.out_features,
         hidden_size=settings.width,
         intermediate_size=settings.hidden,
@@ -26,6 +27,12 @@ def as_mixtral(ours):
         num_attention_heads=settings.heads,
         num_key_value_heads=settings.kv_heads,
         num_local_experts=settings.experts,
+        head_dim=settings.head_dim,
+        rms_norm_eps=1e-5,
+        num_experts_per_tok=2,
+        # Only Qwen3-MoE reads these two.
+        moe_intermediate_size=settings.hidden,
+        norm_topk_prob=True,
         rope_parameters={"rope_type": "default", "rope_theta": settings.rope_theta},
     )
     weights = {
@@ -33,7 +40,7 @@ def as_mixtral(ours):
         "model.norm.weight": ours.norm.weight,
         "lm_head.weight": ours.head.weight,
     }
-    size = settings.width // settings.heads
+    size = settings.head_dim
     for number, block in enumerate(ours.blocks):
         groups = block.attention.qkv.weight.view(settings.kv_heads, -1, settings.width)
         q, k, v = groups.split([groups.shape[1] - 2 * size, size, size], dim=1)
@@ -45,11 +52,12 @@ def as_mixtral(ours):
             "self_attn.o_proj.weight": block.attention.out.weight,
             "input_layernorm.weight": block.attention_norm.weight,
             "post_attention_layernorm.weight": block.mlp_norm.weight,
+            **{f"self_attn.{n}": w for n, w in block.attention.named_parameters() if "norm" in n},
             "mlp.gate.weight": block.mlp.router.weight,
             **{f"mlp.experts.{n}": w for n, w in block.mlp.experts.named_parameters()},
         }
         weights |= {f"model.layers.{number}.{name}": value for name, value in named.items()}
-    theirs = transformers.MixtralForCausalLM(config)
+    theirs = getattr(transformers, f"{kind}ForCausalLM")(config)
     theirs.load_state_dict(weights)
     return theirs
 
@@ -63,10 +71,12 @@ def assert_same_steps(run, plain, tolerance):
         assert run.column(key) == pytest.approx([row[key] for row in plain.rows], abs=tolerance)
 
 
-def test_without_balancing_it_trains_as_mixtral_does(text, new_run):
+@pytest.mark.parametrize("attention", ["", "model.head_size=6 model.qk_norm=true"])
+def test_without_balancing_it_trains_as_transformers_and_qwen3_do(text, new_run, attention):
     overrides = (*text, *MOE, "model.balance_rate=0", "train.steps=8", "schedule.decay=constant")
+    overrides += (*attention.split(),)
     ours, data = plain_loop.materials(overrides)
-    theirs = as_mixtral(ours)
+    theirs = as_transformers(ours)
     optimizer = torch.optim.AdamW(plain_loop.decay_groups(theirs), lr=1e-3)
     batches = plain_loop.batches(data, [7] * 8)
     plain = plain_loop.train(

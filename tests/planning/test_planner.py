@@ -106,6 +106,7 @@ def test_a_rehearsal_finds_a_shape_error_that_only_a_layout_has():
         ("gpt3_175b", 174.6),
         ("llama_8b_128k", 8.03),
         ("moe_30b_a3b", 30.13),
+        ("qwen3_30b_a3b", 30.532),
         ("resnet50", 0.02556),
     ],
 )

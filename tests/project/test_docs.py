@@ -89,3 +89,4 @@ def test_the_gpu_benchmark_runs_in_miniature(tmp_path):
     small = (*TINY, "model.kv_heads=2", "model.hidden=32", "model.vocab_size=64")
     done = command(sys.executable, ROOT / "benchmarks" / "mfu.py", *small, cwd=tmp_path)
     assert re.findall(r"^\| (\w[\w ]*) \| \d", done.stdout, re.M)[:2] == ["Pitstop", "Plain loop"]
+    assert "`ARGS=model=qwen3_30b_a3b` | 12,040 |" in done.stdout

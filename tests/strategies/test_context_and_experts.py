@@ -7,7 +7,16 @@ import pytest
 import torch
 from testbed import documents, plain_loop
 from testbed.faults import kill_after
-from testbed.helpers import TINY, Run, assert_identical, assert_same_curve, command, the_error
+from testbed.helpers import (
+    TINY,
+    Run,
+    assert_compiled,
+    assert_identical,
+    assert_near_curve,
+    assert_same_curve,
+    command,
+    the_error,
+)
 
 from launch import cli
 
@@ -22,6 +31,7 @@ BASE = (
 )
 MOE = "model.experts=6 model.hidden=12"
 MUON = "optimizer=muon"
+QWEN = "model.head_size=6 model.qk_norm=true"
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 soak = functools.partial(pytest.param, marks=pytest.mark.soak)
 
@@ -52,6 +62,9 @@ def assert_same_run(run, reference):
         (f"{MOE} {MUON}", 3, "fsdp ep=3 train.activation_checkpointing=true"),
         (f"{MOE} {MUON}", 2, "ddp"),
         (MOE, 2, "deepspeed zero=3"),
+        (f"{MOE} {MUON} model.tie=false", 4, "fsdp replicas=2 ep=2 keep_gathered=true"),
+        slow(f"{MUON} {QWEN} model.tie=false", 4, "fsdp replicas=2 tp=2"),
+        slow(QWEN, 2, "deepspeed tp=2"),
         slow(f"{MOE} {MUON}", 8, "fsdp pp=2 tp=2 cp=2 ep=2"),
         slow(f"{MOE} {MUON}", 4, "fsdp cp=2 ep=2 train.activation_checkpointing=selective"),
         slow(
@@ -95,12 +108,19 @@ def test_the_load_does_not_depend_on_how_records_are_padded(new_run, tmp_path):
     assert_same_run(split, new_run().train(*overrides))
 
 
-def test_a_rank_whose_experts_get_no_token_trains_on(new_run, one_process):
+@pytest.mark.parametrize("compiled", [False, slow(True)])
+def test_a_rank_whose_experts_get_no_token_trains_on(new_run, one_process, compiled):
     overrides = (*BASE, "model.experts=4", "model.active_experts=1", "train.global_batch=1")
     overrides += ("data._target_=testbed.user_code.one_token", "model.balance_rate=0")
-    run = new_run().train(*overrides, *layout("fsdp ep=2"), ranks=2)
+    # Only in bf16 does Inductor get the whole block.
+    whole = ("train.compile=true", "train.precision=bf16") if compiled else ()
+    run = new_run().train(*overrides, *layout("fsdp ep=2"), *whole, ranks=2)
     assert set(run.column("expert_load_max")) == {4}
-    assert_same_run(run, one_process(*overrides))
+    if compiled:
+        assert_compiled(run)
+        assert_near_curve(run, one_process(*overrides), 5e-2)
+    else:
+        assert_same_run(run, one_process(*overrides))
 
 
 @pytest.mark.slow
@@ -153,15 +173,33 @@ def test_parity_compares_all_three_together(text, tmp_path):
 @pytest.mark.gpu(count=2)
 @pytest.mark.parametrize(
     ("precision", "settings"),
-    [("fp32", "fsdp cp=2 ep=2"), ("bf16", "fsdp cp=2 ep=2"), soak("bf16", "ddp")],
+    [
+        ("fp32", "fsdp cp=2 ep=2"),
+        ("bf16", "fsdp cp=2 ep=2 train.activation_checkpointing=selective"),
+        pytest.param("bf16", "ddp", marks=pytest.mark.newest_torch),
+    ],
 )
 def test_two_gpus_match_one_cpu(new_run, one_process, precision, settings):
     overrides = (*BASE, "model.width=32", "model.experts=4", "model.hidden=16", MUON)
+    overrides += ("model.tie=false",)
     on_gpus = ("train.device=cuda", f"train.precision={precision}", *layout(settings))
     eager = ["train.compile=false"] * (precision == "fp32")
     run = new_run().train(*overrides, *on_gpus, *eager, ranks=2)
     assert_same_curve(run, one_process(*overrides), 1e-4 if eager else 5e-2)
     assert "uncompiled" not in run.log()
+
+
+@pytest.mark.gpu(count=2)
+@pytest.mark.newest_torch
+def test_mixtral_trains_compiled_and_evaluates_with_no_kernels_from_the_hub(new_run, tmp_path):
+    pytest.importorskip("transformers")
+    from testbed.hf_models import make_tiny
+
+    folder = make_tiny(tmp_path / "model", "mixtral", vocab_size=256)
+    overrides, _ = documents.recipe(tmp_path, "concat", "model=hf", f"model.path={folder}")
+    run = new_run().train(*overrides, "train.device=cuda", *layout("fsdp ep=2"), ranks=2)
+    assert_compiled(run)
+    assert_same_curve(run, new_run().train(*overrides), 5e-2)
 
 
 @pytest.mark.parametrize(
@@ -172,6 +210,8 @@ def test_two_gpus_match_one_cpu(new_run, one_process, precision, settings):
         (6, "fsdp cp=4", "does not divide the 6 rank(s); use 1 or 2, or a multiple of 4 ranks"),
         (4, "fsdp ep=4 model.experts=6", "does not divide model.experts=6; use 2, 3 or 6"),
         (4, "fsdp ep=3 model.experts=6", "does not divide the 4 rank(s); use 1 or 2"),
+        (2, "fsdp async_tp=true", "strategy.async_tp has no effect without strategy.tp"),
+        (2, "ddp model.head_size=5", "model.head_size=5 is odd"),
         (2, "fsdp ep=2", "needs model=llama with model.experts"),
         (2, "ddp model.active_experts=2", "has no effect without model.experts"),
         (2, "ddp model.experts=2 model.active_experts=3", "exceeds model.experts=2"),

@@ -10,48 +10,47 @@ from testbed.helpers import TINY
 pytestmark = pytest.mark.emulated
 
 
+def assert_fits_as_planned(found, planned):
+    """The emulator holds 3 GiB back. A retry means that the allocator has had to free its cache."""
+    _, *ordinary = found["steps"]
+    assert not found["notices"]
+    for step in ordinary:
+        assert (step["graphs"], step["eager_block_calls"], step["allocator_retries"]) == (0, 0, 0)
+        assert step["compiled_block_calls"] == found["blocks"] * found["passes"] > 0
+        assert 0.85 * planned < step["reserved_gib"] < 1.03 * planned
+
+
 @pytest.mark.parametrize(
     ("recipe", "ranks"),
     [
-        ("llama_1b", 1),
-        pytest.param("llama_8b", 8, marks=pytest.mark.soak),
-        pytest.param("gpt3_175b", 512, marks=pytest.mark.newest_torch),
+        pytest.param(*case, marks=[pytest.mark.newest_torch] * (case[0] != "llama_1b"))
+        for case in dry_run.RECIPES
     ],
 )
 def test_a_recipe_runs_compiled_without_waits_in_the_planned_memory(recipe, ranks):
     found = dry_run.measure(ranks, f"model={recipe}")
-    warm_up, *ordinary = found["steps"]
-    planned = dry_run.planned_gib(ranks, f"model={recipe}", *found["layout"])
-    assert warm_up["graphs"] > 0
-    assert found["blocks"] > 0
-    assert not found["notices"]
-    for step in ordinary:
-        assert step["syncs"] == 0
-        assert step["eager_block_calls"] == 0
-        assert step["compiled_block_calls"] == found["blocks"] * found["passes"]
-        assert step["graphs"] == 0
-        assert step["peak_gib"] == pytest.approx(planned, rel=0.05)
-        assert step["allocator_retries"] == 0
+    assert_fits_as_planned(found, dry_run.planned_gib(ranks, f"model={recipe}", *found["layout"]))
+    assert found["attention"].startswith("attention runs on cuDNN")
+    for step in found["steps"][1:]:
+        assert (step["syncs"], step["cudnn_plans"]) == (0, 0)
+        assert step["cudnn_calls"] >= step["compiled_block_calls"]
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize(
-    ("overrides", "waits"),
-    [
-        ("model=llama_8b_128k", 0),
-        ("model=moe_30b_a3b", 0),
-        ("model=moe_30b_a3b strategy.ep=8 optimizer=muon train.global_batch=256", 1),
-    ],
-)
-def test_long_contexts_and_experts_run_at_full_size(overrides, waits):
-    """`waits` is how often the host waits in each pass through a block."""
-    found = dry_run.measure(64, *overrides.split(), steps=2)
-    step = found["steps"][-1]
-    planned = dry_run.planned_gib(64, *overrides.split(), *found["layout"])
-    assert not found["notices"]
-    assert step["syncs"] == waits * found["blocks"] * found["passes"]
-    assert (step["graphs"], step["allocator_retries"]) == (0, 0)
-    assert step["peak_gib"] == pytest.approx(planned, rel=0.1)
+@pytest.mark.newest_torch
+def test_experts_at_full_size_compile_whole_and_wait_once_in_each_block():
+    overrides = ("model=qwen3_30b_a3b", "strategy.ep=8", "optimizer=muon", "train.global_batch=256")
+    overrides += ("train.activation_checkpointing=selective",)
+    found = dry_run.measure(64, *overrides)
+    assert_fits_as_planned(found, dry_run.planned_gib(64, *overrides, *found["layout"]))
+    assert found["steps"][-1]["syncs"] == found["blocks"] * found["passes"]
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_users_class_of_30b_is_never_whole_on_a_gpu(tp):
+    model = ("model._target_=testbed.user_code.Giant", "data.context=512", "train.global_batch=64")
+    found = dry_run.measure(64, *model, "strategy=fsdp", f"strategy.tp={tp}", "train.compile=false")
+    assert found["built_gib"] == pytest.approx(4 * 30e9 / 64 / 2**30, rel=0.1)
+    assert [step["allocator_retries"] for step in found["steps"]] == [0] * 3
 
 
 SMOL = "model=hf model.path=HuggingFaceTB/SmolLM2-135M-Instruct model.context=256"
@@ -82,18 +81,74 @@ def test_records_of_any_lengths_compile_once_and_cause_no_wait(ranks, overrides,
     assert len({step["peak_gib"] for step in ordinary}) > 1
     for step in ordinary:
         assert (step["graphs"], step["syncs"], step["eager_block_calls"]) == (0, 0, 0)
+        assert step["cudnn_plans"] == 0
         assert step["compiled_block_calls"] >= found["blocks"]
 
 
-def test_fsdp_gathers_no_weights_that_it_is_about_to_use_again():
-    overrides = ("strategy=fsdp", "train.global_batch=24", "train.micro_batch=1")
-    found = dry_run.measure(8, *TINY, *overrides, "train.compile=false", steps=1)
-    blocks = found["blocks"]
-    passes = found["passes"]
-    gathers = 1 + passes * (2 * blocks - 1)
-    reductions = passes * (blocks + 1)
-    # The last is for the gradient's norm.
-    assert found["steps"][0]["collectives"] == gathers + reductions + 1
+def step_of(ranks, *overrides):
+    """The counts of an uncompiled second step of 3 passes, through 3 blocks of a tiny Llama."""
+    model = ("model=llama", *TINY, "model.layers=3", "model.width=32", "train.compile=false")
+    batch = ("strategy=fsdp", f"train.global_batch={3 * ranks}", "train.micro_batch=1")
+    return dry_run.measure(ranks, *model, *batch, *overrides, steps=2, trace=True)["steps"][-1]
+
+
+def count(step, kind):
+    return sum(name.startswith(kind) for name in step["trace"])
+
+
+@pytest.mark.parametrize(
+    ("setting", "gathers", "units"),
+    [
+        # The last block's backward pass follows at once, and the next pass starts with the ends.
+        ("model.tie=true", 1 + 3 * (2 * 3 - 1), 4),
+        ("model.tie=false strategy.keep_gathered=true", 5, 5),
+    ],
+)
+def test_fsdp_gathers_no_weights_that_it_is_about_to_use_again(setting, gathers, units):
+    step = step_of(8, *setting.split())
+    assert (count(step, "all_gather"), count(step, "reduce_scatter")) == (gathers, 3 * units)
+    assert step["collectives"] == gathers + 3 * units + 1  # The last is for the gradient's norm.
+
+
+EXPERTS = ("model.experts=8", "model.hidden=16", "strategy.ep=2")
+
+
+def test_the_head_is_reduced_before_the_blocks_and_experts_are_gathered_ahead():
+    trace = step_of(4, *EXPERTS, "model.tie=false")["trace"]
+    # By the time that the first block's tokens travel, the host has asked for the embedding and
+    # for two blocks with their experts.
+    assert trace[: trace.index("all_to_all")] == ["all_gather"] * 5
+    forward = 3 * 3  # In each block the counts travel, and the tokens there and back.
+    exchanges = [place for place, name in enumerate(trace) if name == "all_to_all"]
+    assert exchanges[forward - 1] < trace.index("reduce_scatter") < exchanges[forward]
+
+
+def test_selective_recomputation_repeats_no_reduction_no_all_to_all_and_no_wait():
+    layout = (*EXPERTS, "strategy.tp=2", "strategy.cp=2", "train.global_batch=6")
+    plain = step_of(8, *layout)
+    recomputed = step_of(8, *layout, "train.activation_checkpointing=selective")
+    for kind in ("reduce_scatter", "all_to_all", "all_reduce"):
+        assert count(recomputed, kind) == count(plain, kind) > 0
+    assert recomputed["syncs"] == plain["syncs"] == 3 * 3
+
+
+def test_muons_results_are_sent_once_however_many_replicas_there_are():
+    model = ("model=llama", *TINY, "model.width=256", "train.compile=false", "strategy=ddp")
+    adamw, muon = (
+        dry_run.measure(64, *model, "train.global_batch=64", f"optimizer={name}", steps=2)
+        for name in ("adamw", "muon")
+    )
+    matrices = 2 * 256 * (4 * 256 + 3 * 704)
+    assert muon["steps"][-1]["bytes_sent"] - adamw["steps"][-1]["bytes_sent"] == 2 * matrices
+
+
+@pytest.mark.newest_torch
+def test_async_tensor_parallelism_fuses_collectives_with_matmuls():
+    model = ("model=llama", "model.layers=2", "model.width=1024", "model.context=1024")
+    layout = ("strategy=fsdp", "strategy.tp=2", "strategy.async_tp=true", "train.global_batch=2")
+    found = dry_run.measure(2, *model, *layout, steps=1)
+    assert not found["notices"]
+    assert set(found["fused"]) == {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"}
 
 
 def test_deepspeeds_timer_adds_no_waits_after_warm_up():

@@ -21,6 +21,7 @@ from testbed.helpers import (
 from testbed.user_code import REGRESSION
 
 from launch import cli
+from launch.supervisor.rendezvous import failures
 from trainer.run import user_code
 
 PACED = ("task._target_=testbed.faults.Paced", "train.steps=40", "eval.every=0")
@@ -259,3 +260,38 @@ def test_a_micro_batch_that_cannot_shrink_gets_advice(text, new_run, capsys, set
     run = new_run().train(*text, *CRAMPED, "train.global_batch=4", "task.room=2", setting, code=1)
     assert advice in capsys.readouterr().err.splitlines()[-1]
     assert sizes_tried(run) == ([] if "micro" in setting else [(4, 2), (2, 1)])
+
+
+NCCL_OUT_OF_MEMORY = (
+    "NCCL error in: NCCLUtils.cpp:93, unhandled cuda error, NCCL version 2.28.9\n"
+    "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("message", "on_gpu"),
+    [
+        (f"{NCCL_OUT_OF_MEMORY}Cuda failure 2 'out of memory'", True),
+        (f"{NCCL_OUT_OF_MEMORY}Failed to CUDA calloc 536870912 bytes", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("Triton Error [CUDA]: out of memory", True),
+        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes", False),
+    ],
+)
+def test_each_librarys_lack_of_memory_counts(message, on_gpu):
+    failure = failures.from_exception(0, 3, RuntimeError(message))
+    assert (failure.cause, failure.on_gpu, failure.secondary) == ("oom", on_gpu, False)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(count=2))])
+def test_auto_takes_a_leaner_layout_once_the_micro_batch_is_1(text, new_run, device):
+    recipe = (*text, "model.width=64", "train.global_batch=4", "train.steps=4", "eval.every=2")
+    on_device = (f"train.device={device}", "train.precision=fp32", "train.compile=false")
+    starved = ("task._target_=testbed.faults.Starved", "task.error=Failed to CUDA calloc 8 bytes")
+    overrides = (*recipe, *on_device, *starved, "strategy=auto", "launch.max_restarts=0")
+    run = new_run().train(*overrides, "train.stop_at=2", ranks=2).train(*overrides, ranks=2)
+    engines = [event["overrides"][0] == "strategy=ddp" for event in run.events("plan")]
+    assert (engines[0], engines[-2:]) == (True, [False, False])
+    assert sizes_tried(run)[0] == (2, 1)
+    assert_same_curve(run, new_run().train(*recipe), 1e-4)
