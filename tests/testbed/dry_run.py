@@ -127,7 +127,7 @@ def _spy_on_async_tp():
 
     calls = []
     for name in ("fused_all_gather_matmul", "fused_matmul_reduce_scatter"):
-        torch.library.register_kernel(f"symm_mem::{name}", "cuda", functools.partial(plain, name))
+        symmetric.lib.impl(name, functools.partial(plain, name), "CUDA", allow_override=True)
     return calls
 
 

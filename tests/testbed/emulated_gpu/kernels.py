@@ -37,6 +37,8 @@ def install():
                 operator = getattr(getattr(torch.ops.aten, name), overload or "default")
                 _register(operator, _on_cpu(operator, name))
         _register("copy_", _copy)
+    # They stand for native kernels. torch 2.11 lets a package override those, but not Python's.
+    torch.library._impls -= _registrations._op_impls
 
 
 def _register(operator, function):
