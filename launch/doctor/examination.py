@@ -11,7 +11,7 @@ from launch.doctor import host, probes
 from launch.doctor.file_rendezvous import FileRendezvous, partner
 from launch.doctor.findings import Finding, Node, judge
 from launch.supervisor import network
-from launch.supervisor.agent import NodeAssignment
+from launch.supervisor.assignment import NodeAssignment
 from launch.supervisor.rank_main import Job
 from launch.supervisor.ranks import Ranks, run_round
 from launch.supervisor.rendezvous import address, failures

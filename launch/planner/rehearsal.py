@@ -171,7 +171,6 @@ def _without_values() -> Iterator[None]:
         return run
 
     changes = [
-        (fsdp, "require_elementwise", real(fsdp.require_elementwise)),
         (fsdp, "require_same_groups", real(fsdp.require_same_groups)),
         *(
             (Mesh, n, real(getattr(Mesh, n)))

@@ -1,7 +1,6 @@
 """The job that a config describes. It needs neither the cluster nor, where it can, the data."""
 
 import functools
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainer.config.compose import training_config
@@ -10,6 +9,7 @@ from trainer.config.schema import Config
 from trainer.config.schema.custom import Custom
 from trainer.config.schema.data import MixtureConfig, PixelsConfig, SequenceConfig
 from trainer.config.schema.model import DecoderConfig, HFModelConfig
+from trainer.config.support import splits_by_config
 from trainer.config.tree import Tree, declared, flatten, schema_of
 from trainer.distributed.rank_counts import check_ranks
 from trainer.planning import jobs, machines
@@ -86,9 +86,13 @@ class PlanRequest:
         own_task = isinstance(config.task, Custom)
         if isinstance(model, DecoderConfig) and not own_task and (vocabulary := self._vocabulary()):
             profile = jobs.decoder_profiler(model, vocabulary, config.context or model.context)
+            splits = splits_by_config(config)
         else:
-            profile = jobs.model_profiler(model, self.model, self._model_inputs())
-        return jobs.job(config, self.machine, self.ranks, self.per_node, profile, self.given)
+            example = self._model_inputs()
+            profile = jobs.model_profiler(model, self.model, example)
+            splits = jobs.model_splits(self.model, example)
+        ranks = (self.ranks, self.per_node)
+        return jobs.job(config, self.machine, *ranks, profile, splits, self.given)
 
     def _model_inputs(self) -> Any:
         import torch
@@ -149,16 +153,12 @@ class PlanRequest:
     @functools.cached_property
     def model(self) -> "nn.Module":
         """The model, built without weights unless its constructor reads them."""
-        from trainer.models.initial import empty_parameters
         from trainer.training import components
 
         config = self.config.model
         info, _, _ = self.sample
-        if isinstance(config, HFModelConfig):
-            config = replace(config, pretrained=False)
         try:
-            with empty_parameters():
-                model = components.instantiate_model(config, info).train()
+            model = components.empty_model(config, info)
         except (RuntimeError, NotImplementedError):
             model = components.build_model(config, info, self.config.train.seed)
         components.configure_model(model, self.config)

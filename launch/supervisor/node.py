@@ -17,7 +17,7 @@ from typing import Any
 
 from launch.schedulers import allocation
 from launch.supervisor import fork_server, network
-from launch.supervisor.agent import NodeAssignment
+from launch.supervisor.assignment import NodeAssignment
 from launch.supervisor.memory_server import MemoryServer
 from launch.supervisor.rank_main import InheritedFd, Job
 from launch.supervisor.ranks import Ranks, run_round

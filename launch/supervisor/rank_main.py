@@ -59,27 +59,29 @@ class Job:
     sources: user_code.Sources | None = None
 
 
-def main(job: Job, pipes: list[Connection], stacks: list[int], fork_marker: int) -> NoReturn:
+def main(
+    job: Job, variables: dict[str, str], pipe: Connection, stacks: int, fork_marker: int
+) -> NoReturn:
     """Runs the job in this rank, sends the outcome to the supervisor, and exits.
 
     `fork_marker` stays open, so that the supervisor can find the processes that this rank forks.
     """
     end_with_supervisor()
     print_in_utf8()
-    rank = int(os.environ["RANK"])
-    local_rank = int(os.environ["LOCAL_RANK"])
+    os.environ.update(variables)
+    rank = int(variables["RANK"])
     os.environ.pop("PYTHONSAFEPATH", None)  # It was meant for the fork server alone.
     if not os.environ.get(SECRET_VARIABLE):  # An empty one counts as unset.
         os.environ.pop(SECRET_VARIABLE, None)
     for key, value in job.environment.items():
         os.environ.setdefault(key, value)
-    faulthandler.register(STACKS_SIGNAL, stacks[local_rank])
+    faulthandler.register(STACKS_SIGNAL, stacks)
     fields: dict[str, Any] = job.supervision or {"fence": None}
     supervision = Supervision(
         heartbeat=heartbeat.Heartbeat(job.hang_timeout, job.patience, job.durations), **fields
     )
     arguments = (*job.arguments, supervision) if job.supervision else job.arguments
-    connection = _SupervisorConnection(pipes[local_rank], supervision)
+    connection = _SupervisorConnection(pipe, supervision)
     supervision.tell = connection.send
     if job.sources is not None:
         user_code.pin(job.sources, lambda *source: connection.send("source", source))

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from launch.supervisor import orphans, rank_main
-from launch.supervisor.agent import NodeAssignment, run_agent
+from launch.supervisor.assignment import NodeAssignment
 from launch.supervisor.gpu_watch import GpuWatch
 from launch.supervisor.rank_main import InheritedFd, Job
 from launch.supervisor.rendezvous import failures
@@ -203,30 +203,25 @@ def run_round(assignment: NodeAssignment, job: Job, watch: Callable[[Ranks], Non
     job.environment = dict(os.environ) | job.environment
     with contextlib.ExitStack() as stack:
         fork_marker = InheritedFd(stack.enter_context(orphans.kill_forks_on_exit()))
-        pairs = [multiprocessing.Pipe() for _ in range(assignment.ranks)]
-        supervisor_ends = [stack.enter_context(end) for end, _ in pairs]
-        rank_ends = [stack.enter_context(end) for _, end in pairs]
-        stacks = [
-            InheritedFd(stack.enter_context(tempfile.TemporaryFile()).fileno()) for _ in pairs
-        ]
-        watched: list[Ranks] = []
-
-        def started(processes: list[BaseProcess]) -> None:
-            clock = AwakeClock()
-            first_rank = assignment.node * assignment.ranks
-            numbered = enumerate(zip(processes, supervisor_ends, stacks, strict=True), first_rank)
-            workers = [
-                _Rank(number, process, pipe, stack_file, heard_at=clock())
-                for number, (process, pipe, stack_file) in numbered
-            ]
-            ranks = Ranks(workers, clock)
-            watched.append(ranks)
-            with contextlib.closing(ranks.gpus):
-                watch(ranks)
-                ranks.end()
-
-        run_agent(assignment, rank_main.main, (job, rank_ends, stacks, fork_marker), started)
-    return watched[0]
+        stack.callback([assignment.serve_store()].clear)
+        clock = AwakeClock()
+        workers = []
+        for local_rank in range(assignment.ranks):
+            pipe, rank_end = map(stack.enter_context, multiprocessing.Pipe())
+            stacks = InheritedFd(stack.enter_context(tempfile.TemporaryFile()).fileno())
+            variables = assignment.variables(local_rank)
+            process = multiprocessing.get_context("forkserver").Process(
+                target=rank_main.main, args=(job, variables, rank_end, stacks, fork_marker)
+            )
+            process.start()
+            stack.callback(process.join, _REPLY_SECONDS)
+            stack.callback(process.kill)
+            workers.append(_Rank(int(variables["RANK"]), process, pipe, stacks, heard_at=clock()))
+        ranks = Ranks(workers, clock)
+        stack.callback(ranks.gpus.close)
+        watch(ranks)
+        ranks.end()
+    return ranks
 
 
 def run_ranks(ranks: int, function: Callable[..., Any], *arguments: Any) -> list[Any] | Failure:

@@ -77,7 +77,7 @@ def run(config: PlacementConfig, command: list[str], supervision: Supervision) -
 def _variables(
     config: PlacementConfig, store: dist.Store, supervision: Supervision
 ) -> dict[str, str]:
-    """Returns the command's environment. The agent has already set most of torchrun's variables."""
+    """Returns the command's environment. This rank already has most of torchrun's variables."""
     host = address.of_node(config.launch)
     with address.listen(host) as free:
         bracketed = f"[{host}]" if ":" in host else host

@@ -11,7 +11,7 @@ from testbed.documents import assert_as_one_by_one, recipe
 from testbed.helpers import TINY, assert_same_curve, the_error
 from testbed.hf_models import make_tiny
 
-from trainer.models.hf.attention import FLAT_ARCHITECTURES
+from trainer.models.architectures import ARCHITECTURES
 
 slow = pytest.mark.slow
 soak = pytest.mark.soak
@@ -67,7 +67,7 @@ AS_ROWS = ("mamba", "gemma2", "bloom", "opt")
     "kind",
     [
         pytest.param(kind, marks=slow if kind in ("gpt2", "gemma3_text", "mamba") else soak)
-        for kind in (*FLAT_ARCHITECTURES, *AS_ROWS)
+        for kind in (*ARCHITECTURES, *AS_ROWS)
     ],
 )
 def test_each_architecture(kind, new_run, tmp_path):

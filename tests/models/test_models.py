@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from testbed.helpers import meanwhile
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.config.schema.model import CNNConfig, GPTConfig, LlamaConfig
 from trainer.data import DataInfo
-from trainer.distributed import matmul
 from trainer.models import initial
 from trainer.models.llama import Rotary
+from trainer.models.spec import spec_of
 from trainer.planning import quick_profile
 from trainer.training.components import build_model
 
@@ -58,7 +57,7 @@ def test_initial_weights_depend_on_seed_and_name_alone():
     start = initial.BLOCK + 5
     stop = 3 * initial.BLOCK - 7
     assert torch.equal(
-        initial.flat_values(small, 0, name, len(whole), start, stop), whole[start:stop]
+        initial.flat_values(spec_of(small), 0, name, len(whole), start, stop), whole[start:stop]
     )
     assert whole.std().item() == pytest.approx((0.4 / 256) ** 0.5, rel=0.02)
 
@@ -86,51 +85,3 @@ def test_a_torchvision_classifier_learns_grey_images_under_its_own_names(images,
         k.removeprefix("model."): v for k, v in run.state().items() if k.startswith("model.")
     }
     assert not resnet18(num_classes=4).load_state_dict(weights).missing_keys
-
-
-@pytest.fixture
-def onednn(monkeypatch):
-    """As on the CPUs that prefer it."""
-    monkeypatch.setattr(matmul, "_pays", matmul._keeps_all_digits)
-    with matmul.preferring_onednn(torch.device("cpu")):
-        yield
-
-
-def test_matmuls_are_rerouted_only_in_the_step_and_in_its_thread(monkeypatch):
-    rerouted = []
-    monkeypatch.setattr(matmul, "_pays", lambda: True)
-    monkeypatch.setattr(matmul, "_in_onednn", lambda f, *a: rerouted.append(f) or f(*a))
-    large = torch.ones(256, 256)
-    with matmul.preferring_onednn(torch.device("cpu")):
-        large @ large
-        with meanwhile(lambda: large @ large):
-            pass
-    large @ large
-    assert len(rerouted) == 1
-
-
-def test_sizes_that_vary_with_the_data_make_onednn_compile_only_where_that_pays(monkeypatch):
-    rerouted = []
-    monkeypatch.setattr(matmul, "_pays", lambda: True)
-    monkeypatch.setattr(matmul, "_in_onednn", lambda f, *a: rerouted.append(tokens) or f(*a))
-    layer = torch.nn.Linear(128, 256)
-    with matmul.preferring_onednn(torch.device("cpu")):
-        for tokens in (*range(100, 164), 8193):
-            layer(torch.ones(tokens, 128, requires_grad=True)).sum().backward()
-    assert rerouted == 3 * [128] + 3 * [160] + 3 * [8193]
-
-
-@pytest.mark.parametrize("shape", [(3, 5, 7), (300, 200, 100), (320, 192, 96), (1701, 100, 1601)])
-def test_the_fastest_matmul_keeps_all_digits_and_leaves_no_setting_behind(shape, onednn):
-    m, k, n = shape
-    a = torch.randn(2, m, k)
-    b = torch.randn(2, k, n)
-    c = torch.randn(2, m, n)
-    exact = a.double() @ b.double()
-    before = torch.backends.mkldnn.matmul.fp32_precision
-    for found in (a @ b, torch.baddbmm(c, a, b) - c, torch.bmm(a, b, out=c)):
-        torch.testing.assert_close(found.double(), exact, atol=1e-4, rtol=0)
-    torch.testing.assert_close((a[0] @ b[0]).double(), exact[0], atol=1e-4, rtol=0)
-    assert torch.backends.mkldnn.matmul.fp32_precision == before
-    with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        a[0] @ a[0]

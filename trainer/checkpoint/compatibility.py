@@ -3,11 +3,13 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from trainer.checkpoint.format import BASE, Damaged, Manifest
+from trainer.checkpoint.format import BASE, Damaged, Manifest, Progress
 from trainer.checkpoint.reading import Checkpoint
 from trainer.checkpoint.saved import SavedState
 from trainer.checkpoint.store import CheckpointStore, folder_name
+from trainer.config import upgrade
 from trainer.config.schema import Config
 from trainer.config.schema.data import MixtureConfig
 from trainer.config.schema.model import HFModelConfig, ModelConfig
@@ -73,6 +75,14 @@ class CheckpointFinder:
             except Damaged as damage:
                 self.rejected[self.steps.pop()] = str(damage)
                 self._open = None
+
+
+def with_model_choices(config: Config, progress: Progress) -> Config:
+    """The config with the keys that an upgrade has written out for this run."""
+    if not isinstance(config.model, HFModelConfig):
+        return config
+    choices = upgrade.with_choices(vars(config.model), progress.model_choices)
+    return replace(config, model=replace(config.model, **choices))
 
 
 def check_config(manifest: Manifest, config: Config, fork: bool = False) -> None:
@@ -150,6 +160,19 @@ def check_samples(
     )
 
 
+def check_saved_samples(manifest: Manifest, info: DataInfo) -> list[str]:
+    """Refuses data that is not the checkpoint's, as far as that can be told, or returns notes."""
+    data = manifest.data
+    if manifest.samples_may_differ and data.fingerprint != info.fingerprint:
+        check_vocabulary(manifest, info)
+        return [
+            "this run's files now give other samples than an earlier Pitstop made of them; it "
+            "goes on at the same position in the new ones, so it may repeat or skip some"
+        ]
+    check_samples(manifest.progress.step, data.fingerprint, info, data.files)
+    return _touched_files(data, info)
+
+
 def changed_files(old: dict[str, str] | None, new: dict[str, str]) -> str:
     """Names the first few files that differ between two sets of digests, as far as those tell."""
     before = _without_times(old)
@@ -171,7 +194,7 @@ def _without_times(files: dict[str, str] | None) -> dict[str, str]:
     return {name: digest.partition("@")[0] for name, digest in (files or {}).items()}
 
 
-def touched_files(before: DataInfo, now: DataInfo) -> list[str]:
+def _touched_files(before: DataInfo, now: DataInfo) -> list[str]:
     """Returns a note about large files whose modification time has changed, if there are any.
 
     A copy has a new time too, so this is no reason to refuse.
@@ -201,13 +224,12 @@ def repeated_batches(parent: Manifest, config: Config, info: DataInfo) -> list[s
     ]
 
 
-def check_fork_samples(parent: Manifest, config: Config, info: DataInfo) -> None:
+def check_fork_samples(parent: Manifest, config: Config, info: DataInfo) -> list[str]:
     """Refuses data that is not the parent's. A mixture may have gained or lost sources."""
     before = {str(label) for label in parent.config["data"].get("sources") or ()}
     now = set(config.data.weights) if isinstance(config.data, MixtureConfig) else before
-    if before == now:
-        check_samples(parent.progress.step, parent.data.fingerprint, info, parent.data.files)
-        return
+    if before == now or parent.samples_may_differ:
+        return check_saved_samples(parent, info)
     check_vocabulary(parent, info)
     for label in before & now:
         old, new = (
@@ -219,6 +241,7 @@ def check_fork_samples(parent: Manifest, config: Config, info: DataInfo) -> None
                 f"cannot fork from step {parent.progress.step}: data.sources.{label} no longer "
                 "gives the same samples. Restore it, or give it a new label"
             )
+    return []
 
 
 def _identity(tree: Tree, step: int) -> Tree:

@@ -14,9 +14,10 @@ from trainer.config.schema.model import HFModelConfig
 from trainer.data import auto_classes, hub
 from trainer.distributed.shards import sharded_tensors
 from trainer.models import hf, initial
-from trainer.models.base import base_names
+from trainer.models.spec import spec_of
 from trainer.utils import extras
 from trainer.utils.errors import InputError
+from trainer.utils.files import write_atomically
 
 WEIGHTS = "adapter_model.safetensors"
 _TASKS = {
@@ -34,7 +35,7 @@ def with_base(checkpoint: Checkpoint, config: HFModelConfig) -> Checkpoint:
     require_base_files(checkpoint, config)
     model = hf.build(config, checkpoint.manifest.data)
     checkpoint.check_fits(model)
-    frozen = {MODEL + name: model.get_parameter(name) for name in base_names(model)}
+    frozen = {MODEL + name: model.get_parameter(name) for name in spec_of(model).base_names}
 
     def read(into: dict[str, Any]) -> None:
         checkpoint.read({key: value for key, value in into.items() if key not in frozen})
@@ -63,12 +64,7 @@ def write_adapter(
         "base_model.model." + key.removeprefix(MODEL).replace(".default.", "."): tensor
         for key, tensor in tensors.items()
     }
-    temporary = path.with_name(f".{path.name}.tmp")
-    try:
-        temporary.write_bytes(safetensors.save(named, {"format": "pt"}))
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_atomically(path, safetensors.save(named, {"format": "pt"}))
     return len(named)
 
 

@@ -5,7 +5,6 @@ The safetensors library would want all tensors in memory at once.
 
 import json
 import math
-import os
 import struct
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -16,6 +15,7 @@ from trainer.checkpoint.format import MODEL
 from trainer.checkpoint.reading import Checkpoint
 from trainer.distributed.shards import TensorShard
 from trainer.utils.errors import InputError
+from trainer.utils.files import replacing
 
 # How many bytes of a tensor are in memory at a time.
 _SLAB = 64 << 20
@@ -71,18 +71,11 @@ def write_safetensors(
         header[name.replace(".base_layer.", ".") if adapters else name] = entry
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    temporary = path.with_name(f".{path.name}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(struct.pack("<Q", len(text)) + text)
-            for key in keys:
-                factors = _lora_factors(checkpoint, key, adapters)
-                _write_tensor(file, checkpoint, key, dtypes[key], factors)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for key in keys:
+            factors = _lora_factors(checkpoint, key, adapters)
+            _write_tensor(file, checkpoint, key, dtypes[key], factors)
     return len(keys)
 
 

@@ -8,10 +8,10 @@ import torch
 import xxhash
 from torch import nn
 
+from trainer.config import upgrade
 from trainer.data import DataInfo
 from trainer.utils.errors import InputError
 
-VERSION = 4
 MANIFEST = "manifest.json"
 INDEX = "index.json"
 DCP_METADATA = ".metadata"
@@ -61,6 +61,8 @@ class Progress:
     parent: dict[str, Any] | None = None
     # When a callback stopped the run at this step, as Unix time.
     stopped_at: float | None = None
+    # Keys of the section `model` that an upgrade has had to write out, and that no command names.
+    model_choices: dict[str, Any] = field(default_factory=dict)
 
     @property
     def age(self) -> Age:
@@ -87,10 +89,12 @@ class Manifest:
     # The launch that wrote it, and the absolute path of that launch's run directory.
     launch: str = ""
     run_dir: str = ""
+    # Set by an upgrade, if the run has read its files by other rules than today's.
+    samples_may_differ: bool = False
 
     def encode(self) -> bytes:
         """Returns the manifest as JSON, with the format's version and a checksum of its own."""
-        fields = json.loads(json.dumps({"format": VERSION} | asdict(self)))
+        fields = json.loads(json.dumps(upgrade.stamp("checkpoint") | asdict(self)))
         return _sealed(fields)
 
     @classmethod
@@ -102,14 +106,9 @@ class Manifest:
         fields = json.loads(raw)
         if not isinstance(fields, dict) or not fields.pop("seal", None) or _sealed(fields) != raw:
             raise ValueError("it does not match its checksum")
-        if (version := fields.pop("format")) > VERSION:
-            raise InputError(
-                f"the checkpoint has format {version}, and this Pitstop reads up to "
-                f"{VERSION}; upgrade Pitstop"
-            )
+        fields = upgrade.manifest(fields)
         progress = Progress(**fields.pop("progress"))
-        data = DataInfo(**{"reader": 1} | fields.pop("data"))  # Format 1 does not name it.
-        return cls(progress, data=data, **fields)
+        return cls(progress, data=DataInfo(**fields.pop("data")), **fields)
 
 
 def _sealed(fields: dict[str, Any]) -> bytes:

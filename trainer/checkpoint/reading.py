@@ -4,14 +4,14 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from trainer.checkpoint.catalog import Catalog, Holding
+from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.format import DCP_METADATA, INDEX, MANIFEST, Damaged, Manifest, checksum
 from trainer.checkpoint.saved import SavedState, sync_errors
 from trainer.checkpoint.shard_files import Record, ShardFile, Span, Table, decode_table
 from trainer.checkpoint.storage import Storage
-from trainer.distributed.shards import TensorShard
+from trainer.config import upgrade
 from trainer.distributed.world import World
 
 # How long a file that another node has written may take to appear here.
@@ -72,31 +72,17 @@ class Checkpoint(SavedState):
             checksums = self.manifest.checksums
             if DCP_METADATA in checksums and (not world or world.rank == 0):
                 self.folder.read(DCP_METADATA, checksums[DCP_METADATA])
-            index = json.loads(self.folder.read(INDEX, checksums[INDEX]))
+            index = upgrade.index(json.loads(self.folder.read(INDEX, checksums[INDEX])))
         # The name of each rank's file, where its table lies, and the tables that have been read.
-        self.files: dict[int, str] = {}
-        self._spans: dict[int, Span] = {}
-        self._tables: dict[int, Table] = {}
-        if isinstance(index, list):
-            catalog = self._from_rows(index)
-        else:
-            catalog = Catalog(index["tensors"])
-            for rank, file, *span in index["files"]:
-                self.files[rank] = file
-                self._spans[rank] = Span(*span)
+        self.files: dict[int, str] = {rank: file for rank, file, *_ in index["files"]}
+        self._spans = {rank: Span(*span) for rank, _, *span in index["files"] if span}
+        self._tables: dict[int, Table] = {
+            rank: {(key, tuple(offset)): Record(*record) for key, offset, record in rows}
+            for rank, rows in index.get("tables", {}).items()
+        }
+        catalog = Catalog(index["tensors"])
+        upgrade.name_lora_targets(self.manifest, catalog.tensors)
         super().__init__(self.manifest.progress, self.manifest.values, catalog, world)
-
-    def _from_rows(self, rows: list[Any]) -> Catalog:
-        """Takes in the index of formats 1 to 3, which has a row for each shard."""
-        numbers: dict[str, int] = {}
-        holdings = []
-        for key, dtype, *box, (file, *record) in rows:
-            shard = TensorShard(*map(tuple, box))
-            number = numbers.setdefault(file, len(numbers))
-            self.files[number] = file
-            self._tables.setdefault(number, {})[key, shard.offset] = Record(*record)
-            holdings.append(Holding((key,), dtype, shard, number))
-        return Catalog.of(holdings)
 
     @contextlib.contextmanager
     def _open(self, rank: int) -> Iterator[tuple[ShardFile, Table]]:

@@ -23,7 +23,7 @@ from trainer.checkpoint.format import (
 from trainer.checkpoint.shard_files import ShardFile, Table
 from trainer.distributed.shards import TensorShard, sharded_tensors
 from trainer.distributed.world import World
-from trainer.models.base import base_names, base_of, set_base
+from trainer.models.spec import spec_of
 from trainer.utils.errors import InputError
 
 
@@ -89,11 +89,11 @@ class SavedState:
     def match_base(self, model: nn.Module) -> None:
         """Refuses a LoRA model whose frozen weights are not those that this state names.
 
-        A state that holds them itself, as those of earlier releases do, makes the run keep them.
+        A state that holds them itself makes the run keep them.
         """
-        base = base_of(model)
+        base = spec_of(model).base
         if not (record := self.values.get(BASE)):
-            set_base(model, None)
+            spec_of(model).base = None
         elif base and base.digest != record["digest"]:
             raise InputError(
                 f"{self.name} holds only LoRA adapters, and the weights or config.json in "
@@ -107,7 +107,7 @@ class SavedState:
         The config cannot tell that the user has edited their model's code.
         """
         self.match_base(model)
-        omitted = base_names(model)
+        omitted = spec_of(model).base_names
         stored: dict[str, Any] = dict.fromkeys(self.values, "a value")
         stored |= {key: list(shape) for key, (shape, _) in self.tensors.items()}
         live = {

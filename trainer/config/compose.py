@@ -10,7 +10,6 @@ from omegaconf.errors import OmegaConfBaseException
 from trainer.config import hydra_section
 from trainer.config.frozen import thaw
 from trainer.config.hydra_section import Launch, is_hydra_override
-from trainer.config.layout import check_model
 from trainer.config.limits import require_few_interpolations
 from trainer.config.overrides import Override, parse
 from trainer.config.schema import Config
@@ -18,6 +17,7 @@ from trainer.config.schema.custom import Custom
 from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import remember_secrets
 from trainer.config.sources import ConfigSources
+from trainer.config.support import require_layout
 from trainer.config.tree import (
     PLACEMENT_SECTIONS,
     SECTIONS,
@@ -124,7 +124,7 @@ def training_config(tree: Tree) -> Config:
     resolved = _resolved(tree)
     remember_secrets(resolved)
     config = from_tree(resolved)
-    check_model(config)
+    require_layout(config)
     return config
 
 

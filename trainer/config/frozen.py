@@ -6,13 +6,12 @@ from typing import Any, TypeVar
 
 import yaml
 
+from trainer.config import upgrade
 from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import is_secret_variable, redact, redact_config
 from trainer.config.tree import Tree, flatten, to_tree
 from trainer.utils.errors import InputError
 
-# The format's version. A release that adds a config key raises it, since every key is written out.
-VERSION = 4
 C = TypeVar("C", bound=PlacementConfig)
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*([\w.-]+)")
 
@@ -53,7 +52,8 @@ def freeze(tree: Tree, resolve: Callable[[Tree], C]) -> tuple[C, dict[str, str]]
             )
     sections = _map_text(resolved, escape_unless_deferred).items()
     lines = {name: f"{name}: {one_line(values, bare=True)}" for name, values in sections}
-    return config, {"format": f"format: {VERSION}"} | lines
+    stamp = {key: f"{key}: {value}" for key, value in upgrade.stamp("frozen config").items()}
+    return config, stamp | lines
 
 
 def thaw(lines: Sequence[str]) -> Tree:
@@ -64,9 +64,7 @@ def thaw(lines: Sequence[str]) -> Tree:
             tree |= dict(yaml.safe_load(line).items())
         except (yaml.YAMLError, AttributeError):
             raise InputError("--frozen takes a section as `NAME: {KEY: VALUE}`") from None
-    if tree.pop("format", VERSION) not in range(VERSION + 1):
-        raise InputError("a newer Pitstop submitted this job; upgrade the one that it runs")
-    return tree
+    return upgrade.without_stamp("frozen config", tree)
 
 
 def one_line(value: Any, bare: bool = False) -> str:

@@ -8,20 +8,14 @@ import numpy as np
 
 from trainer.utils.errors import InputError, suggest
 
-# The version of the rules by which files become samples. A fix that changes samples raises it, and
-# the old rules stay for the runs that began with them.
-READER_VERSION = 2
 # A target with this value is left out of the loss, as in torch's cross-entropy.
 IGNORE = -100
 
 
 @dataclass(frozen=True)
 class History:
-    """How a run has read its files so far. The default is that of a new run."""
+    """What a run has learnt of its data so far. The default is that of a new run."""
 
-    reader: int = READER_VERSION
-    # When the run began, as Unix time. Version 1 lets a chat template print the date.
-    began: float | None = None
     # The names of the classes that a Hugging Face classifier has learnt, and whether it is only
     # being evaluated, so that there can be no others.
     labels: list[str] | None = None
@@ -108,7 +102,6 @@ class DataInfo:
     tokenizer: dict[str, str] | None = None
     # Digests by name, to say which file has changed. Behind an `@` is the time of a sampled file.
     files: dict[str, str] = field(default_factory=dict, compare=False)
-    reader: int = READER_VERSION
     # The names of the classes, where the data gives them.
     labels: list[str] | None = field(default=None, compare=False)
     # Set for samples that are padded with this token, and come with an attention mask.

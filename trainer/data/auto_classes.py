@@ -25,7 +25,7 @@ def stored_settings(config: HFModelConfig, transformers: Any, **changes: Any) ->
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
 
 
-def resolve(config: HFModelConfig, transformers: Any, settings: Any, reader: int) -> str:
+def resolve(config: HFModelConfig, transformers: Any, settings: Any) -> str:
     """The name of the Auto class that builds the model."""
     if name := config.auto_class:
         known = [one for one in dir(transformers) if one.startswith("AutoModel")]
@@ -37,7 +37,7 @@ def resolve(config: HFModelConfig, transformers: Any, settings: Any, reader: int
     can_be_causal = _has(transformers, CAUSAL, settings)
     is_decoder = config.options.get("is_decoder", getattr(settings, "is_decoder", False))
     is_encoder = _has(transformers, MASKED, settings) and not settings.is_encoder_decoder
-    if reader == 1 or (can_be_causal and (is_decoder or not is_encoder)):
+    if can_be_causal and (is_decoder or not is_encoder):
         return CAUSAL
     for name in (CAUSAL, SEQ2SEQ, MASKED, *CLASSIFIERS):
         if was_saved_as(transformers, name, settings):

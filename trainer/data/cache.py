@@ -18,19 +18,21 @@ from typing import Any
 from trainer.data.progress import ProgressBar
 from trainer.run.lease import Lease, LeaseWatcher
 from trainer.utils.errors import InputError, Unavailable
-from trainer.utils.files import fsync_path, require_writable
+from trainer.utils.files import fsync_path, require_writable, write_atomically
 from trainer.utils.mounts import require_renames
 
 _SUMMARY = "part.json"
 _LEASE_TIMEOUT = 30.0
+# Change it along with anything that is cached, so that earlier entries are passed over.
+_SALT = 2
 
 # Fills a folder with the part of this number, advances the progress bar, and returns a summary.
 Writer = Callable[[int, Path, ProgressBar], dict[str, Any]]
 
 
-def entry(configured: str | None, kind: str, key: Any, version: int = 1) -> Path:
-    """The path of the cache entry for `key`. Entries of another `version` are passed over."""
-    digest = hashlib.sha256(json.dumps([version, key]).encode()).hexdigest()
+def entry(configured: str | None, kind: str, key: Any) -> Path:
+    """The path of the cache entry for `key`."""
+    digest = hashlib.sha256(json.dumps([_SALT, key]).encode()).hexdigest()
     return _root(configured) / f"{kind}-{digest[:24]}"
 
 
@@ -59,11 +61,9 @@ def try_read_json(file: Path) -> Any:
 
 def try_write_json(file: Path, value: Any) -> None:
     """Writes a JSON file atomically. A failure is no error, as the value can be computed again."""
-    temporary = file.with_name(f".{secrets.token_hex(8)}")
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        temporary.write_text(json.dumps(value))
-        temporary.replace(file)
+        write_atomically(file, json.dumps(value))
 
 
 def build(

@@ -46,7 +46,7 @@ def find(
     if os.path.isfile(path):  # noqa: PTH113
         return [path]
     if os.path.isdir(path):  # noqa: PTH112
-        files = _find_in(path, patterns, load_context) or _find_in(path, otherwise, load_context)
+        files = _find_in(path, patterns) or _find_in(path, otherwise)
         if files:
             # A narrower pattern says by itself what is not wanted.
             everywhere = all(pattern.startswith("**/") for pattern in patterns)
@@ -74,11 +74,11 @@ def find(
     raise Unavailable(f"{key}={place} {reason}")
 
 
-def _find_in(folder: Path, patterns: tuple[str, ...], load_context: LoadContext) -> list[Path]:
+def _find_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     """The files below `folder` that match any of `patterns`, in name order."""
     found = {file for pattern in patterns for file in _matching(folder, pattern)}
-    # `**` follows no link to a folder, so version 1 leaves those out.
-    deep = [pattern for pattern in patterns if "**/" in pattern and load_context.history.reader > 1]
+    # `**` follows no link to a folder.
+    deep = [pattern for pattern in patterns if "**/" in pattern]
     for link in _linked_folders(folder) if deep else ():
         for pattern in deep:
             head, anywhere, tail = pattern.partition("**/")

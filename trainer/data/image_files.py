@@ -40,7 +40,6 @@ class ImageIndex:
 
     paths: np.ndarray
     rows: np.ndarray
-    reader: int
 
     def where(self, number: int) -> str:
         """Names the image `number` for a message."""
@@ -67,13 +66,11 @@ class ImageIndex:
             raise InputError(f"{self.where(number)} has changed since this launch began")
         try:
             opened = Image.open(io.BytesIO(content), formats=_formats())
-            if self.reader > 1 and opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
+            if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
                 raise BrokenRecord("it is a TIFF of several pages, and a sample is one image")
             image = ImageOps.exif_transpose(opened)
-            if self.reader > 1 and image.mode[0] in "IF":
+            if image.mode[0] in "IF":
                 return _deep_grey(image, opened.format)
-            if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             return image.convert("RGBA" if "transparency" in image.info else "RGB").convert("RGB")
         except BrokenRecord:
             raise
@@ -213,9 +210,7 @@ def _without_broken(
                     broken.append(number)
         return vars(skip_report) | {"broken": broken}
 
-    entries = [
-        cache.entry(config.cache, "checked", [key, span.start], index.reader) for span in spans
-    ]
+    entries = [cache.entry(config.cache, "checked", [key, span.start]) for span in spans]
     parts = cache.build(entries, list(map(len, spans)), write, "checking images", load_context.beat)
     broken = [number for _, summary in parts for number in summary["broken"]]
     return replace(index, rows=np.delete(index.rows, broken)), [summary for _, summary in parts]

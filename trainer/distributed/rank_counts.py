@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 from trainer.config import deepspeed_json
-from trainer.config.layout import can_split
 from trainer.config.schema import Config
+from trainer.config.schema.strategy import DeepSpeedConfig, FSDPConfig
+from trainer.config.support import splits_by_config, why_not
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.utils.errors import InputError, either, nearest
 
@@ -30,7 +32,7 @@ def check_ranks(config: Config, ranks: int, ranks_per_node: int) -> None:
         for tp, pp, replicas in itertools.product(*(divisors if n > 1 else [1] for n in wanted))
         if ranks % (tp * pp * replicas) == 0
         and ranks_per_node % tp == 0
-        and can_split(config, tp, pp)
+        and _can_split(config, tp, pp)
     ]
     # The nearest to the wanted degrees come first.
     fitting.sort(key=lambda degrees: sum(abs(a - b) for a, b in zip(degrees, wanted, strict=True)))
@@ -41,6 +43,15 @@ def check_ranks(config: Config, ranks: int, ranks_per_node: int) -> None:
 
     suggestions = [as_overrides(degrees) for degrees in fitting[:3]]
     raise InputError(f"{as_overrides(wanted)} {problem} use {either(suggestions)}")
+
+
+def _can_split(config: Config, tp: int, pp: int) -> bool:
+    if not isinstance(config.strategy, FSDPConfig | DeepSpeedConfig):
+        return True
+    try:
+        return not why_not(config, replace(config.strategy, tp=tp, pp=pp), splits_by_config(config))
+    except InputError:
+        return False
 
 
 def _check_inner_degrees(config: Config, dims: ParallelDims) -> None:

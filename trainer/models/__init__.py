@@ -40,24 +40,6 @@ def call(model: nn.Module, inputs: Any) -> Any:
     return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
 
 
-def takes_boundaries(module: nn.Module) -> bool:
-    """Whether a model or layer keeps documents apart, given the keyword `boundaries`."""
-    return getattr(module, "_takes_boundaries", False)
-
-
-def attention_heads(model: Any) -> int:
-    """The heads that context parallelism can deal out, or 0 if it cannot split the model."""
-    if not takes_boundaries(model):
-        return 0
-    return getattr(model.config, "heads", None) or model.config.num_attention_heads
-
-
-def head_of(model: nn.Module) -> nn.Module | None:
-    """The layer that turns each position into logits by itself, in a model of ours."""
-    name = getattr(model, "_head_name", None)
-    return model.get_submodule(name) if name else None
-
-
 def output_size(key: str, configured: int | None, of_data: int | None) -> int:
     """The number of tokens or classes that a model is built for."""
     size = configured or of_data

@@ -95,12 +95,6 @@ def runs_flash(device: torch.device, dtype: torch.dtype) -> bool:
     return is_gpu and dtype.itemsize == 2 and torch.cuda.get_device_properties(device).major >= 8
 
 
-def drops_attention(model: Any) -> bool:
-    """Whether the attention of a built-in or Hugging Face model has dropout."""
-    keys = ("dropout", "attention_dropout", "attn_pdrop")
-    return any(getattr(model.config, key, 0) for key in keys)
-
-
 # It would be compiled again for every batch. Unlike the public name, this imports no compiler.
 @torch._disable_dynamo
 def _one_by_one(

@@ -4,13 +4,12 @@ import contextlib
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn import attention
 from torch.nn.attention import SDPBackend
 
 from trainer.data.loader import MicroBatch, sample_shapes
-from trainer.models import takes_boundaries
-from trainer.models.attention import drops_attention, runs_flash
+from trainer.models.attention import runs_flash
+from trainer.models.spec import ModelSpec
 
 # By the GPU's major version: the separate packages that beat torch's FlashAttention-2, best first.
 _FASTER_FLASH = {9: ("FA3", "FA4"), 10: ("FA4",)}
@@ -24,12 +23,12 @@ class AttentionKernel:
     """
 
     def __init__(
-        self, model: nn.Module, device: torch.device, dtype: torch.dtype, fixed: Any = None
+        self, spec: ModelSpec, device: torch.device, dtype: torch.dtype, fixed: Any = None
     ) -> None:
         """`fixed` is a batch of inputs, if all are expected to have its shape."""
         self._was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-        self._flash = _activate_flash(model, device, dtype)
-        usable = fixed is not None and _cudnn_comes_first(model, device, dtype)
+        self._flash = _activate_flash(spec, device, dtype)
+        usable = fixed is not None and _cudnn_comes_first(spec, device, dtype)
         self._cudnn_shapes = sample_shapes(fixed) if usable else None
         torch.backends.cuda.enable_cudnn_sdp(usable)
 
@@ -57,12 +56,12 @@ class AttentionKernel:
         torch.backends.cuda.enable_cudnn_sdp(self._was_enabled)
 
 
-def _activate_flash(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str:
+def _activate_flash(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> str:
     """Activates the fastest FlashAttention that is installed, and returns its name."""
     if not runs_flash(device, dtype):
         return "torch's memory-efficient kernel"
     # The newer ones raise an error on dropout, which a user's own model may have.
-    is_safe = takes_boundaries(model) and not drops_attention(model)
+    is_safe = spec.takes_boundaries and not spec.attention_dropout
     major, _ = torch.cuda.get_device_capability(device)
     for name in _FASTER_FLASH.get(major, ()) if is_safe else ():
         if not attention.current_flash_attention_impl():
@@ -71,12 +70,11 @@ def _activate_flash(model: nn.Module, device: torch.device, dtype: torch.dtype) 
     return f"FlashAttention-{(attention.current_flash_attention_impl() or 'FA2')[2:]}"
 
 
-def _cudnn_comes_first(model: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+def _cudnn_comes_first(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> bool:
     """Asks torch, which knows cuDNN's faulty versions, its limits and the user's settings."""
     if device.type != "cuda":
         return False
-    settings = getattr(model, "config", None)
-    size = getattr(settings, "head_dim", None) or 64
+    size = spec.head_size or 64
     probe = torch.empty(1, 1, 128, size, device=device, dtype=dtype, requires_grad=True)
     choice = torch._fused_sdp_choice(probe, probe, probe, is_causal=True)
     return choice == SDPBackend.CUDNN_ATTENTION.value

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from trainer.config.schema.model import CNNConfig
 from trainer.data import DataInfo
 from trainer.models import output_size
+from trainer.models.spec import ModelSpec, declare
 from trainer.utils.errors import InputError
 
 
@@ -39,6 +40,7 @@ class CNN(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
         self.hidden = nn.Linear(sizes[-1] * height * width, config.hidden)
         self.head = nn.Linear(config.hidden, classes)
+        declare(self, ModelSpec())
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps images `[batch, channels, height, width]` to logits `[batch, classes]`."""

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from trainer.config.schema.model import DecoderConfig
 from trainer.data.boundaries import Boundaries
 from trainer.models.attention import causal, within_documents
+from trainer.models.experts import Experts
 from trainer.models.plan import SplitPlan
+from trainer.models.spec import ModelSpec, declare
 
 
 def dropout(probability: float) -> nn.Module:
@@ -66,8 +68,6 @@ class Attention(nn.Module):
 class Block(nn.Module):
     """A pre-norm transformer block."""
 
-    _takes_boundaries = True
-
     def __init__(
         self, attention: Attention, mlp: nn.Module, norm: Callable[[], nn.Module], drop: float
     ) -> None:
@@ -87,8 +87,6 @@ class Block(nn.Module):
 class Embedding(nn.Module):
     """The token embedding, with learned positions if the model has them."""
 
-    _takes_boundaries = True
-
     def __init__(self, config: DecoderConfig, vocab_size: int, learned_positions: bool) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocab_size, config.width)
@@ -106,24 +104,20 @@ class Embedding(nn.Module):
 
 
 class Decoder(nn.Module):
-    """A decoder-only transformer, with the `split_plan` by which it is parallelised."""
-
-    _takes_boundaries = True
-    _head_name = "head"
+    """A decoder-only transformer, which declares its `ModelSpec`."""
 
     def __init__(
         self, config: DecoderConfig, embed: Embedding, blocks: list[Block], norm: nn.Module
     ) -> None:
         super().__init__()
         self.config = config
-        self.decoder_shape = (config.layers, config.width)
         self.embed = embed
         self.blocks = nn.ModuleList(blocks)
         self.norm = norm
         self.head = nn.Linear(config.width, embed.tokens.num_embeddings, bias=False)
         if config.tie:
             self.head.weight = embed.tokens.weight
-        self.split_plan = SplitPlan(
+        plan = SplitPlan(
             before=["embed"],
             blocks="blocks",
             after=["norm", "head"],
@@ -138,6 +132,20 @@ class Decoder(nn.Module):
             head="head",
             sequence_parallel=True,
         )
+        spec = ModelSpec(
+            plan=plan,
+            head="head",
+            shape=(config.layers, config.width),
+            boundary_takers=["", "embed", *(f"blocks.{n}" for n in range(config.layers))],
+            heads=config.heads,
+            attention_dropout=bool(config.dropout),
+            head_size=config.head_dim,
+            causal=True,
+            experts=[name for name, one in self.named_modules() if isinstance(one, Experts)],
+            initial_values=self.initial_values,
+        )
+        spec.active_experts = getattr(config, "experts_per_token", 0) if spec.experts else 0
+        declare(self, spec)
 
     def forward(self, tokens: Tensor, boundaries: Boundaries | None = None) -> Tensor:
         """Maps tokens `[batch, time]` to logits `[batch, time, vocabulary]`."""

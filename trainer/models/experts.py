@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from trainer.config.schema.model import LlamaConfig
 from trainer.distributed.groups import all_to_all
 
-# The classes of `transformers` that hold their experts as `Experts` does.
-_HUGGING_FACE = ("MixtralExperts", "Qwen3MoeExperts")
 _BALANCE_RATE = 0.01
 
 
@@ -90,21 +88,6 @@ class MixtureOfExperts(nn.Module):
         """Maps `[batch, time, width]` to the same shape."""
         tokens = x.flatten(0, -2)
         return self.experts(tokens, *self.router(tokens)).reshape(x.shape)
-
-
-def experts_of(model: nn.Module) -> list[Any]:
-    """The modules that hold experts in the form of `Experts`: ours, Mixtral's and Qwen3-MoE's."""
-    return [
-        module
-        for module in model.modules()
-        if any(kind is Experts or kind.__name__ in _HUGGING_FACE for kind in type(module).__mro__)
-    ]
-
-
-def active_experts(model: Any) -> int:
-    """How many of those experts each token goes to, or 0 if the model has none."""
-    settings = getattr(model, "config", None) if experts_of(model) else None
-    return getattr(settings, "experts_per_token", 0) or getattr(settings, "num_experts_per_tok", 0)
 
 
 def routes_by_itself(module: nn.Module) -> bool:

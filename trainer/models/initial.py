@@ -1,7 +1,7 @@
 """Initial weights that depend on the seed and the parameter's name, and on no layout.
 
-A model opts in with a method `initial_values(name, block, generator)`, which fills a flat block
-of the parameter `name`; or with `stored_rows(name, first, last)`, which reads pretrained ones.
+A model's spec opts in with `initial_values(name, block, generator)`, which fills a flat block of
+the parameter `name`; or with `stored_rows(name, first, last)`, which reads pretrained ones.
 Any other model keeps what its constructor gave it.
 """
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.distributed.shards import LocalShards
+from trainer.models.spec import ModelSpec, spec_of
 from trainer.utils.seeds import derive_seed
 
 BLOCK = 1 << 16
@@ -50,7 +51,7 @@ def take_values(model: nn.Module) -> dict[str, Tensor]:
     return values
 
 
-def flat_values(model: Any, seed: int, name: str, numel: int, start: int, stop: int) -> Tensor:
+def flat_values(spec: ModelSpec, seed: int, name: str, numel: int, start: int, stop: int) -> Tensor:
     """Generates elements `start` to `stop` of a flattened parameter, from only their blocks."""
     first = start // BLOCK
     last = math.ceil(stop / BLOCK)
@@ -58,17 +59,19 @@ def flat_values(model: Any, seed: int, name: str, numel: int, start: int, stop: 
     generator = torch.Generator()
     for index, block in enumerate(values.split(BLOCK), start=first):
         generator.manual_seed(derive_seed(seed, "weights", name, index))
-        model.initial_values(name, block, generator)
+        assert spec.initial_values
+        spec.initial_values(name, block, generator)
     return values[start - first * BLOCK : stop - first * BLOCK]
 
 
 def fill(
-    model: Any, seed: int, name: str, shards: LocalShards, whole: Tensor | None = None
+    model: nn.Module, seed: int, name: str, shards: LocalShards, whole: Tensor | None = None
 ) -> None:
     """Gives a rank's shards of a parameter their initial values.
 
     They come from `whole` if it is given, else from the model's pretrained or generated values.
     """
+    spec = spec_of(model)
     for shard, view in shards.items():
         row_numel = math.prod(shard.shape[1:])
         slices = shard.slices()
@@ -79,10 +82,10 @@ def fill(
         # A few rows at a time, because a shard may be a narrow column of a large weight.
         for rows in torch.atleast_1d(view).split(max(1, 64 * BLOCK // row_numel)):
             last = first + len(rows)
-            values = model.stored_rows(name, first, last) if hasattr(model, "stored_rows") else None
+            values = spec.stored_rows(name, first, last) if spec.stored_rows else None
             if values is None:
                 values = flat_values(
-                    model, seed, name, math.prod(shard.shape), first * row_numel, last * row_numel
+                    spec, seed, name, math.prod(shard.shape), first * row_numel, last * row_numel
                 )
             rows.copy_(values.view(-1, *shard.shape[1:])[(slice(None), *slices[1:])])
             first = last

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from trainer.models import call, takes_boundaries
+from trainer.models import call
 from trainer.models.meta_copy import meta_copy
 from trainer.utils.errors import InputError, suggest
 
@@ -49,12 +49,6 @@ class SplitPlan:
         return [*before, *self.block_list(model), *after]
 
 
-def plan_of(model: nn.Module) -> SplitPlan | None:
-    """The model's `split_plan`, or None if it has none."""
-    plan = getattr(model, "split_plan", None)
-    return plan if isinstance(plan, SplitPlan) else None
-
-
 def submodule(parent: nn.Module, name: str, kind: Any = nn.Module) -> Any:
     """Looks up a module that a plan names, and refuses one that is missing or of another `kind`."""
     modules = dict(parent.named_modules(remove_duplicate=False))
@@ -78,8 +72,7 @@ def check_chain(model: nn.Module, plan: SplitPlan, inputs: Any) -> None:
     calls: list[tuple[nn.Module, list[Any], Any]] = []
 
     def note_call(module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
-        given = [*args, *kwargs.values()]
-        calls.append((module, given[:1] if takes_boundaries(module) else given, output))
+        calls.append((module, [*args, *kwargs.values()], output))
 
     try:
         copy_on_meta, meta_inputs = meta_copy(model, inputs)

@@ -6,6 +6,7 @@ from torchvision import models
 from trainer.config.schema.model import TorchvisionModelConfig
 from trainer.data import DataInfo
 from trainer.models import output_size
+from trainer.models.spec import ModelSpec, declare
 from trainer.utils.errors import InputError, suggest
 
 
@@ -25,6 +26,7 @@ def build(config: TorchvisionModelConfig, info: DataInfo) -> nn.Module:
         raise InputError(f"cannot build model.arch={config.arch}: {error}") from None
     if info.shape and info.shape[0] == 1:
         model.register_forward_pre_hook(_grey_to_colour)
+    declare(model, ModelSpec())
     return model
 
 

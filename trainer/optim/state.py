@@ -39,7 +39,7 @@ class OptimizerState:
     def put(self, parameter: Tensor, flat: Flat) -> None:
         """Sets one parameter's state from `flat`, in the form that `of` returns."""
         state = unflatten_state(flat)
-        # Checkpoint format 1 has only the outer state of a wrapper.
+        # State that is not filed by store is the outer optimizer's.
         by_store = state if len(self._stores) > 1 and "" in state else {"": state}
         for name, values in by_store.items():
             self._stores[name][parameter].update(values)

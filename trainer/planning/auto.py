@@ -69,9 +69,10 @@ def local_machine(cluster: HardwareConfig, device: torch.device, memory: int) ->
 def _job(config: Config, world: World, model: nn.Module, example: Any, memory: int) -> Job:
     machine = local_machine(config.cluster, world.device, memory)
     profile = jobs.model_profiler(config.model, model, example)
+    splits = jobs.model_splits(model, example)
     if devices.compute_dtype(config.train, world.device) == torch.float16:
         config = replace(config, train=replace(config.train, precision="fp16"))
-    return jobs.job(config, machine, world.size, world.local_size, profile)
+    return jobs.job(config, machine, world.size, world.local_size, profile, splits)
 
 
 def _choose(job: Job, limit_gib: float | None) -> tuple:

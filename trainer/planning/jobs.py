@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainer.config.schema import Config
 from trainer.config.schema.model import DecoderConfig, ModelConfig
 from trainer.config.schema.training import MUON, OptimizerConfig
+from trainer.config.support import DEGREES, Splits
 from trainer.config.tree import flatten, to_tree
 from trainer.planning.layouts import KEYS, Job
 from trainer.planning.machines import Machine
@@ -26,6 +28,7 @@ def job(
     ranks: int,
     per_node: int,
     profile: Profiler,
+    splits: Splits,
     given: Any = KEYS,
 ) -> Job:
     """Builds the job to plan. The planner's keys that are `given` and not null stay fixed."""
@@ -33,7 +36,7 @@ def job(
     fixed = {k: values[k] for k in KEYS if k in given and values.get(k) not in (None, "auto")}
     moments, elementwise = _optimizer(config.optimizer)
     cached = functools.cache(profile)
-    return Job(config, machine, ranks, per_node, cached, moments, elementwise, fixed)
+    return Job(config, machine, ranks, per_node, cached, moments, elementwise, fixed, splits)
 
 
 def decoder_profiler(config: DecoderConfig, vocabulary: int, tokens: int) -> Profiler:
@@ -51,6 +54,21 @@ def model_profiler(config: ModelConfig, model: "nn.Module", example: Any) -> Pro
     from trainer.planning import traced
 
     return functools.partial(traced.profile, model, example)
+
+
+def model_splits(model: "nn.Module", example: Any) -> Splits:
+    """The ways in which a built model can be split, when it is run on inputs like `example`."""
+    from trainer.models import CustomCall
+    from trainer.models.spec import spec_of
+    from trainer.models.splits import splits_of
+
+    is_tokens = getattr(example, "ndim", 0) == 2 and not example.is_floating_point()
+    splits = splits_of(model, example.shape[1] if is_tokens else None)
+    plan = spec_of(model).plan
+    # A run may name these, and is then checked further. The planner does not risk them.
+    risky = [] if plan and plan.before and plan.after else ["pp"]
+    risky += [key for key in DEGREES if key != "ep" and isinstance(example, CustomCall)]
+    return replace(splits, obstacles=dict.fromkeys(risky, "is not planned") | splits.obstacles)
 
 
 def _optimizer(config: OptimizerConfig) -> tuple[float, bool]:

@@ -5,11 +5,10 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from trainer.config import deepspeed_json
-from trainer.config.layout import check_model, uses_muon
 from trainer.config.schema import Config
 from trainer.config.schema.custom import Custom
 from trainer.config.schema.strategy import (
@@ -18,6 +17,7 @@ from trainer.config.schema.strategy import (
     FSDPConfig,
     StrategyConfig,
 )
+from trainer.config.support import Splits, uses_muon, why_not
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.planning.machines import Machine
 from trainer.planning.profile import Part, Profile
@@ -58,6 +58,7 @@ class Job:
     elementwise: bool
     # Those of `KEYS` that the user has set, with their values.
     fixed: dict[str, Any]
+    splits: Splits = field(default_factory=Splits)
 
     @property
     def size(self) -> int:
@@ -115,7 +116,7 @@ class Layout:
         self.weight_size = job.size if casts and plain.castable else 4
         self.profile = job.profile(job.size, self.weight_size)
         # Whether sequence parallelism applies.
-        self.sequence_parallel = self.fsdp and self.profile.positions > 0
+        self.sequence_parallel = self.fsdp and self.profile.sequence_parallel
         wanted = train.compile
         if wanted == "auto":
             wanted = job.machine.is_gpu and self.zero < 3
@@ -204,54 +205,48 @@ def _weights_on_rank(part: Part, tp: int) -> float:
 
 def strategies(job: Job) -> Iterator[StrategyConfig]:
     """Yields each strategy that is valid for `job`, the simplest first."""
-    profile = job.base_profile
     given = job.config.strategy
 
     def choices(key: str, default: Any) -> Any:
         return [job.fixed[f"strategy.{key}"]] if f"strategy.{key}" in job.fixed else default
 
-    can_shard = job.elementwise
     names = choices("name", ["ddp", "fsdp", "deepspeed"] if job.ranks > 1 else ["ddp"])
-    tps = [n for n in choices("tp", _divisors(job.per_node)) if not profile.tp_must_divide % n]
-    pps = [n for n in choices("pp", _divisors(job.ranks)) if n == 1 or profile.pipelined]
-    for name, tp, pp in itertools.product(names, tps, pps):
+    degrees = (choices("tp", _divisors(job.per_node)), choices("pp", _divisors(job.ranks)))
+    needs_fsdp = any(job.fixed.get(f"strategy.{key}", 1) > 1 for key in ("cp", "ep"))
+    for name, tp, pp in itertools.product(names, *degrees):
         dp, rest = divmod(job.ranks, tp * pp)
+        if rest or job.per_node % tp or (needs_fsdp and name != "fsdp"):
+            continue
         options: list[dict[str, Any]] = [{}] if name == "ddp" and tp * pp == 1 else []
-        if name == "fsdp" and can_shard and not profile.positions % tp:
+        if name == "fsdp" and job.elementwise:
             schedules = ["1f1b", "interleaved", "zero_bubble", "gpipe"] if pp > 1 else ["1f1b"]
             options = [
                 {"tp": tp, "pp": pp, "replicas": replicas, "cp": cp, "ep": ep, "schedule": schedule}
                 for replicas in choices("replicas", _divisors(dp)[:-1] or [1])
-                for cp in choices("cp", _context_degrees(job, tp, dp))
-                for ep in choices("ep", _divisors(profile.experts or 1))
+                for cp in choices(
+                    "cp", _divisors(dp) if _context_is_worth_splitting(job, dp) else [1]
+                )
+                for ep in choices("ep", _divisors(dp) if job.splits.experts else [1])
                 for schedule in choices("schedule", schedules)
                 if not dp % (replicas * math.lcm(cp, ep))
-                and not ((profile.heads // tp or 1) % cp or (profile.experts or 1) % ep)
             ]
-        elif name == "deepspeed" and can_shard:
+        elif name == "deepspeed" and job.elementwise:
             options = [{"tp": tp, "pp": pp, "zero": zero} for zero in choices("zero", (1, 2, 3))]
-        needs_fsdp = any(job.fixed.get(f"strategy.{key}", 1) > 1 for key in ("cp", "ep"))
-        if rest or job.per_node % tp or (needs_fsdp and name != "fsdp"):
-            continue
+        settings = vars(given) if given.name == name else {}
         for option in options:
-            settings = vars(given) if given.name == name else {}
             try:
                 strategy = _STRATEGY_CONFIGS[name](**settings | option)
-                check_model(replace(job.config, strategy=strategy))
             except InputError:
                 continue
-            if getattr(strategy, "stages", 1) <= max(1, profile.blocks):
+            if not why_not(job.config, strategy, job.splits):
                 yield strategy
 
 
-def _context_degrees(job: Job, tp: int, data_ranks: int) -> list[int]:
-    profile = job.base_profile
-    is_long = (profile.tokens or 0) >= _LONG_CONTEXT
-    worthwhile = is_long or job.config.train.largest_batch < data_ranks
+def _context_is_worth_splitting(job: Job, data_ranks: int) -> bool:
+    is_long = (job.base_profile.tokens or 0) >= _LONG_CONTEXT
     # A task of the user's own would get all logits on every rank.
-    if not worthwhile or isinstance(job.config.task, Custom):
-        return [1]
-    return _divisors(profile.heads // tp or 1)
+    is_default = not isinstance(job.config.task, Custom)
+    return is_default and (is_long or job.config.train.largest_batch < data_ranks)
 
 
 def variants(job: Job, strategy: StrategyConfig) -> Iterator[list[Layout]]:

@@ -1,7 +1,6 @@
 """Describes a model's costs to the planner. All amounts are for one sample of the whole model."""
 
 import itertools
-import math
 from dataclasses import dataclass, field, replace
 
 from trainer.config.schema.model import DecoderConfig, LlamaConfig
@@ -71,14 +70,7 @@ class Profile:
     outputs: float = 0
     # Set if the loss can be made in chunks.
     vocabulary: int | None = None
-    # What `strategy.tp` has to divide, and under FSDP also `positions`.
-    tp_must_divide: int = 1
-    # The sequence length under sequence parallelism, or 0 if the model does not support that.
-    positions: int = 0
-    pipelined: bool = False
-    # What `strategy.cp` times `tp`, and `strategy.ep`, have to divide. 0 rules them out.
-    heads: int = 0
-    experts: int = 0
+    sequence_parallel: bool = False
     active_experts: int = 0
     # Whether FSDP and ZeRO can hold its weights in 16 bits.
     castable: bool = True
@@ -184,10 +176,7 @@ def of_decoder(
         tokens=tokens,
         outputs=logits,
         vocabulary=vocabulary,
-        tp_must_divide=math.gcd(kv_heads, hidden),
-        positions=tokens,
-        pipelined=True,
-        heads=model.heads,
+        sequence_parallel=True,
     )
     return _with_experts(profile, mixture, feature, tokens) if mixture else profile
 
@@ -225,4 +214,4 @@ def _with_experts(profile: Profile, model: LlamaConfig, feature: int, tokens: in
         redone=block.redone + work,
     )
     scratch = feature * active * 2 * max(width, 2 * hidden)
-    return replace(profile, block=block, scratch=scratch, experts=experts, active_experts=active)
+    return replace(profile, block=block, scratch=scratch, active_experts=active)

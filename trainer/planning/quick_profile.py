@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.config.schema.model import DecoderConfig, ModelConfig
-from trainer.models.experts import active_experts, experts_of
-from trainer.models.plan import plan_of
+from trainer.models.spec import experts_of, spec_of
 from trainer.planning import jobs, traced
 from trainer.planning.profile import Activations, Part, Profile
 from trainer.strategies.blocks import find_blocks
@@ -27,7 +26,7 @@ def profiler(config: ModelConfig, model: nn.Module, example: Any, size: int) -> 
     stacks = set(nn.ModuleList(experts_of(model)).parameters())
     countable = all(parameter.ndim <= 2 or parameter in stacks for parameter in model.parameters())
     tokens = example.get("input_ids") if isinstance(example, dict) else example
-    if hasattr(model, "decoder_shape") and countable and isinstance(tokens, Tensor):
+    if spec_of(model).shape and countable and isinstance(tokens, Tensor):
         profile = _of_hugging_face_decoder(model, tokens.shape[1], size)
     else:
         try:
@@ -46,7 +45,7 @@ def _of_weights(model: nn.Module) -> Profile:
     per_block = in_blocks / max(1, len(blocks))
     return Profile(
         before=Part(total - in_blocks),
-        block=Part(per_block, tp_weights=per_block if plan_of(model) else 0),
+        block=Part(per_block, tp_weights=per_block if spec_of(model).plan else 0),
         blocks=len(blocks),
         after=Part(),
         stream=0,
@@ -57,7 +56,7 @@ def _of_weights(model: nn.Module) -> Profile:
 
 def _of_hugging_face_decoder(model: Any, tokens: int, size: int) -> Profile:
     """Counts a Hugging Face decoder's matrices. Tracing it would add seconds to each restart."""
-    layers, width = model.decoder_shape
+    layers, width = spec_of(model).shape or (0, 0)
     *inner, head = (
         weight
         for module in model.modules()
@@ -68,7 +67,7 @@ def _of_hugging_face_decoder(model: Any, tokens: int, size: int) -> Profile:
     blocks = max(1, profile.blocks)
     stacks = list(nn.ModuleList(experts_of(model)).parameters())
     # As far as work and activations go, a token's experts are so many more matrices.
-    inner += [stack[0] for stack in stacks] * active_experts(model)
+    inner += [stack[0] for stack in stacks] * spec_of(model).active_experts
     block = replace(
         profile.block,
         expert_weights=_count(stacks) / blocks,
@@ -85,7 +84,7 @@ def _of_hugging_face_decoder(model: Any, tokens: int, size: int) -> Profile:
         after=Part(matmul=2 * head.numel() * tokens),
         stream=size * tokens * width,
         outputs=tokens * len(head),
-        vocabulary=len(head) if plan_of(model) else None,
+        vocabulary=len(head) if spec_of(model).plan else None,
     )
 
 

@@ -1,6 +1,5 @@
 """Profiles any model by tracing one forward pass on tensors that hold no memory."""
 
-import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
@@ -11,14 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from trainer.models import CustomCall, attention_heads, call
-from trainer.models.experts import active_experts, experts_of
+from trainer.models import CustomCall, call
 from trainer.models.meta_copy import meta_copy
-from trainer.models.plan import plan_of
+from trainer.models.spec import ModelSpec, experts_of, spec_of
+from trainer.models.splits import tensor_parallel_layers
 from trainer.planning import fakes
 from trainer.planning.profile import Activations, Part, Profile
 from trainer.strategies.blocks import find_blocks, is_attention, is_matmul
-from trainer.strategies.split import has_batch_norm, tensor_parallel_layers
+from trainer.strategies.split import has_batch_norm
 from trainer.utils.errors import InputError
 
 # A large prime, so that a tensor's size tells whether it grows with the batch.
@@ -110,9 +109,10 @@ def _trace(fake: nn.Module, inputs: Any, samples: int, narrowing: float, scale: 
     """
     blocks = find_blocks(fake)
     # A task that calls the model itself leaves no way to split it.
-    plan = None if isinstance(inputs, CustomCall) else plan_of(fake)
+    spec = ModelSpec() if isinstance(inputs, CustomCall) else spec_of(fake)
+    plan = spec.plan
     trace = _Trace(blocks, samples, scale)
-    tp_layers = _tp_layers(fake) if plan else {}
+    tp_layers = _tp_layers(fake) if spec.tensor_plan else {}
     for layer, dim in tp_layers.items():
         layer.register_forward_hook(lambda *_, dim=dim: setattr(trace, "in_tp_region", dim == 0))
     with trace, torch.autograd.graph.saved_tensors_hooks(trace.save, lambda tensor: tensor):
@@ -152,12 +152,6 @@ def _trace(fake: nn.Module, inputs: Any, samples: int, narrowing: float, scale: 
     kept = [trace.sums[block]["tp"] + trace.sums[block]["kept"] for block in blocks]
     largest_block = max((weights([block]) for block in blocks), default=0)
     trainable = sum(p.numel() for p in fake.parameters() if p.requires_grad)
-    tp_must_divide = 1
-    if tp_layers:
-        heads = (plan and plan.heads) or 0
-        tp_must_divide = math.gcd(
-            heads, *(layer.weight.shape[dim] for layer, dim in tp_layers.items())
-        )
     first = tree_leaves(inputs)[0]
     logits = tree_leaves(outputs)[0]
     tokens = first.shape[1] if first.ndim == 2 and not first.is_floating_point() else None
@@ -176,22 +170,16 @@ def _trace(fake: nn.Module, inputs: Any, samples: int, narrowing: float, scale: 
         trainable_share=trainable / max(1, total),
         tokens=tokens,
         outputs=logits.numel() / samples if isinstance(logits, Tensor) else 0,
-        vocabulary=logits.shape[-1] if plan and hasattr(fake, "decoder_shape") else None,
-        tp_must_divide=tp_must_divide,
-        positions=(tokens or 1) if plan and plan.sequence_parallel else 0,
-        pipelined=bool(plan and plan.before and plan.after),
+        vocabulary=logits.shape[-1] if plan and spec.head else None,
+        sequence_parallel=bool(plan and plan.sequence_parallel),
         castable=not has_batch_norm(fake),
-        heads=0 if getattr(fake, "has_penalty", False) else attention_heads(fake),
-        experts=next((module.num_experts for module in experts_of(fake)), 0),
-        active_experts=active_experts(fake),
+        active_experts=spec_of(fake).active_experts,
     )
 
 
 def _tp_layers(model: nn.Module) -> dict[Any, int]:
     """Maps each layer that tensor parallelism splits to the split dimension of its weight."""
     try:
-        return {
-            cut.block.get_submodule(cut.name): cut.dim for cut in tensor_parallel_layers(model, 1)
-        }
+        return {cut.block.get_submodule(cut.name): cut.dim for cut in tensor_parallel_layers(model)}
     except InputError:  # It does not support tensor parallelism.
         return {}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from trainer.config import upgrade
 from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import public_yaml, redact
 from trainer.run.lease import current_holder
@@ -19,7 +20,6 @@ from trainer.utils.errors import InputError, Unavailable, brief
 from trainer.utils.files import require_writable, write_atomically
 from trainer.utils.mounts import require_renames
 
-VERSION = 1
 CHECKPOINT_FOLDER = re.compile(r"step_(\d{8,})")
 _RUN_FILES = ("config.yaml", "environment.json", "metrics.jsonl", "events.jsonl")
 
@@ -65,12 +65,10 @@ class RunDir:
             raise InputError(f"{self.path} is not a run directory: it has no run.json")
         try:
             identity = json.loads(self._identity.read_text())
-            newer = identity["format"] > VERSION
-        except (OSError, ValueError, LookupError, TypeError) as error:
+            upgrade.without_stamp("run directory", identity)
+        except (OSError, ValueError, AttributeError) as error:
             kind = Unavailable if isinstance(error, OSError) else InputError
             raise kind(f"cannot read {self._identity}: {error!r}") from None
-        if newer:
-            raise InputError(f"{self.path} was written by a newer Pitstop; upgrade to open it")
         return identity
 
     def id(self) -> str | None:
@@ -125,7 +123,11 @@ class RunDir:
         stored one stays.
         """
         known_id, launches = inherited or (secrets.token_hex(8), [])
-        fresh = {"format": VERSION, "id": known_id, "attempt": -1, "launches": launches}
+        fresh = upgrade.stamp("run directory") | {
+            "id": known_id,
+            "attempt": -1,
+            "launches": launches,
+        }
         identity: dict[str, Any] = self.identity() if self.exists() else fresh
         if self.original(launch):
             identity["former_ids"] = [*identity.get("former_ids", ()), identity["id"]]
@@ -228,10 +230,6 @@ class RunDir:
             r["event"] for r, _ in self.events.read() if r["event"] in ("checkpoint", "finish")
         ]
         return marks[-1:] == ["checkpoint"]
-
-    def began(self) -> float | None:
-        """The Unix time of the run's first event, or None if there is none."""
-        return next((row["time"] for row, _ in self.events.read()), None)
 
     def request_stop(self, token: str) -> None:
         """Asks the launch that holds the lease with `token` to stop.

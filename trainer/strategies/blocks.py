@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import types
-from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -18,12 +18,10 @@ from torch.utils.checkpoint import (
 )
 
 from trainer.models.experts import routes_by_itself
-from trainer.models.plan import plan_of
+from trainer.models.spec import declare, spec_of
 from trainer.strategies import StrategyInputs
 from trainer.utils.errors import InputError, suggest
 
-# The attribute in which a model keeps the names that `train.blocks` has picked.
-_NAMED_BLOCKS = "_pitstop_blocks"
 # Selective recomputation saves these collectives' results, and the routing that they follow.
 # An all-gather is repeated, since to save its result would undo sequence parallelism.
 _NEVER_REPEATED = (
@@ -36,10 +34,10 @@ _NEVER_REPEATED = (
 
 def name_blocks(model: nn.Module, patterns: list[str]) -> None:
     """Makes the outermost modules whose name or class matches a pattern the model's blocks."""
-    vars(model).pop(_NAMED_BLOCKS, None)
     if not patterns:
         return
-    if plan_of(model):
+    spec = spec_of(model)
+    if spec.plan:
         raise InputError("this model's split_plan names its blocks; remove train.blocks")
     lists = nn.ModuleList | nn.ModuleDict  # They have no forward pass.
     candidates = {
@@ -60,7 +58,7 @@ def name_blocks(model: nn.Module, patterns: list[str]) -> None:
     for name in candidates:  # A module comes right before those inside it.
         if name in matched and not (names and name.startswith(f"{names[-1]}.")):
             names.append(name)
-    vars(model)[_NAMED_BLOCKS] = names
+    declare(model, replace(spec, blocks=names))
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -69,10 +67,11 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     They are those of `train.blocks` or of its split plan. Otherwise they are the members with
     parameters of the outermost `ModuleList`s and `Sequential`s.
     """
-    if names := vars(model).get(_NAMED_BLOCKS):
-        return [model.get_submodule(name) for name in names]
-    if plan := plan_of(model):
-        return list(dict.fromkeys(plan.block_list(model)))
+    spec = spec_of(model)
+    if spec.blocks:
+        return [model.get_submodule(name) for name in spec.blocks]
+    if spec.plan:
+        return list(dict.fromkeys(spec.plan.block_list(model)))
     if not isinstance(model, nn.ModuleList | nn.Sequential):
         nested = [block for child in model.children() for block in find_blocks(child)]
         return list(dict.fromkeys(nested))
@@ -214,8 +213,3 @@ def is_attention(operator: Any) -> bool:
 def is_matmul(operator: Any) -> bool:
     """Whether the ATen `operator` is the matrix product of a linear layer."""
     return str(operator) in ("aten.mm.default", "aten.addmm.default", "aten._scaled_mm.default")
-
-
-def parameter_uses(model: nn.Module) -> Counter[nn.Parameter]:
-    """Counts the names under which the model has each parameter. A tied one has several."""
-    return Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))

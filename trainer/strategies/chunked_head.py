@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from trainer.data import IGNORE
-from trainer.models.plan import plan_of
+from trainer.data.loader import MicroBatch
+from trainer.models.spec import spec_of
 from trainer.strategies import StrategyInputs
 from trainer.tasks.cross_entropy import CrossEntropy
 
@@ -41,8 +42,8 @@ class ChunkedHead:
 
         Only Pitstop's own decoders are known to return what their head gives.
         """
-        plan = plan_of(setup.model) if hasattr(setup.model, "decoder_shape") else None
-        head = plan and setup.model.get_submodule(plan.after[-1])
+        spec = spec_of(setup.model)
+        head = setup.model.get_submodule(spec.head) if spec.plan and spec.head else None
         if type(head) is not nn.Linear or head.bias is not None or isinstance(head.weight, DTensor):
             return None
         tokens = setup.train.tokens_at_once(head.out_features)
@@ -50,6 +51,16 @@ class ChunkedHead:
             tokens = setup.train.loss_chunk or min(tokens, _CPU_TOKENS)
         supported = setup.task.is_default and setup.dtype != torch.float16
         return cls(head, tokens, setup.dtype) if tokens and supported else None
+
+    def expect(self, micro: MicroBatch, scoring: bool) -> bool:
+        """Prepares for a pass on `micro`. Returns False if its logits are few enough to be made."""
+        self.targets = None
+        if micro.scored is None and micro.targets.numel() <= self.tokens:
+            return False
+        self.targets = micro.targets.clone()
+        self.targets[micro.samples or len(self.targets) :] = IGNORE  # A pipeline pads its passes.
+        self.scoring = scoring
+        return True
 
     def _forward(self, x: Tensor) -> Tensor:
         if self.targets is None:

@@ -13,11 +13,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.config.layout import require_heads_for
 from trainer.data import IGNORE
 from trainer.data.boundaries import Boundaries
 from trainer.data.loader import MicroBatch
-from trainer.models import attention_heads, takes_boundaries
 from trainer.strategies import StrategyInputs
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed
@@ -27,7 +25,7 @@ class ContextSplit:
     """Cuts micro-batches for this rank. Only the default task can score a stretch by itself."""
 
     def __init__(self, setup: StrategyInputs, group: Any) -> None:
-        _require_support(setup)
+        _require_a_plain_task(setup)
         self.group = group
         self.index, self.ranks = setup.dims.position("cp", setup.world.rank)
         # Sequence parallelism cuts a stretch once more.
@@ -95,21 +93,15 @@ class _Gather(torch.autograd.Function):
         return gradients[0].chunk(ctx.group.size())[ctx.group.rank()], None
 
 
-def _require_support(setup: StrategyInputs) -> None:
-    model = setup.model
+def _require_a_plain_task(setup: StrategyInputs) -> None:
     task = setup.task
-    key = f"strategy.cp={setup.dims.cp}"
     is_tokens = isinstance(setup.example, Tensor) and setup.example.ndim == 2
     obstacles = {
         f"the task {task.name}, which calls the model itself": task.calls_the_model,
         "task.whole_batch": task.whole_batch,
-        f"{type(model).__name__}, whose attention Pitstop cannot reach": not takes_boundaries(
-            model
-        ),
-        "the router's balance loss": getattr(model, "has_penalty", False),
         "samples that are more than one row of tokens": not is_tokens,
     }
     if obstacle := next((what for what, present in obstacles.items() if present), None):
-        raise InputError(f"{key} does not go with {obstacle}; use strategy.cp=1")
-    if not (heads := attention_heads(model)) % setup.dims.tp:
-        require_heads_for(setup.dims.cp, setup.dims.tp, "num_attention_heads", heads)
+        raise InputError(
+            f"strategy.cp={setup.dims.cp} does not go with {obstacle}; use strategy.cp=1"
+        )

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from trainer.data import IGNORE
 from trainer.data.loader import MicroBatch
-from trainer.models.experts import Router, count_choices, experts_of, routes_by_itself
+from trainer.models.experts import Router, count_choices, routes_by_itself
+from trainer.models.spec import experts_of
 from trainer.strategies import StrategyInputs
 from trainer.strategies.context import real_tokens
 

@@ -1,7 +1,7 @@
 """The module that every engine runs: a model, or a stage of one, with its task."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from trainer.data import IGNORE
 from trainer.data.loader import Batch, MicroBatch
-from trainer.models import call, head_of, takes_boundaries, without_penalty
+from trainer.models import call, without_penalty
+from trainer.models.spec import spec_of
 from trainer.optim.update import weighted
 from trainer.strategies import StrategyInputs, compiling, context
 from trainer.strategies.chunked_head import ChunkedHead
@@ -52,8 +52,8 @@ class Objective(nn.Module):
         # "collect"s them for the whole batch, or returns them to whoever made the "call".
         self.mode = "loss"
         place = setup.dims.coordinates(setup.world.rank)
-        # The ranks of a tensor-parallel group have the same results, and the first one reports.
-        # So have those of a context-parallel group, unless each scores its own stretch.
+        # All TP ranks compute the same loss, so only TP rank 0 reports it. With a custom task
+        # the same goes for the CP ranks.
         self._first_stretch = not setup.dims.position("cp", setup.world.rank)[0]
         self._reports = (
             self.last and not place["tp"] and (self._first_stretch or self.task.is_default)
@@ -68,8 +68,12 @@ class Objective(nn.Module):
         self._attention = setup.attention
         self._pipelined = stages > 1
         self._head = ChunkedHead.of(setup) if self.last else None
-        head = head_of(setup.model) if self.last and setup.varying_shapes else None
-        self._target_rows = head and TargetRows(head)
+        spec = spec_of(setup.model)
+        self._target_rows = None
+        if spec.head and self.last and setup.varying_shapes:
+            self._target_rows = TargetRows(setup.model.get_submodule(spec.head))
+        takers = set(map(setup.model.get_submodule, spec.boundary_takers))
+        self._takes_boundaries = [layer in takers for layer in layers]
         self._varying_shapes = setup.varying_shapes
         # By micro-batch, because a pipeline runs one more than once to learn its shapes.
         self._results: dict[int, dict[str, Any]] = {}
@@ -108,44 +112,33 @@ class Objective(nn.Module):
             return _whole(without_penalty(x)[0]) if self.last else x
         micro = self.micro
         seed_all(micro.seed + self.stage, self.device)
-        head = self._head
-        if head and micro.scored is None and micro.targets.numel() <= head.tokens:
-            head = None
-        if head:
-            head.targets = micro.targets.clone()
-            head.scoring = not self.training
-            padding_start = micro.samples or len(head.targets)
-            head.targets[padding_start:] = IGNORE  # A pipeline pads its micro-batches.
-        if self._target_rows:
-            self._target_rows.expect(micro)
+        finish = self._prepare_head(micro)
         x = self._run_layers(_without_room(x, micro) if self.stage else x)
         if self.training:
             self.expert_load.count(micro)
-        if not self.last:
-            return _with_room(x, micro)
-        x, penalty = without_penalty(x)
-        if micro.uncut:
-            x = context.joined(x, micro)
+        return finish(*self._outputs(x)) if self.last else _with_room(x, micro)
+
+    def _prepare_head(self, micro: MicroBatch) -> Callable[[Any, Tensor | None], Tensor]:
+        """Tells the head what to compute, and returns what makes a loss of the model's outputs."""
         if self._target_rows:
-            x = self._target_rows.finish(x)
-        if head:
-            head.targets = None
-            return self._finish_chunked(x, penalty)
-        outputs, targets = micro.without_padding((x, micro.targets))
-        if self.whole_batch:
-            return self._finish_whole_batch(outputs, targets, penalty)
-        if self.training:
-            losses = self.task.losses(outputs, targets, micro.count)
-            return self._finish(losses.total, losses.reported, penalty)
-        sums = self.task.scores(_whole(outputs), targets, micro.count) if micro.samples else {}
-        return self._finish(None, sums, penalty)
+            self._target_rows.expect(micro)
+        if self._head and self._head.expect(micro, scoring=not self.training):
+            return self._finish_chunked
+        return self._finish_whole_batch if self.whole_batch else self._finish_by_task
+
+    def _outputs(self, x: Any) -> tuple[Any, Tensor | None]:
+        """The last layer's result as the task expects it, and the model's auxiliary loss."""
+        x, penalty = without_penalty(x)
+        if self.micro.uncut:
+            x = context.joined(x, self.micro)
+        return self._target_rows.finish(x) if self._target_rows else x, penalty
 
     def _run_layers(self, x: Any) -> Any:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             boundaries = self.micro.boundaries
             for index, layer in enumerate(self.layers):
                 first = not index and not self.stage
-                if boundaries and takes_boundaries(layer):
+                if boundaries and self._takes_boundaries[index]:
                     x = layer(self.micro.inputs if first else x, boundaries=boundaries)
                 else:
                     x = self._call_first(layer) if first else layer(x)
@@ -177,13 +170,25 @@ class Objective(nn.Module):
 
     def _finish_chunked(self, result: Tensor, penalty: Tensor | None) -> Tensor:
         """The chunked head has computed the loss already, and in evaluation the hits too."""
+        assert self._head
+        self._head.targets = None
         if self.training:
             return self._finish(result, {"loss": result}, penalty)
         loss, correct = result.unbind()
         sums = {"loss": loss, "correct": correct, "count": self.micro.count}
         return self._finish(None, sums, penalty)
 
-    def _finish_whole_batch(self, outputs: Any, targets: Any, penalty: Tensor | None) -> Tensor:
+    def _finish_by_task(self, outputs: Any, penalty: Tensor | None) -> Tensor:
+        micro = self.micro
+        outputs, targets = micro.without_padding((outputs, micro.targets))
+        if self.training:
+            losses = self.task.losses(outputs, targets, micro.count)
+            return self._finish(losses.total, losses.reported, penalty)
+        sums = self.task.scores(_whole(outputs), targets, micro.count) if micro.samples else {}
+        return self._finish(None, sums, penalty)
+
+    def _finish_whole_batch(self, outputs: Any, penalty: Tensor | None) -> Tensor:
+        outputs, targets = self.micro.without_padding((outputs, self.micro.targets))
         if self.mode == "collect" or self.whole_batch.in_one_pass:
             self.whole_batch.add(self.micro, outputs, targets)
         if self.mode == "collect":

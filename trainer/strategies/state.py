@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 from trainer.checkpoint.format import BASE, GROUPS, MODEL, RESIZED, SECOND_COPY, optimizer_key
 from trainer.checkpoint.saved import SavedState
 from trainer.distributed.shards import LocalShards
-from trainer.models.base import base_names, base_of
-from trainer.models.plan import plan_of
+from trainer.models.spec import spec_of
 from trainer.optim.optimizer import KIND
 from trainer.optim.state import OptimizerState
 from trainer.utils.errors import InputError
@@ -59,10 +58,10 @@ class StateMapper:
         self.model = model
         self.optimizer = optimizer
         self.master_weights = master_weights
-        omitted = base_names(model)
+        omitted = spec_of(model).base_names
         self._saved_weights = [weight for weight in master_weights if weight.name not in omitted]
         local_modules = set(held.modules())
-        if model not in local_modules and (plan := plan_of(model)):
+        if model not in local_modules and (plan := spec_of(model).plan):
             # A module that belongs to no pipeline stage is held by every rank.
             local_modules |= set(model.modules()) - set(nn.ModuleList(plan.chain(model)).modules())
         self._optimizer_state = OptimizerState(optimizer) if optimizer else None
@@ -93,7 +92,7 @@ class StateMapper:
         for name, buffer in self.model.named_buffers():
             if MODEL + name in state and buffer.shape != self._buffer_shapes.get(name):
                 state[RESIZED + name] = True
-        if base := base_of(self.model):
+        if base := spec_of(self.model).base:
             state[BASE] = base.record()
         assert self._optimizer_state
         for weight in master_weights:

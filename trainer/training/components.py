@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.checkpoint.format import model_state
+from trainer.config import support
 from trainer.config.schema import Config
 from trainer.config.schema.custom import Custom
 from trainer.config.schema.model import DecoderConfig, HFModelConfig, ModelConfig
@@ -28,6 +29,8 @@ from trainer.distributed.rank_counts import check_ranks
 from trainer.distributed.world import World
 from trainer.models.hf import notes as hf_notes
 from trainer.models.initial import empty_parameters
+from trainer.models.spec import declare, spec_of
+from trainer.models.splits import splits_of
 from trainer.optim.groups import freeze
 from trainer.strategies.blocks import name_blocks
 from trainer.tasks import custom
@@ -82,6 +85,10 @@ def build_components(
     given = given or UserObjects()
     check_ranks(config, world.size, world.local_size)
     devices.tune(config.train, world)
+    is_split = any((getattr(config.strategy, key, None) or 1) > 1 for key in support.DEGREES)
+    if is_split and isinstance(config.model, HFModelConfig) and not has_trained:
+        with world.sync_errors():  # Before any weights are read, or any data is tokenised.
+            _require_layout(config, empty_model(config.model, DataInfo("")))
     data = _load_data(
         config, world, functools.partial(registry.load, config, given.data, beat, history), scratch
     )
@@ -91,6 +98,8 @@ def build_components(
         task = build_task(config, given.task, world.device)
         model = build_model(config.model, data.info, config.train.seed, given.model)
         configure_model(model, config)
+        if is_split:
+            _require_layout(config, model)
         _check_length(config.model, data.info)
         if isinstance(config.model, HFModelConfig):
             data = replace(
@@ -105,6 +114,18 @@ def build_components(
     if isinstance(given.model, nn.Module):
         _copy_from_rank_0(model, world)
     return Components(data, model, task, inputs, targets)
+
+
+def _require_layout(config: Config, model: nn.Module) -> None:
+    support.require_layout(config, splits_of(model, config.context))
+
+
+def empty_model(config: ModelConfig, info: DataInfo) -> nn.Module:
+    """The model with its parameters on the meta device. No pretrained weights are read."""
+    if isinstance(config, HFModelConfig):
+        config = replace(config, pretrained=False)
+    with empty_parameters():
+        return instantiate_model(config, info).train()
 
 
 def configure_model(model: nn.Module, config: Config) -> None:
@@ -128,6 +149,10 @@ def instantiate_model(config: ModelConfig, info: DataInfo, given: Any = None) ->
         model = importlib.import_module(f"trainer.models.{config.name}").build(config, info)
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}; it must be a torch.nn.Module")
+    spec = spec_of(model)
+    # It may be a subclass of a built-in model, or an earlier run may have named its blocks.
+    if (given is not None or isinstance(config, Custom)) and (spec.blocks or not spec.users_code):
+        declare(model, replace(spec, users_code=True, blocks=[]))
     return model
 
 
@@ -147,8 +172,7 @@ def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = Non
         raise InputError(f"{keys} give one matrix that is larger than all memory") from None
     if any(nn.parameter.is_lazy(p) for p in model.parameters()):
         raise InputError("the model has lazy layers; run it once when you build it")
-    has_values = hasattr(model, "initial_values") or hasattr(model, "stored_rows")
-    if any(p.is_meta for p in model.parameters()) and not has_values:
+    if any(p.is_meta for p in model.parameters()) and not spec_of(model).initial_values:
         raise InputError("the model has parameters on the meta device, and no values for them")
     # Pretrained models often arrive in evaluation mode, and in 16 bits.
     if not model.training:

@@ -9,7 +9,6 @@ from trainer.checkpoint.locate import locate
 from trainer.checkpoint.reading import Checkpoint
 from trainer.config.schema import Config
 from trainer.config.schema.data import MixtureConfig
-from trainer.data.formats.mixture import first_record
 from trainer.data.iterables import require_one_stream
 from trainer.distributed.world import World
 from trainer.optim.checks import require_same_state
@@ -28,7 +27,6 @@ def open_parent(config: Config, run: RunDir, world: World) -> Checkpoint:
     checkpoint = store.open(step, world)
     if earlier and step is None and earlier["id"] == checkpoint.manifest.run_id:
         checkpoint = store.open(earlier["step"], world)
-    compatibility.check_config(checkpoint.manifest, config, fork=True)
     return checkpoint
 
 
@@ -55,15 +53,16 @@ def refuse_a_late_fork(own: Manifest, config: Config) -> None:
         )
 
 
-def check(parent: Checkpoint, config: Config, components: Components) -> None:
-    """Refuses data, a model or an optimizer that cannot go on from `parent`."""
+def check(parent: Checkpoint, config: Config, components: Components) -> list[str]:
+    """Refuses data, a model or an optimizer that cannot go on from `parent`, or returns notes."""
     manifest = parent.manifest
-    compatibility.check_fork_samples(manifest, config, components.data.info)
+    notes = compatibility.check_fork_samples(manifest, config, components.data.info)
     parent.check_fits(components.model)
     require_same_state(manifest.config, config, components.model)
     _refuse_overridden_changes(manifest, config)
     if manifest.config["train"]["global_batch"] != config.train.global_batch:
         require_one_stream(components.data, "a fork with another train.global_batch")
+    return notes
 
 
 def _refuse_overridden_changes(parent: Manifest, config: Config) -> None:
@@ -100,6 +99,3 @@ def load(parent: Checkpoint, state: TrainState) -> None:
     progress.parent = describe_parent(parent.manifest)
     progress.rollbacks = 0
     progress.stopped_at = None
-    data = parent.manifest.config["data"]
-    if not progress.mixture and data.get("name") == "mixture":  # Formats 1 and 2 lack the record.
-        progress.mixture = first_record(MixtureConfig(data["sources"]).weights)

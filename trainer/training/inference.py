@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.checkpoint.compatibility import check_vocabulary, require_base_files
+from trainer.checkpoint.compatibility import (
+    check_vocabulary,
+    require_base_files,
+    with_model_choices,
+)
 from trainer.checkpoint.locate import Step, choose_step
 from trainer.checkpoint.saved import SavedState
 from trainer.checkpoint.store import CheckpointStore
@@ -17,8 +21,8 @@ from trainer.config.tree import from_tree
 from trainer.data import History, hub
 from trainer.distributed.world import choose_device, init_world
 from trainer.health.heartbeat import Heartbeat, ending_on_a_hang
-from trainer.models.base import base_of
 from trainer.models.initial import allocate, materialise
+from trainer.models.spec import spec_of
 from trainer.run.directory import RunDir
 from trainer.run.stored_config import require_trusted
 from trainer.strategies.state import StateMapper
@@ -43,9 +47,8 @@ def score(run_dir: str, step: Step, overrides: list[str]) -> dict[str, Any] | No
         world = init_world(config.train.device)
         saved = store.open(step, world)
         require_base_files(saved, config.model)
-        info = saved.manifest.data
-        # The data is read as the run read it, so that the same samples are held out.
-        history = History(info.reader, RunDir(run_dir).began(), info.labels, labels_are_fixed=True)
+        config = with_model_choices(config, saved.progress)
+        history = History(saved.manifest.data.labels, labels_are_fixed=True)
         components = build_components(
             config, world, beat=heartbeat.beat_if_starting, history=history
         )
@@ -87,7 +90,7 @@ def sample(
     generator = TextGenerator(info, run_dir)
     generator.encode(prompt)
     device = choose_device(config.train.device, 0)
-    model = build_model(config.model, info, config.train.seed)
+    model = build_model(with_model_choices(config, saved.progress).model, info, config.train.seed)
     load_whole(model, _evaluation_weights(saved, config), device)
     sampling = Sampling(tokens, temperature, top_k, seed)
     return generator.generate(lambda token_ids: model(token_ids.to(device)), prompt, sampling)
@@ -96,7 +99,7 @@ def sample(
 def load_whole(model: nn.Module, weights: SavedState, device: torch.device) -> None:
     """Gives a plain model saved weights, in this process alone, and puts it in evaluation mode."""
     weights.check_fits(model)
-    if base_of(model):  # It is read from the model's own files.
+    if spec_of(model).base:  # It is read from the model's own files.
         materialise(model, 0, device)
     allocate(model, device)
     StateMapper.of_whole(model, None).restore(weights.weights_only())

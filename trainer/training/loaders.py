@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from trainer.config.schema import Config
@@ -23,9 +22,8 @@ from trainer.data.unpadded import (
 from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
-from trainer.models import head_of, takes_boundaries
-from trainer.models.attention import drops_attention, runs_flash
-from trainer.models.hf.attention import depends_on_length
+from trainer.models.attention import runs_flash
+from trainer.models.spec import spec_of
 from trainer.training.components import Components
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed
@@ -46,24 +44,25 @@ def loader_class(
     It refuses `data.mask_documents` where the documents could not be kept apart.
     """
     data = components.data
-    model = components.model
+    spec = spec_of(components.model)
     task = components.task
     if isinstance(data.train, LabelledSource):
         return Loader if task.whole_batch else LabelledLoader
     # A user's task, and a router's balance loss, see the padding. Their results must not change.
-    sees_padding = not task.is_default or getattr(model, "has_penalty", False)
+    sees_padding = not task.is_default or spec.has_penalty
     if not data.has_documents:
         if not data.is_text or data.targets_per_sample or sees_padding:
             return Loader
-        if takes_boundaries(model):
+        if spec.takes_boundaries:
             # Without its kernel, a GPU would be called for each record in each layer.
-            has_kernel = runs_flash(device, dtype) and not drops_attention(model)
+            has_kernel = runs_flash(device, dtype) and not spec.attention_dropout
             return (
                 FlatLoader
                 if device.type == "cpu" or has_kernel or dims.pp * dims.cp > 1
                 else RowsLoader
             )
-        return RowsLoader if _is_hugging_face_decoder(model) and dims.pp == 1 else Loader
+        takes_any_length = spec.causal and not spec.depends_on_length
+        return RowsLoader if takes_any_length and dims.pp == 1 else Loader
     if not data.is_text:
         raise InputError("data.mask_documents needs every source of the mixture to be built in")
     if task.calls_the_model:
@@ -71,13 +70,13 @@ def loader_class(
             f"the task {task.name} calls the model itself, so data.mask_documents cannot tell the "
             "model where documents begin; use data.packing=none"
         )
-    if takes_boundaries(model):
+    if spec.takes_boundaries:
         return BoundariesLoader if sees_padding else FlatLoader
     obstacles = {
         f"the task {task.name}, which expects whole samples": not task.is_default,
         "the router's balance loss": sees_padding,
         f"strategy.pp={dims.pp}, which needs rows of one length": dims.pp > 1,
-        "a result that depends on the length, as under LongRoPE": _depends_on_length(model),
+        "a result that depends on the length, as under LongRoPE": spec.depends_on_length,
     }
     if obstacle := next((what for what, present in obstacles.items() if present), None):
         raise InputError(
@@ -126,7 +125,7 @@ def build_loaders(
             "context": (data.info.shape or [0])[0],
             "multiple": dims.tp * dims.cp * (_GPU_MULTIPLE if world.device.type == "cuda" else 1),
             "packed": data.has_documents,
-            "selects_targets": head_of(components.model) is not None and dims.cp == 1,
+            "selects_targets": bool(spec_of(components.model).head) and dims.cp == 1,
         }
 
     def build(source: Source, training: bool) -> Loader:
@@ -149,19 +148,6 @@ def build_loaders(
 
     train = build(data.train, training=True)
     return train, {name: build(source, training=False) for name, source in data.val_sets.items()}
-
-
-def _is_hugging_face_decoder(model: nn.Module) -> bool:
-    """Whether it is known to be causal, and to take any length. A user's own model need not be."""
-    library = type(model).__module__.partition(".")[0]
-    by_name = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
-    causal = head_of(model) is not None or (library in ("transformers", "peft") and by_name)
-    return causal and not _depends_on_length(model)
-
-
-def _depends_on_length(model: nn.Module) -> bool:
-    settings = getattr(model, "config", None)
-    return hasattr(settings, "get_text_config") and depends_on_length(settings)
 
 
 def _num_workers(

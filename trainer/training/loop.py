@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from trainer.data.formats.mixture import Mixture
 from trainer.data.loader import Batch
-from trainer.distributed.matmul import preferring_onednn
 from trainer.strategies import StepResult
 from trainer.training.checkpointer import Checkpointer
 from trainer.training.train_state import TrainState
@@ -26,8 +25,7 @@ def steps(state: TrainState, last_step: int, log_every: int = 1) -> Iterator[Ste
     for batch in state.step_timer.fetching(_batches(state, last_step)):
         step = progress.step + 1
         logged = step == last_step or step % log_every == 0
-        with preferring_onednn(state.world.device):
-            result = state.strategy.step(batch, state.learning_rate(step), logged)
+        result = state.strategy.step(batch, state.learning_rate(step), logged)
         progress.step = step
         progress.samples = batch.stop
         yield result

@@ -2,14 +2,17 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from torch import nn
 
 from trainer.checkpoint.format import checksum
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
 from trainer.distributed import devices
 from trainer.distributed.world import World
-from trainer.planning.auto import Choice
+from trainer.planning import auto
+from trainer.training.components import Components
 from trainer.training.supervision import Supervision
 from trainer.training.train_state import TrainState, micro_batch_effects
 
@@ -48,40 +51,63 @@ class MemoryUse:
         return self.leaner_gib or self.limit_gib
 
 
-def memory_settings(config: Config, world: World) -> str:
-    """The digest for `MemoryUse.settings`. All ranks call it together."""
+class MemoryFit:
+    """Chooses an attempt's layout and micro-batch, below any that have run out of memory.
+
+    All ranks use it together.
+    """
+
+    def __init__(self, config: Config, world: World, supervision: Supervision) -> None:
+        self._world = world
+        self._supervision = supervision
+        self._settings = _memory_settings(config, world)
+        fields = supervision.out_of_memory
+        self._failed = MemoryUse(**fields) if fields.get("settings") == self._settings else None
+        # Whether the user has left `train.micro_batch` to Pitstop.
+        self.is_open = not config.train.micro_batch
+        self.largest = self._failed.next_micro_batch if self._failed and self.is_open else None
+        self.choice = auto.Choice()
+
+    def choose_layout(self, config: Config, components: Components) -> Config:
+        """Resolves `strategy=auto`. While the model is built, only another layout can need less."""
+        limit_gib = self._failed.next_limit_gib if self._failed else None
+        config, self.choice = auto.resolve(
+            config, self._world, components.model, components.example, limit_gib
+        )
+        if self.choice.leaner_gib:
+            self._tell(1, leaner_gib=self.choice.leaner_gib)
+        return config
+
+    def report(self, state: TrainState) -> None:
+        """Tells the supervisor what the ranks train with, and what is to be done if that fails."""
+        if self._failed and self.largest:
+            size = self._failed.size
+            state.notices.append(f"a micro-batch of {size} has run out of memory in this run")
+        split = state.strategy.batch_split
+        size = min(split.micro_batch, math.ceil(state.train.largest_batch / split.ranks))
+        if self.choice.leaner_gib and (size == 1 or not self.is_open):
+            self._tell(size, leaner_gib=self.choice.leaner_gib)
+        else:
+            self._tell(size, self._advice(size, state.model))
+
+    def _advice(self, size: int, model: nn.Module) -> str:
+        smaller = f"set train.micro_batch={math.ceil(size / 2)}"
+        if size == 1:
+            return f"the micro-batch is already 1, so {_REMEDIES}"
+        if not self.is_open:
+            return f"{smaller}, or null to let Pitstop find a size"
+        if effects := micro_batch_effects(model):
+            return f"{smaller} if you accept that this changes {effects[0]}, or {_REMEDIES}"
+        return ""
+
+    def _tell(self, size: int, advice: str = "", leaner_gib: float | None = None) -> None:
+        on_gpu = self._world.device.type == "cuda"
+        use = MemoryUse(size, self._settings, on_gpu, advice, self.choice.limit_gib, leaner_gib)
+        self._supervision.tell("memory_use", vars(use))
+
+
+def _memory_settings(config: Config, world: World) -> str:
     train = [getattr(config.train, key) for key in _MEMORY_KEYS]
     settings = [redact(vars(config.model)), repr(config.strategy), train, config.context]
     digest = checksum(json.dumps([settings, devices.describe(world.device)], default=str).encode())
     return world.broadcast_object(digest)
-
-
-def failed_use(supervision: Supervision, settings: str) -> MemoryUse | None:
-    """What has last run out of memory with these settings, if anything has."""
-    fields = supervision.out_of_memory
-    return MemoryUse(**fields) if fields.get("settings") == settings else None
-
-
-def describe_building(choice: Choice, settings: str, world: World) -> MemoryUse | None:
-    """The use while the model is built, which only another layout can lower."""
-    on_gpu = world.device.type == "cuda"
-    limits = (choice.limit_gib, choice.leaner_gib)
-    return MemoryUse(1, settings, on_gpu, "", *limits) if choice.leaner_gib else None
-
-
-def describe_use(state: TrainState, choice: Choice, settings: str, is_fixed: bool) -> MemoryUse:
-    """`is_fixed` says that the user has set `train.micro_batch`."""
-    split = state.strategy.batch_split
-    size = min(split.micro_batch, math.ceil(state.train.largest_batch / split.ranks))
-    use = MemoryUse(size, settings, state.world.device.type == "cuda", "", choice.limit_gib)
-    smaller = f"set train.micro_batch={use.smaller}"
-    if choice.leaner_gib and (size == 1 or is_fixed):
-        return replace(use, leaner_gib=choice.leaner_gib)
-    if size == 1:
-        return replace(use, advice=f"the micro-batch is already 1, so {_REMEDIES}")
-    if is_fixed:
-        return replace(use, advice=f"{smaller}, or null to let Pitstop find a size")
-    if effects := micro_batch_effects(state.model):
-        accept = f"if you accept that this changes {effects[0]}"
-        return replace(use, advice=f"{smaller} {accept}, or {_REMEDIES}")
-    return use

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainer.config.schema import Config
-from trainer.config.schema.custom import Custom
-from trainer.config.schema.model import HFModelConfig
-from trainer.data import Source, auto_classes
+from trainer.data import Source
 from trainer.data.collate import PROBE_BATCH_SIZE
 from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
 from trainer.models import call, initial, weight_use, without_penalty
 from trainer.models.meta_copy import meta_copy
+from trainer.models.spec import spec_of
 from trainer.models.weight_use import WeightUse
 from trainer.strategies.blocks import find_blocks
 from trainer.tasks.task import REMEDY_FOR_A_MEAN
@@ -54,7 +53,7 @@ def require_room_for_batch(samples: int, example: Any, dims: ParallelDims, world
 def observe_weights(config: Config, components: Components) -> WeightUse:
     """How a user's model treats its weights, as far as a few forward passes show."""
     model = components.model
-    users_code = isinstance(config.model, Custom) or components.task.calls_the_model
+    users_code = spec_of(model).users_code or components.task.calls_the_model
     if not users_code or config.strategy.name == "ddp":
         return WeightUse()
     names = {module: name for name, module in model.named_modules()}
@@ -85,7 +84,7 @@ def check_loss(
     """
     task = components.task
     model = components.model
-    if task.whole_batch or (task.is_default and not isinstance(config.model, Custom)):
+    if task.whole_batch or (task.is_default and not spec_of(model).users_code):
         return
     slow = world.device.type == "cpu" and flops and flops > _MAX_FLOPS
     # Batch norm without running statistics couples samples even in evaluation, which is allowed.
@@ -165,11 +164,16 @@ def _full_to_halves_loss_ratio(
     return best if math.isfinite(best) else None
 
 
-def require_causal(config: Config, world: World, components: Components) -> None:
-    """Refuses a Hugging Face model that sees later tokens. All ranks call it together."""
+def require_trainable(config: Config, world: World, components: Components) -> None:
+    """Refuses a model whose spec says so, or that sees later tokens though it passes for causal.
+
+    All ranks call it together.
+    """
     model = components.model
-    is_causal = isinstance(config.model, HFModelConfig) and model.auto_class == auto_classes.CAUSAL
-    if not is_causal or hasattr(model, "split_plan"):
+    spec = spec_of(model)
+    if spec.refusal:
+        raise InputError(spec.refusal)
+    if not spec.causal or spec.plan or spec.users_code:
         return
     with world.sync_errors():
         if world.rank == 0 and _is_small(model) and _attends_to_later_tokens(config, components):

@@ -4,7 +4,7 @@ from typing import Any
 
 from trainer.checkpoint import compatibility
 from trainer.checkpoint.compatibility import CheckpointFinder
-from trainer.checkpoint.format import BASE, Age
+from trainer.checkpoint.format import BASE, Age, Progress
 from trainer.checkpoint.locate import locate
 from trainer.checkpoint.owner import Owner, refuse_a_copy
 from trainer.checkpoint.reading import Checkpoint
@@ -63,20 +63,18 @@ class ResumePoint:
         self.parent: dict[str, Any] | None = None
         self.notes: list[str] = []
         self.history = History()
+        # Whether the model is one that has been trained under this same config.
+        self.continues = False
         if self.snapshot:
-            self.parent = self.snapshot.progress.parent
-            self._keep_reading(self.snapshot.note.reader, self.snapshot.note.labels, run)
+            self._continue(self.snapshot.progress, self.snapshot.note.labels)
             return
         if checkpoint := self.finder.newest():
-            self.parent = checkpoint.progress.parent
-            self._keep_reading(
-                checkpoint.manifest.data.reader, checkpoint.manifest.data.labels, run
-            )
+            self._continue(checkpoint.progress, checkpoint.manifest.data.labels)
             with using_storage(store.url):
                 if config.checkpoint.dir and world.rank == 0 and not run.exists():
                     launches = [manifest.launch for manifest in store.manifests()]
                     self.inherited = (checkpoint.manifest.run_id, launches)
-            compatibility.check_config(checkpoint.manifest, config)
+            compatibility.check_config(checkpoint.manifest, self.config)
             fork.refuse_a_late_fork(checkpoint.manifest, config)
             return
         with world.sync_errors(), using_storage(run.path):
@@ -90,17 +88,16 @@ class ResumePoint:
         if config.train.fork_from:
             self._fork_from = fork.open_parent(config, run, world)
             manifest = self._fork_from.manifest
+            self._continue(manifest.progress, manifest.data.labels)
             self.parent = fork.describe_parent(manifest)
-            self._keep_reading(manifest.data.reader, manifest.data.labels, run)
+            compatibility.check_config(manifest, self.config, fork=True)
 
-    def _keep_reading(self, reader: int, labels: list[str] | None, run: RunDir) -> None:
-        """Has the run keep its classes, and read by the rules of the release that began it."""
-        world = self.finder.world
-        began = None
-        if reader == 1:
-            run = RunDir(self.parent["dir"]) if self.parent else run
-            began = world.broadcast_object(run.began() if world.rank == 0 else None)
-        self.history = History(reader, began, labels)
+    def _continue(self, progress: Progress, labels: list[str] | None) -> None:
+        """Has the run keep what it began with: its parent, its classes and its model."""
+        self.continues = True
+        self.parent = progress.parent
+        self.history = History(labels)
+        self.config = compatibility.with_model_choices(self.config, progress)
 
     @property
     def has_state(self) -> bool:
@@ -128,15 +125,11 @@ class ResumePoint:
             )
             self.snapshot.match_base(components.model)
         elif checkpoint := self.finder.newest():
-            data = checkpoint.manifest.data
-            compatibility.check_samples(
-                checkpoint.progress.step, data.fingerprint, info, data.files
-            )
-            self.notes = compatibility.touched_files(data, info)
+            self.notes = compatibility.check_saved_samples(checkpoint.manifest, info)
             checkpoint.check_fits(components.model)
             require_same_state(checkpoint.manifest.config, self.config, components.model)
         elif self._fork_from:
-            fork.check(self._fork_from, self.config, components)
+            self.notes = fork.check(self._fork_from, self.config, components)
         elif self._init_from:
             compatibility.check_vocabulary(self._init_from.manifest, info)
             self._init_from.check_fits(components.model)

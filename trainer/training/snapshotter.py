@@ -133,7 +133,6 @@ class Snapshotter:
             self.trainer.attempt.number,
             info.fingerprint,
             self.unsaved_seconds(),
-            info.reader,
             info.labels,
         )
 

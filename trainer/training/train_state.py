@@ -12,10 +12,10 @@ from torch import nn
 from trainer.checkpoint.format import Progress, aliases
 from trainer.checkpoint.saved import SavedState
 from trainer.config import deepspeed_json
-from trainer.config.layout import uses_muon
 from trainer.config.schema import Config
 from trainer.config.schema.stages import Stages
 from trainer.config.schema.training import OptimizerConfig, TrainConfig
+from trainer.config.support import uses_muon
 from trainer.data import Data, DataInfo
 from trainer.data.iterables import require_one_stream
 from trainer.data.loader import Loader
@@ -24,7 +24,7 @@ from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
 from trainer.models.attention_kernel import AttentionKernel
-from trainer.models.base import base_of
+from trainer.models.spec import spec_of
 from trainer.optim.checks import require_resumable, trainable_shapes
 from trainer.optim.groups import with_groups
 from trainer.optim.muon import with_muon
@@ -99,6 +99,7 @@ def build_train_state(
     skip_preflight: bool = False,
     sizing: Sizing | None = None,
     callbacks: dict[str, Any] | None = None,
+    continues: bool = False,
     planned_micro_batch: bool = False,
     largest_micro_batch: int | None = None,
 ) -> TrainState:
@@ -106,7 +107,8 @@ def build_train_state(
 
     With `will_load`, a saved state is loaded next, so no initial weights are generated. With
     `skip_preflight`, the checks of the user's model, loss and optimizer have passed before. With
-    `planned_micro_batch`, the planner has chosen `train.micro_batch`, and not the user.
+    `continues`, the model has been trained under this config. With `planned_micro_batch`,
+    the planner has chosen `train.micro_batch`, and not the user.
     """
     data = components.data
     model = components.model
@@ -135,9 +137,9 @@ def build_train_state(
     if skip_preflight:
         preflight.trust_the_loss(components, True)
     else:
-        notices += _run_preflight(
-            config, optimizer, world, components, sizing, unsplit and dims.pp == 1
-        )
+        notices += _check_model(config, optimizer, world, components, continues)
+        whole = unsplit and dims.pp == 1
+        preflight.check_loss(config, world, components, sizing.flops_per_sample, whole)
     weight_use = world.broadcast_object(preflight.observe_weights(config, components))
 
     if config.train.float8:
@@ -158,9 +160,9 @@ def build_train_state(
         loss_scale=loss_scale,
         step_timer=step_timer,
         pass_counter=PassCounter(world.device),
-        attention=AttentionKernel(model, world.device, dtype, fixed_inputs),
+        attention=AttentionKernel(spec_of(model), world.device, dtype, fixed_inputs),
         example=inputs,
-        resuming=will_load and not base_of(model),  # No saved state holds a LoRA model's base.
+        resuming=will_load and not spec_of(model).base,  # No saved state holds a LoRA model's base.
         engine_settings=engine_settings,
         weight_use=weight_use,
         notices=notices,
@@ -202,24 +204,22 @@ def build_train_state(
     )
 
 
-def _run_preflight(
+def _check_model(
     config: Config,
     optimizer: OptimizerConfig,
     world: World,
     components: Components,
-    sizing: Sizing,
-    unsplit: bool,
+    continues: bool,
 ) -> list[str]:
-    """Runs the preflight checks, and returns notices for the user.
+    """Refuses a model or an optimizer that cannot train as it is meant to.
 
-    A run that began before these checks existed is not refused. It gets a notice instead.
+    A run that `continues` can change neither, so it gets a notice instead.
     """
     try:
         require_resumable(optimizer, trainable_shapes(components.model))
-        preflight.require_causal(config, world, components)
-        preflight.check_loss(config, world, components, sizing.flops_per_sample, unsplit)
+        preflight.require_trainable(config, world, components)
     except InputError as error:
-        if components.data.info.reader > 1:
+        if not continues:
             raise
         return [f"a new run would be refused: {error}"]
     return []
@@ -241,7 +241,7 @@ def micro_batch_effects(model: nn.Module) -> list[str]:
     """The parts of the model that make the loss depend on the size of a micro-batch."""
     causes = {
         "batch norm's statistics": has_batch_norm(model),
-        "the router's balance loss": getattr(model, "has_penalty", False),
+        "the router's balance loss": spec_of(model).has_penalty,
     }
     return [what for what, present in causes.items() if present]
 

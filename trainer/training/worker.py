@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,25 +24,25 @@ from trainer.distributed.allocated_gpus import missing_gpus
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World, init_world
 from trainer.health.heartbeat import Heartbeat, each_tick, ending_on_a_hang
-from trainer.planning import auto
 from trainer.run import user_code
 from trainer.run.directory import RunDir, new_name
 from trainer.run.lease import Lease
 from trainer.telemetry import trackers
-from trainer.training import out_of_memory, preflight
+from trainer.training import preflight
 from trainer.training.agreement import require_same_code
 from trainer.training.attempt import PreparedAttempt
 from trainer.training.callback_state import EARLY_STOPPING
 from trainer.training.callbacks.early_stopping import EarlyStopping
 from trainer.training.callbacks.user import build_callbacks
 from trainer.training.compile_caches import CompileCaches
-from trainer.training.components import UserObjects, build_components, build_model
+from trainer.training.components import Components, UserObjects, build_components, build_model
 from trainer.training.epochs import with_steps
 from trainer.training.generation import TextGenerator
+from trainer.training.out_of_memory import MemoryFit
 from trainer.training.result import Result, template_of, with_model
 from trainer.training.resume import ResumePoint
 from trainer.training.supervision import Supervision
-from trainer.training.train_state import build_train_state
+from trainer.training.train_state import TrainState, build_train_state
 from trainer.utils.errors import InputError, SaveError, Unavailable, either, using_storage
 from trainer.utils.files import require_writable
 from trainer.utils.mounts import require_renames
@@ -141,65 +141,20 @@ def _attempt(
     """Builds everything, loads the newest state, and trains until the end or a stop."""
     # Nothing is written until every check has passed on every rank.
     tracker_names = trackers.enabled_trackers(config.log, config.wandb)
-    with _as_an_outage(supervision), supervision.heartbeat.unhurried():
-        start = ResumePoint(config, run_dir, store, supervision, world)
-    beat = supervision.heartbeat.beat_if_starting
-    with looking_for_base(start.saved):
-        hub_commits = _pin_hub_model(config, run_dir, world)
-    start.require_base_files()
-    has_trained = supervision.has_trained
-    components = build_components(
-        config, world, given, supervision.scratch, beat, start.history, has_trained
-    )
-    start.check(components)
-    config = with_steps(config, components.data, start.parent)
-    open_micro_batch = not config.train.micro_batch
-    memory_settings = out_of_memory.memory_settings(config, world)
-    failed = out_of_memory.failed_use(supervision, memory_settings)
-    largest = failed.next_micro_batch if failed and open_micro_batch else None
-    limit_gib = failed.next_limit_gib if failed else None
-    config, choice = auto.resolve(config, world, components.model, components.example, limit_gib)
-    if building := out_of_memory.describe_building(choice, memory_settings, world):
-        supervision.tell("memory_use", vars(building))
-    dims = ParallelDims.of(config.strategy, world.size)
-    preflight.require_room_for_batch(config.train.largest_batch, components.inputs, dims, world)
-    info = components.data.info
-    with world.sync_errors():
-        callbacks = _callbacks(config, given)
-        text_generator = _text_generator(config.eval, info, dims)
-        _check_best_set(config, components.data)
-    if supervision.proven and not has_trained:
-        CompileCaches(supervision.memory, world).fetch()
-    template = template_of(given.model) if isinstance(given.model, nn.Module) else None
-    state = build_train_state(
-        config,
-        world,
-        components,
-        start.has_state,
-        supervision.proven,
-        callbacks=callbacks,
-        planned_micro_batch=open_micro_batch,
-        largest_micro_batch=largest,
-    )
+    start, hub_commits = _find_start(config, world, run_dir, store, supervision)
+    components = _checked_components(start, given, world, supervision)
+    data = components.data
+    config = with_steps(start.config, data, start.parent)
+    fit = MemoryFit(config, world, supervision)
+    config = fit.choose_layout(config, components)
+    callbacks, text_generator = _checked_extras(config, given, components, world)
+    build = _model_builder(config, given, data.info)
+    state = _build_state(config, components, callbacks, fit, start, supervision)
     code = user_code.digests(user_code.loaded())
-    require_same_code(code, world, has_trained)
-    if failed and largest:
-        state.notices.append(f"a micro-batch of {failed.size} has run out of memory in this run")
-    use = out_of_memory.describe_use(state, choice, memory_settings, is_fixed=not open_micro_batch)
-    supervision.tell("memory_use", vars(use))
-    with supervision.heartbeat.unhurried():
-        start.load(state)
-    state.callback_state.collect()  # A state that cannot be stored is refused before training.
-    # A callback's stop holds for the launch in which it came, and a new one goes on.
-    if (state.progress.stopped_at or 0) < world.broadcast_object(supervision.launched_at):
-        state.progress.stopped_at = None
-    # The last step is saved before it is evaluated, so an attempt may have ended in between.
-    at_the_end = start.saved_age.step == config.train.last_step
-    unfinished = at_the_end and world.broadcast_object(
-        world.rank == 0 and run_dir.has_not_finished()
-    )
+    require_same_code(code, world, supervision.has_trained)
+    _load(start, state, supervision)
     metrics: dict[str, Any] | None = {}
-    if start.saved_age.step < config.train.last_step or unfinished:
+    if _has_work_left(config, start, run_dir, world):
         metrics = PreparedAttempt(
             config,
             run_dir,
@@ -207,9 +162,9 @@ def _attempt(
             supervision,
             start,
             state,
-            components.data,
+            data,
             tracker_names,
-            choice.overrides,
+            fit.choice.overrides,
             text_generator,
             hub_commits,
             code,
@@ -218,10 +173,97 @@ def _attempt(
         print(f"{run_dir.path} is already at step {state.progress.step}; nothing to train")
     if metrics is None:
         return None
-    build = template or functools.partial(
-        build_model, config.model, info, config.train.seed, given.model
-    )
     return with_model(Result(run_dir.path, state.progress.step, metrics), build, store)
+
+
+def _find_start(
+    config: Config, world: World, run_dir: RunDir, store: CheckpointStore, supervision: Supervision
+) -> tuple[ResumePoint, dict[str, str]]:
+    """Finds the state to go on from, and the commit of the hub's model that goes with it."""
+    with _as_an_outage(supervision), supervision.heartbeat.unhurried():
+        start = ResumePoint(config, run_dir, store, supervision, world)
+    with looking_for_base(start.saved):
+        hub_commits = _pin_hub_model(start.config, run_dir, world)
+    start.require_base_files()
+    return start, hub_commits
+
+
+def _checked_components(
+    start: ResumePoint, given: UserObjects, world: World, supervision: Supervision
+) -> Components:
+    components = build_components(
+        start.config,
+        world,
+        given,
+        supervision.scratch,
+        supervision.heartbeat.beat_if_starting,
+        start.history,
+        supervision.has_trained,
+    )
+    start.check(components)
+    return components
+
+
+def _checked_extras(
+    config: Config, given: UserObjects, components: Components, world: World
+) -> tuple[dict[str, Any], TextGenerator | None]:
+    """Checks the batch and the evaluation, and builds the callbacks and what samples text."""
+    dims = ParallelDims.of(config.strategy, world.size)
+    preflight.require_room_for_batch(config.train.largest_batch, components.inputs, dims, world)
+    with world.sync_errors():
+        callbacks = _callbacks(config, given)
+        text_generator = _text_generator(config.eval, components.data.info, dims)
+        _check_best_set(config, components.data)
+    return callbacks, text_generator
+
+
+def _model_builder(config: Config, given: UserObjects, info: DataInfo) -> Callable[[], nn.Module]:
+    """What builds the result's model. A user's own is copied before a strategy has split it."""
+    template = template_of(given.model) if isinstance(given.model, nn.Module) else None
+    seed = config.train.seed
+    return template or functools.partial(build_model, config.model, info, seed, given.model)
+
+
+def _build_state(
+    config: Config,
+    components: Components,
+    callbacks: dict[str, Any],
+    fit: MemoryFit,
+    start: ResumePoint,
+    supervision: Supervision,
+) -> TrainState:
+    world = start.finder.world
+    if supervision.proven and not supervision.has_trained:
+        CompileCaches(supervision.memory, world).fetch()
+    state = build_train_state(
+        config,
+        world,
+        components,
+        start.has_state,
+        supervision.proven,
+        callbacks=callbacks,
+        continues=start.continues,
+        planned_micro_batch=fit.is_open,
+        largest_micro_batch=fit.largest,
+    )
+    fit.report(state)
+    return state
+
+
+def _load(start: ResumePoint, state: TrainState, supervision: Supervision) -> None:
+    with supervision.heartbeat.unhurried():
+        start.load(state)
+    state.callback_state.collect()  # A state that cannot be stored is refused before training.
+    # A callback's stop holds for the launch in which it came, and a new one goes on.
+    if (state.progress.stopped_at or 0) < state.world.broadcast_object(supervision.launched_at):
+        state.progress.stopped_at = None
+
+
+def _has_work_left(config: Config, start: ResumePoint, run_dir: RunDir, world: World) -> bool:
+    """The last step is saved before it is evaluated, so an attempt may have ended in between."""
+    if start.saved_age.step != config.train.last_step:
+        return start.saved_age.step < config.train.last_step
+    return world.broadcast_object(world.rank == 0 and run_dir.has_not_finished())
 
 
 def _pin_hub_model(config: Config, run_dir: RunDir, world: World) -> dict[str, str]:

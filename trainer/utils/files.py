@@ -2,26 +2,40 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from trainer.utils.errors import Unavailable
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Yields a new file, which durably takes the place of `path` if the block ends well."""
+    # One name, so that the next try overwrites what a kill has left of a large file.
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        temporary.touch(mode)
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+    fsync_path(path.parent)
 
 
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     """Durably replaces the file's content, so that a reader sees the old or the new."""
     raw = content.encode() if isinstance(content, str) else content
-    temporary = path.with_name(f".{path.name}.tmp")
     with contextlib.suppress(OSError):
         # An unchanged file is not written again, because each flush delays a restart.
         if path.read_bytes() == raw:
             return
-    temporary.touch(mode)
-    with temporary.open("wb") as file:
+    with replacing(path, mode) as file:
         file.write(raw)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
-    fsync_path(path.parent)
 
 
 def fsync_path(path: Path) -> None:

@@ -23,7 +23,6 @@ from trainer.checkpoint.shard_files import (
     encode_table,
 )
 from trainer.checkpoint.staging import Buffer, FlatState, LocalSavePlan
-from trainer.data import READER_VERSION
 
 # Where the note starts, its length and its checksum, and then a checksum of those three.
 # Zeros mean that the slot is empty.
@@ -40,8 +39,6 @@ class SnapshotInfo:
     fingerprint: str
     # Training time since the last checkpoint, or a run that fails often would never write one.
     unsaved_seconds: float
-    # The version of the rules by which the run reads its files.
-    reader: int = READER_VERSION
     labels: list[str] | None = None
     # The loss and gradient norm of its step, if their row may not have been written.
     result: dict[str, float] | None = None

@@ -88,12 +88,7 @@ class _Corpus:
 
     def _entry(self, what: str, sources: list[DocumentSource], *more: Any) -> Path:
         stamps = [[source.name, source.stamp] for source in sources]
-        return cache.entry(
-            self.config.cache,
-            what,
-            [stamps, self.kind, self.skip, *more],
-            self.load_context.history.reader,
-        )
+        return cache.entry(self.config.cache, what, [stamps, self.kind, self.skip, *more])
 
     def _documents(
         self,
@@ -133,8 +128,6 @@ class _Corpus:
         # A part is what one process does at a time, and what a kill loses.
         groups = _grouped(sources, 1 << 26 if isinstance(self.tokenizer, HFTokenizer) else 1 << 30)
 
-        reader = self.load_context.history.reader
-
         def write(number: int, folder: Path, progress: ProgressBar) -> dict[str, Any]:
             skip_report = SkipReport(self.skip)
             digests = {source.name: xxhash.xxh3_64() for source in groups[number]}
@@ -144,7 +137,7 @@ class _Corpus:
                 for document in self._documents(source, self.tokenizer, skip_report, progress)
             )
             return {
-                "digest": writer.write(folder, documents, self.tokenizer, self.kind, reader),
+                "digest": writer.write(folder, documents, self.tokenizer, self.kind),
                 "edges": xxhash.xxh3_64_hexdigest((folder / writer.EDGES).read_bytes()),
                 "files": {name: digest.hexdigest() for name, digest in digests.items()},
             } | vars(skip_report)

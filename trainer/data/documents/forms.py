@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.config.schema.data import RecordsConfig
-from trainer.data import IGNORE, History, auto_classes
+from trainer.data import IGNORE, auto_classes
 from trainer.data.broken import BrokenRecord
-from trainer.data.documents import Document, ReadContext, chats_v1
+from trainer.data.documents import Document, ReadContext
 from trainer.data.documents.chats import ChatWriter
 from trainer.data.documents.fields import LIMIT, TOO_LONG, Record, field, is_empty, segments
 from trainer.data.documents.messages import CHAT_FIELDS, chat_of
@@ -47,7 +47,7 @@ class Form(NamedTuple):
         return {*self.fields, *optional.get(self.kind, ()), *alpaca}
 
 
-def candidates(config: RecordsConfig, reader: int) -> list[Form]:
+def candidates(config: RecordsConfig) -> list[Form]:
     """The forms that the config leaves open, the likeliest first."""
     responses = [config.response] if config.response else ["response", "completion"]
     pairs = [[config.prompt, response] for response in responses]
@@ -58,21 +58,18 @@ def candidates(config: RecordsConfig, reader: int) -> list[Form]:
     }
     kinds = [config.records] if config.records != "auto" else [k for k in named if named[k]]
 
-    def since_version_2(forms: list[Form]) -> list[Form]:
-        return forms if reader > 1 else []
-
     other_chats = [] if named["chat"] else list(_CHATS)
     alpaca = [] if named["pairs"] else ["chat", "pairs"]
     forms = [
         Form("tokens", ["input_ids", "attention_mask", "labels"]),
         Form("tokens", ["input_ids", "labels"]),
-        *since_version_2([Form("tokens", ["input_ids", mask]) for mask in _TOKEN_MASKS]),
+        *(Form("tokens", ["input_ids", mask]) for mask in _TOKEN_MASKS),
         Form("chat", [config.messages]),
-        *since_version_2([Form("chat", [name]) for name in other_chats]),
-        *since_version_2([Form("chat", pair) for pair in pairs if pair[0] != "instruction"]),
+        *(Form("chat", [name]) for name in other_chats),
+        *(Form("chat", pair) for pair in pairs if pair[0] != "instruction"),
         *(Form("pairs", pair) for pair in pairs),
         Form("text", [config.text]),
-        *since_version_2([Form(kind, ["instruction", "output"]) for kind in alpaca]),
+        *(Form(kind, ["instruction", "output"]) for kind in alpaca),
         Form("tokens", ["input_ids", "attention_mask"]),
         Form("tokens", ["input_ids"]),
     ]
@@ -87,9 +84,8 @@ def candidates(config: RecordsConfig, reader: int) -> list[Form]:
 class DocumentBuilder:
     """Makes documents of one file's records. Each field is used, refused or reported as ignored."""
 
-    def __init__(self, form: Form, read_context: ReadContext, history: History) -> None:
+    def __init__(self, form: Form, read_context: ReadContext) -> None:
         self.form = form
-        self.history = history
         self.tokenizer = read_context.tokenizer
         self.skip_report = read_context.skip_report
         self._chats = ChatWriter(read_context.tokenizer, read_context.skip_report)
@@ -97,8 +93,6 @@ class DocumentBuilder:
         self._make = getattr(self, f"_{form.kind}")
 
     def __call__(self, record: Record) -> Document:
-        if self.history.reader == 1:
-            return self._make({name: record.get(name) for name in self.form.fields})
         for name in sorted(record.keys() - self._used):
             if problem := _why_not_ignorable(self.form.kind, name, record[name]):
                 raise BrokenRecord(f"the field {name} {problem}")
@@ -117,7 +111,7 @@ class DocumentBuilder:
         prompt, response = self._prompt_and_response(record)
         if not is_empty(record.get("history")):
             raise BrokenRecord("the field history needs a chat; set data.records=chat")
-        if self.form.is_alpaca and self.history.reader > 1:
+        if self.form.is_alpaca:
             prompt += "\n"
         return [*segments(prompt, False), *segments(response, True)]
 
@@ -130,9 +124,6 @@ class DocumentBuilder:
         return prompt, response
 
     def _chat(self, record: Record) -> Document:
-        if self.history.reader == 1:
-            name = self.form.fields[0]
-            return chats_v1.document(record, name, self.tokenizer, self.history.began)
         if self.form.is_alpaca:
             earlier = [] if is_empty(record.get("history")) else field(record, "history", list)
             turns = list(_exchanges([*earlier, self._prompt_and_response(record)]))

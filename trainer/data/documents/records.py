@@ -62,16 +62,15 @@ def load(
     if config.label or config.text_pair:
         raise InputError(f"data.label and data.text_pair are for classifiers; {forms.CLASSIFIER}")
     form = _detect_form(config, load_context, train)
-    reader = load_context.history.reader
     # Other columns cannot change what plain text teaches, so they need not be read.
-    columns = form.fields if reader == 1 or form.kind == "text" else None
+    columns = form.fields if form.kind == "text" else None
     is_arrow = isinstance(config, ParquetConfig | HFDataConfig)
     # Arrow gives each object the keys of all the others, with null.
-    padded = form.kind == "chat" and reader > 1 and is_arrow
+    padded = form.kind == "chat" and is_arrow
 
     def read(table: Table, read_context: ReadContext) -> Iterator[Document]:
-        make = forms.DocumentBuilder(form, read_context, load_context.history)
-        if columns and reader > 1 and is_arrow:
+        make = forms.DocumentBuilder(form, read_context)
+        if columns and is_arrow:
             for _, first in itertools.islice(table.rows(None, lambda _: None), 1):
                 for name in sorted(first.keys() - form.used()):
                     read_context.skip_report.ignore(f"the field {name}")
@@ -98,7 +97,7 @@ def load(
 
 def _detect_form(config: RecordsConfig, load_context: LoadContext, tables: list[Table]) -> Form:
     """The form of the first record that fits one, among the first 100."""
-    choices = forms.candidates(config, load_context.history.reader)
+    choices = forms.candidates(config)
     found = ""
     rows = ((table, *row) for table in tables for row in table.rows(None, lambda _: None))
     for table, number, record in itertools.islice(rows, 100):

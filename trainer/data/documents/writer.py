@@ -26,9 +26,7 @@ _Segment = tuple[str, Any, bool, bool]
 _Encoded = tuple[list[_Segment], list[np.ndarray]]
 
 
-def write(
-    folder: Path, documents: Iterable[Document], tokenizer: Tokenizer, kind: str, reader: int
-) -> str:
+def write(folder: Path, documents: Iterable[Document], tokenizer: Tokenizer, kind: str) -> str:
     """Writes the documents' tokens into `folder`, and returns a digest of what a model sees."""
     digest = hashlib.sha256(repr(vocabulary(tokenizer.state())).encode())
     has_mask = kind != "text"
@@ -38,9 +36,9 @@ def write(
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         files[EDGES].write(bytes(8))  # The first edge is 0.
-        segments = _segments(documents, tokenizer, kind, reader)
+        segments = _segments(documents, tokenizer, kind)
         # A prompt and its answer get the tokens that the model will meet when they stand together.
-        joined = kind in ("pairs", "chat") and reader > 1
+        joined = kind in ("pairs", "chat")
         for batch, arrays in _encoded(segments, tokenizer, joined):
             tokens = np.concatenate(arrays)
             lengths = np.fromiter(map(len, arrays), np.int64)
@@ -56,32 +54,25 @@ def write(
     return digest.hexdigest() + (mask_digest.hexdigest() if has_mask else "")
 
 
-def _segments(
-    documents: Iterable[Document], tokenizer: Tokenizer, kind: str, reader: int
-) -> Iterator[_Segment]:
+def _segments(documents: Iterable[Document], tokenizer: Tokenizer, kind: str) -> Iterator[_Segment]:
     """Yields the segments of all documents, with the tokens that open and close each one."""
     # A chat's template, and whoever made the tokens, have marked the ends already.
     add_ends = kind in ("text", "pairs")
-    # The text may already have those tokens in it. Version 1 then adds them a second time.
-    avoid_repeat = add_ends and reader > 1
     opening = np.array(tokenizer.opening if add_ends else (), tokenizer.dtype)
     closing = np.array(tokenizer.closing if add_ends else (), tokenizer.dtype)
     for document in documents:
         before = ""
         last = None
         for content, learn in document:
-            if (
-                last is None
-                and len(opening)
-                and not (avoid_repeat and tokenizer.is_opened(str(content)))
-            ):
+            # The text may already have those tokens in it.
+            if last is None and len(opening) and not tokenizer.is_opened(str(content)):
                 yield "", opening, kind == "text", False
             yield before, content, learn, False
             before = content[-2:] if isinstance(content, str) else ""
             last = content
         if last is not None:
             needs_newline = add_ends and not len(closing) and not before.endswith("\n")
-            end = closing[:0] if avoid_repeat and tokenizer.is_closed(str(last)) else closing
+            end = closing[:0] if add_ends and tokenizer.is_closed(str(last)) else closing
             yield before, "\n" if needs_newline else end, True, True
 
 

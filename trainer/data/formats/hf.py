@@ -22,7 +22,7 @@ def load(config: HFDataConfig, load_context: LoadContext) -> Data:
         train = splits if not isinstance(splits, Mapping) else _split(splits, config.train_split)
         val = _open("data.val_path", config.val_path, config.subset)
         if isinstance(val, Mapping):
-            val = _split(val, config.val_split or _val_split_name(val, load_context) or "train")
+            val = _split(val, config.val_split or _val_split_name(val) or "train")
         splits = (train, val)
     return from_objects(config, load_context, splits)
 
@@ -41,7 +41,7 @@ def holds_records(splits: Any) -> bool:
 def from_objects(config: HFDataConfig, load_context: LoadContext, splits: Any) -> Data:
     """Loads an open `Dataset`, `DatasetDict` or `(train, val)` tuple as records."""
     if isinstance(splits, Mapping):
-        val_name = config.val_split or _val_split_name(splits, load_context)
+        val_name = config.val_split or _val_split_name(splits)
         train = _split(splits, config.train_split)
         val = _split(splits, val_name) if val_name else None
         if others := sorted(splits.keys() - {config.train_split, val_name}):
@@ -76,9 +76,9 @@ def _open(key: str, path: str, subset: str | None) -> Any:
         raise InputError(f"cannot load {key}={path}: {reason}") from None
 
 
-def _val_split_name(splits: Mapping[str, Any], load_context: LoadContext) -> str | None:
-    more = files.VALIDATION_NAMES if load_context.history.reader > 1 else ()
-    return next((name for name in ("validation", "val", *more, "test") if name in splits), None)
+def _val_split_name(splits: Mapping[str, Any]) -> str | None:
+    names = ("validation", *files.VALIDATION_NAMES, "test")
+    return next((name for name in names if name in splits), None)
 
 
 def _split(splits: Mapping[str, Any], name: str) -> Any:

@@ -40,12 +40,7 @@ def _splits(config: ImagesConfig, load_context: LoadContext) -> tuple[Path, Path
     # A class may be called train, too.
     if "train" not in named or not _folders(named["train"]):
         named = {}
-    names = (
-        files.VALIDATION_NAMES
-        if load_context.history.reader > 1
-        else ("val", "valid", "validation")
-    )
-    val = next((named[name] for name in (*names, "test") if name in named), None)
+    val = next((named[name] for name in (*files.VALIDATION_NAMES, "test") if name in named), None)
     if config.val_path:
         val = Path(config.val_path).expanduser().absolute()
     train = named.get("train", root)
@@ -97,4 +92,4 @@ def _index(
     if others:
         shown = first_few([os.path.relpath(path, root) for path in others])
         load_context.note(f"ignored in {root}, as no image in a class's folder: {shown}")
-    return ImageIndex(np.array(paths), np.array(rows, ROW), load_context.history.reader)
+    return ImageIndex(np.array(paths), np.array(rows, ROW))

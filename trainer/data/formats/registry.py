@@ -45,7 +45,6 @@ def load(
         config.context or 0, beat=beat, history=history or History(), note=notes.append
     )
     data = _load_all(config, given, load_context)
-    data.info.reader = load_context.history.reader
     data.notes += notes
     return data
 
@@ -73,7 +72,7 @@ def head_facts(model: HFModelConfig, history: History) -> HeadFacts | None:
     """What the data has to know of the model, or None for a causal language model."""
     with hub.transformers("model.path", model.path) as transformers:
         settings = auto_classes.stored_settings(model, transformers)
-        name = auto_classes.resolve(model, transformers, settings, history.reader)
+        name = auto_classes.resolve(model, transformers, settings)
         if name == auto_classes.CAUSAL:
             return None
         trained = auto_classes.was_saved_as(transformers, name, settings)

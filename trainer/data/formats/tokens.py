@@ -96,9 +96,7 @@ def _shards(found: list[Path], dtype: str, load_context: LoadContext) -> list[Fi
 
 
 def _without_indexes(found: list[Path], load_context: LoadContext) -> list[Path]:
-    """Drops the index arrays that other trainers leave beside tokens. Version 1 reads them all."""
-    if load_context.history.reader == 1:
-        return found
+    """Drops the index arrays that other trainers leave beside tokens."""
     if mask := next((file for file in found if _MASK.search(file.name)), None):
         raise InputError(
             f"{mask} says which tokens to learn, and data=tokens learns all; "

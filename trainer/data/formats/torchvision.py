@@ -78,7 +78,7 @@ def load(config: TorchvisionDataConfig, load_context: LoadContext) -> Data:
     whole = _open(config, config.train_split)
     train = _Split(whole, config, training=True)
     val = None
-    if config.val_split and load_context.history.reader > 1 and not _has_splits(config):
+    if config.val_split and not _has_splits(config):
         load_context.note(
             f"{config.dataset} has no split {config.val_split}, so a tenth of it is held out"
         )

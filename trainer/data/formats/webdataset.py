@@ -35,28 +35,24 @@ def load(config: WebDatasetConfig, load_context: LoadContext) -> Data:
 def _index(
     config: WebDatasetConfig, load_context: LoadContext, shards: list[Path]
 ) -> tuple[ImageIndex, list[dict[str, Any]]]:
-    reader = load_context.history.reader
-
     def write(number: int, folder: Path, _: ProgressBar) -> dict[str, Any]:
         skip_report = SkipReport(config.skip_broken)
-        rows = [(0, *row) for row in _samples(shards[number], config.label, skip_report, reader)]
+        rows = [(0, *row) for row in _samples(shards[number], config.label, skip_report)]
         np.array(rows, ROW).tofile(folder / "rows")
         return vars(skip_report)
 
     keys = ([files.stamp(shard), config.label, config.skip_broken] for shard in shards)
-    entries = [cache.entry(config.cache, "tar", key, reader) for key in keys]
+    entries = [cache.entry(config.cache, "tar", key) for key in keys]
     sizes = [files.stat(shard).st_size for shard in shards]
     parts = cache.build(entries, sizes, write, "indexing", load_context.beat)
     tables = [np.fromfile(folder / "rows", ROW) for folder, _ in parts]
     for number, rows in enumerate(tables):
         rows["file"] = number
     paths = np.array([os.fsencode(shard.absolute()) for shard in shards])
-    return ImageIndex(paths, np.concatenate(tables), reader), [summary for _, summary in parts]
+    return ImageIndex(paths, np.concatenate(tables)), [summary for _, summary in parts]
 
 
-def _samples(
-    shard: Path, label: str, skip_report: SkipReport, reader: int
-) -> Iterator[tuple[int, int, int]]:
+def _samples(shard: Path, label: str, skip_report: SkipReport) -> Iterator[tuple[int, int, int]]:
     """Yields each sample's class, and its image's offset and size in the shard."""
     try:
         with shard.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
@@ -67,9 +63,9 @@ def _samples(
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it lacks the mark of its end")
-            for key, group in _grouped(members, reader):
+            for key, group in _grouped(members):
                 try:
-                    yield _sample(archive, group, label, skip_report, reader)
+                    yield _sample(archive, group, label, skip_report)
                 except BrokenRecord as error:
                     skip_report.add(f"{shard}, sample {key}", error)
     except tarfile.TarError as error:
@@ -80,18 +76,15 @@ def _samples(
         raise Unavailable(f"cannot read {shard}: {error.strerror}") from None
 
 
-def _grouped(
-    members: list[tarfile.TarInfo], reader: int
-) -> list[tuple[str, dict[str, tarfile.TarInfo]]]:
+def _grouped(members: list[tarfile.TarInfo]) -> list[tuple[str, dict[str, tarfile.TarInfo]]]:
     """The samples in the order of their keys, each with its members by suffix."""
     samples: dict[tuple[str, int], dict[str, tarfile.TarInfo]] = {}
     seen: Counter[tuple[str, str]] = Counter()
     for member in members:
         key, suffix = _key_and_suffix(member)
-        # A key that comes again is another sample. Version 1 keeps only the last.
+        # A key that comes again is another sample.
         samples.setdefault((key, seen[key, suffix]), {})[suffix] = member
-        if reader > 1:
-            seen[key, suffix] += 1
+        seen[key, suffix] += 1
     return [(key, samples[key, number]) for key, number in sorted(samples)]
 
 
@@ -110,7 +103,6 @@ def _sample(
     members: dict[str, tarfile.TarInfo],
     label: str,
     skip_report: SkipReport,
-    reader: int,
 ) -> tuple[int, int, int]:
     suffix, _, field = label.partition(":")
     images = [name for name in members if name.rpartition(".")[2] in SUFFIXES]
@@ -119,7 +111,7 @@ def _sample(
             f"it has {', '.join(members)}, and needs an image and data.label={label}"
         )
     # Beside x.jpg, a member such as x.seg.png or x.depth.png is an annotation, and not the image.
-    if reader > 1 and len(images) > 1:
+    if len(images) > 1:
         if len(plain := [name for name in images if name in SUFFIXES]) != 1:
             raise BrokenRecord(f"it has the images {', '.join(images)}, and a sample is one")
         images = plain

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from trainer.config.schema.model import HFModelConfig
 from trainer.data import IGNORE, DataInfo, auto_classes, hub
 from trainer.models import Penalised
-from trainer.models.base import Base, set_base
+from trainer.models.architectures import depends_on_length, known
 from trainer.models.hf import attention, llama, lora, weights
 from trainer.models.hf import settings as hf_settings
 from trainer.models.hf.tensor_plan import shipped_plan
 from trainer.models.initial import empty_parameters
+from trainer.models.spec import ModelSpec, declare
 from trainer.utils.errors import InputError
 
 
@@ -27,49 +28,39 @@ def build(config: HFModelConfig, info: DataInfo) -> nn.Module:
         auto_class, settings = describe(config, info, transformers)
         auto = getattr(transformers, auto_class)
         is_causal = auto_class == auto_classes.CAUSAL
-        # A run that began with version 1 goes on with the model that it began with.
-        if is_causal and info.reader > 1:
-            hf_settings.require_plain_causal(config, settings, transformers)
-            hf_settings.untie_if_head_differs(config, settings, auto)
-        model, new = _model(config, settings, auto, is_causal)
+        spec = ModelSpec(causal=is_causal, depends_on_length=depends_on_length(settings))
+        if is_causal:
+            spec.refusal = hf_settings.why_not_causal(config, settings, transformers)
+            spec.refusal = hf_settings.untie_if_head_differs(config, settings, auto) or spec.refusal
+        model = _model(config, settings, auto, spec)
     model.train()
-    model.auto_class = auto_class
-    model.new_weights = new
     if config.lora_rank:
-        is_language_model = model.get_output_embeddings() is not None
-        head = set(new) | (set() if is_language_model else weights.head_names(model))
-        lora.add_adapters(model, config, info.reader, head)
-        if config.pretrained:
-            frozen = frozenset(n for n, p in model.named_parameters() if not p.requires_grad)
-            set_base(model, Base(frozen, weights.digest(config), config.path))
+        lora.add_adapters(model, config, spec)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     spread = getattr(settings, "initializer_range", None) or 0.02
-    model.initial_values = functools.partial(_initial_values, shapes, spread)
+    spec.initial_values = functools.partial(_initial_values, shapes, spread)
     text = settings.get_text_config()
     model.config.use_cache = False
     text.use_cache = False
     if is_causal or auto_class in auto_classes.LABELLED:
-        model.decoder_shape = (
-            getattr(text, "num_hidden_layers", 0),
-            getattr(text, "hidden_size", 0),
-        )
-    model._block_plan = shipped_plan(model)
+        spec.shape = (getattr(text, "num_hidden_layers", 0), getattr(text, "hidden_size", 0))
+    spec.head_size = getattr(text, "head_dim", None)
+    spec.block_plan = shipped_plan(model)
+    if known(settings).experts:
+        spec.experts = [name for name, _ in model.named_modules() if name.endswith(".experts")]
+        spec.active_experts = settings.num_experts_per_tok
     if is_causal:
-        _adapt_causal(model, config)
-        return model
-    if info.pad_token is not None:
-        hf_settings.require_positions(config, model, info)
-    if info.pad_token is not None and getattr(text, "pad_token_id", None) is None:
-        text.pad_token_id = info.pad_token  # A decoder finds its last real token by that.
-    model.register_forward_pre_hook(_add_decoder_inputs, with_kwargs=True)
-    model.register_forward_hook(_logits_if_any)
+        _adapt_causal(model, config, spec)
+    else:
+        _adapt_other(model, config, info)
+    declare(model, spec)
     return model
 
 
 def describe(config: HFModelConfig, info: DataInfo, transformers: Any) -> tuple[str, Any]:
     """The name of the model's Auto class, and its `transformers` config for this data."""
-    settings = hf_settings.architecture(config, transformers, info.reader)
-    auto_class = auto_classes.resolve(config, transformers, settings, info.reader)
+    settings = hf_settings.architecture(config, transformers)
+    auto_class = auto_classes.resolve(config, transformers, settings)
     if getattr(settings.get_text_config(), "quantization_config", None):
         raise InputError(f"model.path={config.path} is quantised; name the original model")
     if auto_class == auto_classes.CAUSAL or info.pad_token is not None:
@@ -79,28 +70,37 @@ def describe(config: HFModelConfig, info: DataInfo, transformers: Any) -> tuple[
     return auto_class, settings
 
 
-def _adapt_causal(model: Any, config: HFModelConfig) -> None:
+def _adapt_other(model: Any, config: HFModelConfig, info: DataInfo) -> None:
+    """Lets any model but a causal one take padded samples, and return its logits."""
+    text = model.config.get_text_config()
+    if info.pad_token is not None:
+        hf_settings.require_positions(config, model, info)
+    if info.pad_token is not None and getattr(text, "pad_token_id", None) is None:
+        text.pad_token_id = info.pad_token  # A decoder finds its last real token by that.
+    model.register_forward_pre_hook(_add_decoder_inputs, with_kwargs=True)
+    model.register_forward_hook(_logits_if_any)
+
+
+def _adapt_causal(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
     """Lets a causal language model take flat sequences and be split, as far as it can."""
     head = model.get_output_embeddings()
-    model._head_name = next((name for name, one in model.named_modules() if one is head), None)
-    attention.allow_boundaries(model)
-    if llama.make_splittable(model, config, model._block_plan):
-        model._block_plan = None
+    spec.head = next((name for name, one in model.named_modules() if one is head), None)
+    attention.allow_boundaries(model, spec)
+    if llama.make_splittable(model, config, spec):
         return
     coefficient = hf_settings.balance_coefficient(config, model.config.get_text_config())
-    model.has_penalty = bool(coefficient)
+    spec.has_penalty = bool(coefficient)
     # Not on the model itself, which hands its own mask to a router's balance loss.
     model.base_model.register_forward_pre_hook(attention.add_positions, with_kwargs=True)
     model.register_forward_hook(functools.partial(_logits, coefficient))
 
 
-def _model(
-    config: HFModelConfig, settings: Any, auto: Any, is_causal: bool
-) -> tuple[Any, list[str]]:
-    """The model, and the names of the parameters that its files have no values for."""
+def _model(config: HFModelConfig, settings: Any, auto: Any, spec: ModelSpec) -> Any:
+    """Builds the model, and tells `spec` which weights its files have, or have yet to give."""
+    is_causal = spec.causal
     options = {"dtype": torch.float32, "trust_remote_code": False}
     if not config.pretrained:
-        return auto.from_config(settings, **options), []
+        return auto.from_config(settings, **options)
     folder = weights.weights_folder(config)
     with empty_parameters():
         model = auto.from_config(settings, **options)
@@ -110,8 +110,9 @@ def _model(
         head = model.get_output_embeddings()
         head.weight = nn.Parameter(torch.empty_like(head.weight))
     if stored := weights.PretrainedWeights.matching(folder, model, may_be_new):
-        model.stored_rows = stored
-        return model, stored.lacking(model)
+        spec.stored_rows = stored
+        spec.new_weights = stored.lacking(model)
+        return model
     # The files need converting, or are not safetensors: the library loads the model whole.
     model, report = auto.from_pretrained(
         folder,
@@ -126,7 +127,8 @@ def _model(
     lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     if missing := sorted(lacking - may_be_new):
         raise InputError(f"model.path={config.path} has no weights for {missing[0]}")
-    return model, sorted(lacking & dict(model.named_parameters()).keys())
+    spec.new_weights = sorted(lacking & dict(model.named_parameters()).keys())
+    return model
 
 
 def _initial_values(

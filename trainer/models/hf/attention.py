@@ -5,41 +5,32 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.data.boundaries import Boundaries
+from trainer.models.architectures import known
 from trainer.models.attention import within_documents
+from trainer.models.spec import ModelSpec
 
 _NAME = "pitstop"
-# Only attention mixes positions in these, and they hand it all that its mask would say.
-# The tests compare each with `transformers`.
-FLAT_ARCHITECTURES = (
-    *("llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma", "gemma3_text", "phi", "phi3"),
-    *("gpt2", "gpt_neox", "olmo", "olmo2", "starcoder2", "cohere", "granite", "glm4"),
-    *("mixtral", "qwen3_moe"),
-)
+_DROPOUT_KEYS = ("dropout", "attention_dropout", "attn_pdrop")
 
 
-def allow_boundaries(model: Any) -> None:
+def allow_boundaries(model: Any, spec: ModelSpec) -> None:
     """Makes the attention of `model` keep documents apart, if it is known to allow that."""
     import transformers
 
     settings = model.config
-    known = settings.model_type in FLAT_ARCHITECTURES and settings._attn_implementation == "sdpa"
-    if not known or depends_on_length(settings):
+    if not known(settings).flat or not uses_sdpa(settings) or spec.depends_on_length:
         return
     transformers.AttentionInterface.register(_NAME, _attention)
     transformers.AttentionMaskInterface.register(_NAME, transformers.masking_utils.sdpa_mask)
     settings._attn_implementation = _NAME
-    model._takes_boundaries = True
+    spec.boundary_takers = [""]
+    spec.heads = settings.num_attention_heads
+    spec.attention_dropout = any(getattr(settings, key, 0) for key in _DROPOUT_KEYS)
 
 
 def uses_sdpa(settings: Any) -> bool:
     """Whether a model's attention is causal without being given a mask."""
     return settings._attn_implementation in ("sdpa", _NAME)
-
-
-def depends_on_length(settings: Any) -> bool:
-    """Whether a sequence's length changes its result, as under LongRoPE, or has to be fixed."""
-    rope = getattr(settings.get_text_config(), "rope_parameters", None) or {}
-    return rope.get("rope_type") == "longrope" or settings.model_type == "reformer"
 
 
 def add_positions(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:

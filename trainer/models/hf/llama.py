@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from trainer.config.schema.model import HFModelConfig
 from trainer.data.boundaries import Boundaries
+from trainer.models.architectures import known
 from trainer.models.hf.attention import uses_sdpa
-from trainer.models.plan import SplitPlan
-
-FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+from trainer.models.spec import ModelSpec
 
 
 class _RotaryTables(nn.Module):
@@ -48,8 +47,6 @@ class _Attention:
 class _Layer:
     """A mixin that lets the library's decoder layer take and return one tensor."""
 
-    _takes_boundaries = True
-
     def forward(self: Any, x: Tensor, boundaries: Boundaries | None = None) -> Tensor:
         """Adds the attention's output to the residual stream, and then the MLP's."""
         x = x + self.self_attn(self.input_layernorm(x), boundaries)
@@ -67,12 +64,13 @@ class _Model:
         return self.lm_head(self.model.norm(x))
 
 
-def make_splittable(model: Any, config: HFModelConfig, blocks: SplitPlan | None) -> bool:
-    """Rewires `model` and completes the plan of its `blocks`, or returns False if it cannot."""
+def make_splittable(model: Any, config: HFModelConfig, spec: ModelSpec) -> bool:
+    """Rewires `model` and completes the plan of its blocks, or returns False if it cannot."""
     settings = model.config
+    blocks = spec.block_plan
     # Only the fused kernel is causal without a mask, and it knows no window.
     if (
-        settings.model_type not in FAMILY
+        not known(settings).chain
         or not blocks
         or not uses_sdpa(settings)
         or (getattr(settings, "sliding_window", None) or config.context) < config.context
@@ -88,7 +86,9 @@ def make_splittable(model: Any, config: HFModelConfig, blocks: SplitPlan | None)
     _mix_in(_Model, [model])
     # DTensor would take the padding row's number for that of a row of its own shard.
     keep_unsharded = embedding.padding_idx is not None
-    model.split_plan = replace(
+    if spec.takes_boundaries:
+        spec.boundary_takers += [f"{blocks.blocks}.{number}" for number in range(len(layers))]
+    spec.plan = replace(
         blocks,
         before=["model.embed_tokens"],
         after=["model.norm", "lm_head"],

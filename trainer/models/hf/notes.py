@@ -8,6 +8,7 @@ from trainer.config.schema.data import DataConfig, PixelsConfig
 from trainer.config.schema.model import HFModelConfig
 from trainer.data import cache, hub
 from trainer.data.broken import first_few
+from trainer.models.spec import spec_of
 
 PROCESSOR = "preprocessor_config.json"
 
@@ -15,10 +16,8 @@ PROCESSOR = "preprocessor_config.json"
 def about(model: Any, config: HFModelConfig, data: DataConfig) -> list[str]:
     """Lines for the console: on weights that start afresh, and on images unlike pretraining's."""
     notes = []
-    if model.new_weights:
-        notes.append(
-            f"{config.path} has no weights for {first_few(model.new_weights)}; they are new"
-        )
+    if new := spec_of(model).new_weights:
+        notes.append(f"{config.path} has no weights for {first_few(new)}; they are new")
     if isinstance(data, PixelsConfig) and config.pretrained:
         folder = hub.folder("model.path", config.path, config.revision, hub.DESCRIPTIONS)
         processor = cache.try_read_json(folder / PROCESSOR) or {}

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from trainer.config.schema.model import HFModelConfig
-from trainer.data import READER_VERSION, DataInfo, auto_classes, hub
+from trainer.data import DataInfo, auto_classes, hub
 from trainer.models.hf.weights import ties_differ
 from trainer.models.initial import empty_parameters
 from trainer.utils.errors import InputError, suggest
@@ -13,10 +13,10 @@ from trainer.utils.errors import InputError, suggest
 _BALANCE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
 
 
-def architecture(config: HFModelConfig, transformers: Any, reader: int = READER_VERSION) -> Any:
+def architecture(config: HFModelConfig, transformers: Any) -> Any:
     """Loads the model's `config.json`, with the user's changes."""
     load = functools.partial(auto_classes.stored_settings, config, transformers)
-    known = load().to_dict()
+    known = {"tie_word_embeddings": None} | load().to_dict()
     for key in config.options:
         if key not in known:
             hint = suggest(key, known, "model.options.")
@@ -28,7 +28,7 @@ def architecture(config: HFModelConfig, transformers: Any, reader: int = READER_
         dict.fromkeys(dropout_keys, config.dropout) if config.dropout is not None else {}
     )
     for key, value in config.options.items():
-        changes[key] = _merged(known[key], value) if reader > 1 else value
+        changes[key] = _merged(known[key], value)
     return load(**changes)
 
 
@@ -90,14 +90,14 @@ def set_classes(config: HFModelConfig, settings: Any, info: DataInfo) -> None:
     settings.label2id = {name: number for number, name in enumerate(labels)}
 
 
-def require_plain_causal(config: HFModelConfig, settings: Any, transformers: Any) -> None:
-    """Refuses a model that adds a z-loss or is not causal.
+def why_not_causal(config: HFModelConfig, settings: Any, transformers: Any) -> str | None:
+    """Why the model cannot train as a causal one: it adds a z-loss, or is not causal.
 
     `AutoModelForCausalLM` also builds encoders, whose positions see their own answers.
     """
     text = settings.get_text_config()
     if getattr(text, "z_loss_coefficient", 0):
-        raise InputError(
+        return (
             f"model.path={config.path} adds a z-loss, which is not supported; "
             "set model.options.z_loss_coefficient=0 to train without it"
         )
@@ -111,30 +111,32 @@ def require_plain_causal(config: HFModelConfig, settings: Any, transformers: Any
         in (True, "all"),
     }
     if remedy := next((remedy for remedy, needed in remedies.items() if needed), None):
-        raise InputError(
+        return (
             f"model.path={config.path} is not causal: a position sees the tokens after it, and so "
             f"its own answer. Use a decoder, make it one with model.options.{remedy}, "
             "or train it for something else with model.auto_class"
         )
+    return None
 
 
-def untie_if_head_differs(config: HFModelConfig, settings: Any, auto: Any) -> None:
+def untie_if_head_differs(config: HFModelConfig, settings: Any, auto: Any) -> str | None:
     """Unties the head if the config says tied and the files hold two different matrices.
 
-    `from_pretrained` does the same.
+    `from_pretrained` does the same. If the user has tied it, this returns why that is wrong.
     """
     if not config.pretrained or not getattr(settings, "tie_word_embeddings", False):
-        return
+        return None
     with empty_parameters():
         model = auto.from_config(settings, trust_remote_code=False)
     folder = hub.folder("model.path", config.path, config.revision, hub.WEIGHTS)
     if ties_differ(folder, model):
         if config.options.get("tie_word_embeddings"):
-            raise InputError(
+            return (
                 f"model.options.tie_word_embeddings=true would lose the head of {config.path}, "
                 "which differs from its embedding"
             )
         untie(settings)
+    return None
 
 
 def untie(settings: Any) -> None:

@@ -12,7 +12,7 @@ from trainer.config.schema.strategy import DeepSpeedConfig
 from trainer.data.loader import Batch
 from trainer.distributed.shards import TensorShard
 from trainer.models import initial
-from trainer.models.base import base_names
+from trainer.models.spec import spec_of
 from trainer.optim.checks import require_elementwise, require_same_groups
 from trainer.optim.groups import settings_of
 from trainer.optim.optimizer import build_optimizer, group_kind, set_lr
@@ -94,7 +94,7 @@ class DeepSpeed(Strategy):
         # may be rounded only if it is never saved.
         bf16 = split.holds_16_bit_weights(setup) and setup.dtype == torch.bfloat16
         frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
-        bf16 = bf16 and frozen <= base_names(model)
+        bf16 = bf16 and frozen <= spec_of(model).base_names
         self.objective.cast_inputs = bf16
         engine_config = settings.engine_config(
             config, setup, self.batch_split, bf16, parameter_count, grid

@@ -9,7 +9,7 @@ from deepspeed.module_inject.layers import LinearAllreduce, LinearLayer, set_aut
 from torch import nn
 
 from trainer.distributed.shards import TensorShard
-from trainer.strategies.split import per_head_parameters, tensor_parallel_layers, tensor_plan
+from trainer.models.splits import per_head_parameters, tensor_parallel_layers
 
 
 def parallelise(model: nn.Module, group: Any) -> dict[nn.Parameter, TensorShard]:
@@ -19,7 +19,7 @@ def parallelise(model: nn.Module, group: Any) -> dict[nn.Parameter, TensorShard]
     rank = dist.get_rank(group)
     ranks = dist.get_world_size(group)
     shards = {}
-    for block, name, dim, _ in list(tensor_parallel_layers(model, ranks)):
+    for block, name, dim, _ in list(tensor_parallel_layers(model)):
         linear = block.get_submodule(name)
         for parameter in linear.parameters():
             if dim < parameter.ndim:  # A row layer's bias stays whole.
@@ -43,7 +43,7 @@ def sum_per_head_gradients(model: nn.Module, held: set[nn.Parameter], group: Any
         dist.all_reduce(total, group=group)
         return total
 
-    for parameter in per_head_parameters(model, tensor_plan(model, dist.get_world_size(group))):
+    for parameter in per_head_parameters(model):
         if parameter in held and parameter.requires_grad:
             parameter.register_hook(summed)
 

@@ -6,22 +6,14 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import Shard
 
-from trainer.models.experts import Experts, experts_of
-from trainer.utils.errors import InputError, require_divisor
+from trainer.models.experts import Experts
+from trainer.models.spec import experts_of
 
 
 def parallelise(model: nn.Module, group: Any) -> None:
     """Leaves each module of experts with this rank's share of them, in place."""
     ranks = group.size()
-    if not (modules := experts_of(model)):
-        raise InputError(
-            f"strategy.ep={ranks} needs Mixtral, Qwen3-MoE or model=llama with model.experts, and "
-            f"{type(model).__name__} is none of those; use strategy.ep=1"
-        )
-    if any(hasattr(module, "parameter_name") for module in model.modules()):
-        raise InputError(f"strategy.ep={ranks} cannot split experts that have LoRA adapters")
-    for module in modules:
-        require_divisor("strategy.ep", ranks, "the number of experts", module.num_experts)
+    for module in experts_of(model):
         for name, weight in list(module.named_parameters(recurse=False)):
             own = weight.detach().chunk(ranks)[group.rank()].clone()
             setattr(module, name, nn.Parameter(own, weight.requires_grad))
@@ -30,7 +22,7 @@ def parallelise(model: nn.Module, group: Any) -> None:
 
 
 def placement(weight: nn.Parameter, ranks: int) -> Shard:
-    """Where FSDP cuts a stack of experts: between them if they go round, and else by rows.
+    """Shards dim 0 if the number of experts divides by the ranks, and else dim 1.
 
     Otherwise a few ranks would hold them all, and the others only padding.
     """

@@ -13,7 +13,7 @@ from trainer.config.schema.strategy import FSDPConfig
 from trainer.data.loader import Batch
 from trainer.distributed.mesh import Mesh
 from trainer.models import initial
-from trainer.models.experts import experts_of
+from trainer.models.spec import experts_of, spec_of
 from trainer.optim.checks import require_elementwise, require_same_groups
 from trainer.optim.optimizer import build_optimizer
 from trainer.optim.update import Updater
@@ -66,7 +66,7 @@ class FSDP(Strategy):
         stacks = nn.ModuleList(experts_of(model))
         dealt_out = {first_names[p] for p in stacks.parameters()} if config.ep > 1 else set()
 
-        plan = split.tensor_plan(model, config.tp) if config.tp > 1 else None
+        plan = spec_of(model).tensor_plan if config.tp > 1 else None
         sequence_parallel = bool(plan and plan.sequence_parallel)
         partial = {first_names[p] for p in tensor.partial_gradients(model, plan)} if plan else set()
         stages = [[model]]

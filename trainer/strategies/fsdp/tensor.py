@@ -11,8 +11,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from trainer.models.plan import SplitPlan, submodule
-from trainer.strategies.blocks import parameter_uses
-from trainer.strategies.split import has_adapter, per_head_parameters, tensor_parallel_layers
+from trainer.models.splits import (
+    has_adapter,
+    parameter_uses,
+    per_head_parameters,
+    tensor_parallel_layers,
+)
 from trainer.utils.errors import InputError, require_divisor
 from trainer.utils.seeds import derive_seed, seed_all
 
@@ -23,7 +27,7 @@ def parallelise(model: nn.Module, plan: SplitPlan, mesh: DeviceMesh, loss_parall
     apply = functools.partial(parallelize_module, device_mesh=mesh, src_data_rank=None)
     activation_layout = Shard(1) if plan.sequence_parallel else Replicate()
     hooked_parents = set()
-    for block, name, dim, parent in list(tensor_parallel_layers(model, mesh.size())):
+    for block, name, dim, parent in list(tensor_parallel_layers(model)):
         style: Any = RowwiseParallel(output_layouts=activation_layout)
         if dim == 0:
             style = ColwiseParallel(
@@ -83,7 +87,7 @@ def adapted_columns(model: nn.Module, plan: SplitPlan) -> list[Any]:
 def partial_gradients(model: nn.Module, plan: SplitPlan) -> set[nn.Parameter]:
     """The parameters that, unless they are cut, see only some heads or positions on each rank."""
     if not plan.sequence_parallel:
-        return set(per_head_parameters(model, plan))
+        return set(per_head_parameters(model))
     whole = {p for layer in adapted_columns(model, plan) for p in layer.lora_A.parameters()}
     return {p for block in plan.block_list(model) for p in block.parameters()} - whole
 

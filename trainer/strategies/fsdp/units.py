@@ -9,11 +9,9 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from trainer.config.schema.strategy import FSDPConfig
 from trainer.distributed.mesh import Mesh
-from trainer.models import head_of
-from trainer.models.experts import experts_of
-from trainer.models.plan import plan_of
+from trainer.models.spec import experts_of, spec_of
+from trainer.models.splits import parameter_uses
 from trainer.strategies import StrategyInputs
-from trainer.strategies.blocks import parameter_uses
 from trainer.strategies.fsdp import experts
 from trainer.strategies.fsdp.agreement import BlockAgreement
 
@@ -47,7 +45,7 @@ class Units:
         ends = self._ends()
         if not all(map(is_untied, itertools.chain(*ends))):
             ends = []
-        stacks = [module for stage in stages for module in experts_of(stage)]
+        stacks = [module for stage in stages for module in experts_of(setup.model, stage)]
         ranks = setup.dims.shards // config.ep
         placements = {w: experts.placement(w, ranks) for one in stacks for w in one.parameters()}
         options = options | {"shard_placement_fn": placements.get}
@@ -62,7 +60,7 @@ class Units:
             block.register_forward_hook(_clone_if_view)
             # The last block's backward pass follows at once.
             fully_shard(block, reshard_after_forward=reshard and block is not blocks[-1], **options)
-            for stack in experts_of(block) if stacks else ():
+            for stack in experts_of(setup.model, block) if stacks else ():
                 _gather_with(block, stack)
             setup.step_timer.pause_in_hooks([block])
         for modules in ends:
@@ -76,7 +74,7 @@ class Units:
         if config.keep_gathered:
             self.kept_between_passes += [*stacks, *own_units]
         if stacks:
-            _prefetch_explicitly(own_units)
+            _prefetch_explicitly([[one, *experts_of(setup.model, one)] for one in own_units])
         if setup.weight_use.unknown and config.pp == 1 and setup.world.size > 1:
             wrapped = {block: names[block] for block in own_units}
             self.agreement = BlockAgreement(stages[0], wrapped, setup.world)
@@ -88,8 +86,9 @@ class Units:
         A user's own model or task may use those weights from anywhere.
         """
         model = self.setup.model
-        plan = plan_of(model)
-        if not (plan and head_of(model)) or self.setup.task.calls_the_model or self.config.pp > 1:
+        spec = spec_of(model)
+        plan = spec.plan
+        if not (plan and spec.head) or self.setup.task.calls_the_model or self.config.pp > 1:
             return []
         return [[model.get_submodule(n) for n in names] for names in (plan.before, plan.after)]
 
@@ -117,14 +116,14 @@ def _gather_with(block: nn.Module, unit: Any) -> None:
     block.register_forward_hook(state._post_forward)
 
 
-def _prefetch_explicitly(blocks: list[Any]) -> None:
-    """Has each block start the next one's all-gather.
+def _prefetch_explicitly(blocks: list[list[Any]]) -> None:
+    """Has each block, which comes with its experts, start the all-gathers of the next.
 
     FSDP counts on a host that runs ahead of its GPU, and under `ep` the host waits in each block.
     """
     for earlier, later in itertools.pairwise(blocks):
-        earlier.set_modules_to_forward_prefetch([later, *experts_of(later)])
-        later.set_modules_to_backward_prefetch([earlier, *experts_of(earlier)])
+        earlier[0].set_modules_to_forward_prefetch(later)
+        later[0].set_modules_to_backward_prefetch(earlier)
 
 
 def _clone_if_view(module: nn.Module, arguments: Any, output: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from trainer.distributed.shards import gather_whole
 from trainer.models import CustomCall
-from trainer.models.base import base_names
+from trainer.models.spec import spec_of
 from trainer.training.trainer import Trainer
 from trainer.utils.errors import InputError, suggest
 
@@ -113,7 +113,7 @@ class Run:
                 hint = suggest(name, self._names())
                 raise InputError(f"run.write_weights: there is no parameter {name}; {hint}")
             stored = self._state.aliases.get(name, name)
-            if stored in base_names(self._state.model):
+            if stored in spec_of(self._state.model).base_names:
                 raise InputError(
                     f"run.write_weights: {name} is frozen under LoRA and is not saved, so a "
                     "resume would lose the change"

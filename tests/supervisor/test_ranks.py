@@ -1,4 +1,4 @@
-"""Each of these fails if a private part of torch that the supervisor relies on has changed."""
+"""How ranks start and end, and the private parts of torch that their supervisor relies on."""
 
 import os
 import resource
@@ -19,7 +19,7 @@ def place():
     return here.all_gather_object((here.rank, os.environ["LOCAL_RANK"], os.environ["MASTER_ADDR"]))
 
 
-def test_the_agent_seats_ranks_without_asking_dns_or_keeping_our_signals(monkeypatch):
+def test_ranks_are_seated_without_asking_dns_or_keeping_our_signals(monkeypatch):
     monkeypatch.delattr(socket, "getfqdn")
     before = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGQUIT)]
     assert on_ranks(2, place) == [[(0, "0", "127.0.0.1"), (1, "1", "127.0.0.1")]] * 2

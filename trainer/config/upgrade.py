@@ -1,0 +1,90 @@
+"""Knows the version of everything that Pitstop stores, and turns older forms into today's.
+
+It works on plain JSON, so that configs and run directories are still read without torch.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from trainer.config.schema.data import MixtureConfig
+from trainer.utils.errors import InputError
+
+# Every key is written out in a frozen config, so a release that adds one raises that version.
+VERSIONS = {"run directory": 1, "checkpoint": 5, "frozen config": 4}
+_Json = dict[str, Any]
+
+
+def stamp(kind: str) -> _Json:
+    """The field that says in which format one of `VERSIONS` is written."""
+    return {"format": VERSIONS[kind]}
+
+
+def without_stamp(kind: str, fields: _Json) -> _Json:
+    """Returns the other fields, or refuses what a newer Pitstop has written."""
+    version = fields.get("format", VERSIONS[kind])
+    if version not in range(VERSIONS[kind] + 1):
+        raise InputError(
+            f"a newer Pitstop has written this {kind}: it has format {version}, and this one "
+            f"reads up to {VERSIONS[kind]}; upgrade Pitstop"
+        )
+    return {key: value for key, value in fields.items() if key != "format"}
+
+
+def manifest(stored: _Json) -> _Json:
+    """The fields of today's `Manifest`, from those of any format. New ones have defaults."""
+    fields = without_stamp("checkpoint", stored)
+    progress = fields["progress"]
+    config = fields["config"]
+    if not progress.get("mixture") and config["data"].get("name") == "mixture":
+        # Formats 1 and 2 have no record of a mixture, whose weights could not change.
+        weights = MixtureConfig(config["data"]["sources"]).weights
+        progress["mixture"] = {
+            "position": 0,
+            "weights": weights,
+            "given": dict.fromkeys(weights, 0),
+        }
+    # Formats 2 to 4 say by which rules the run reads its files. Today's are the second.
+    if fields["data"].pop("reader", 1 if stored["format"] == 1 else 2) == 1:
+        fields["samples_may_differ"] = True
+        if config["model"].get("name") == "hf":
+            # Those rules made each Hugging Face model a causal one, and never untied its head.
+            tied = {"options": {"tie_word_embeddings": True}} if fields["aliases"] else {}
+            progress["model_choices"] = {"auto_class": "AutoModelForCausalLM"} | tied
+            config["model"] |= with_choices(config["model"], progress["model_choices"])
+    return fields
+
+
+def name_lora_targets(manifest: Any, tensors: Iterable[str]) -> None:
+    """Gives an upgraded `Manifest` the layers that its run has put adapters on.
+
+    By the first rules those were all linear layers, even where an adapter never runs.
+    """
+    model = manifest.config["model"]
+    if manifest.samples_may_differ and model.get("name") == "hf" and model.get("lora_rank"):
+        layers = {key.partition(".lora_")[0] for key in tensors if ".lora_" in key}
+        targets = {"lora_targets": sorted({name.rpartition(".")[2] for name in layers})}
+        manifest.progress.model_choices |= targets
+        model |= with_choices(model, targets)
+
+
+def with_choices(model: _Json, choices: _Json) -> _Json:
+    """The keys of `choices`, with the values that they take in a `model` section. Its own win."""
+    return {
+        key: value | model.get(key, {}) if isinstance(value, dict) else model.get(key) or value
+        for key, value in choices.items()
+    }
+
+
+def index(stored: Any) -> _Json:
+    """A checkpoint's index. That of formats 1 to 3, a row for each shard, brings its `tables`."""
+    if not isinstance(stored, list):
+        return stored
+    ranks: dict[str, int] = {}
+    groups = []
+    tables = defaultdict(list)
+    for key, dtype, shape, offset, size, (file, *record) in stored:
+        rank = ranks.setdefault(file, len(ranks))
+        groups.append([[key], dtype, shape, [[offset, size, rank]]])
+        tables[rank].append([key, offset, record])
+    return {"tensors": groups, "files": [[n, file] for file, n in ranks.items()], "tables": tables}
