@@ -17,7 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from race import peak_resident_bytes
 
-from trainer.checkpoint import export_weights
+from trainer.checkpoint.export import weights as export_weights
 from trainer.checkpoint.format import Manifest, Progress
 from trainer.checkpoint.saver import AsyncSaver
 from trainer.checkpoint.store import CheckpointStore
@@ -26,8 +26,8 @@ from trainer.distributed import cpu, world
 from trainer.distributed.shards import sharded_tensors
 from trainer.run.lease import Lease
 from trainer.training import loop
-from trainer.training.components import build_components
-from trainer.training.train_state import build_train_state
+from trainer.training.setup.components import build_components
+from trainer.training.setup.train_state import build_train_state
 
 RECIPE = [
     *("experiment=demo", "model=llama", "model.width=768", "model.heads=12", "model.context=8"),

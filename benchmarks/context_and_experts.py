@@ -28,8 +28,8 @@ from trainer.models.experts import Router
 from trainer.optim.combined import parts_of
 from trainer.optim.muon import Muon
 from trainer.training import loop
-from trainer.training.components import build_components
-from trainer.training.train_state import build_train_state
+from trainer.training.setup.components import build_components
+from trainer.training.setup.train_state import build_train_state
 
 MIXTURE = ("model=llama", "model.experts=8", "model.hidden=128")
 # As Mixtral and Switch Transformer weigh it.

@@ -17,12 +17,12 @@ from figures import spread
 from trainer.config.compose import compose
 from trainer.config.schema.data import JsonlConfig, TextConfig, TokensConfig
 from trainer.data import LoadContext
+from trainer.data.batching.loader import BatchSplit, Loader
+from trainer.data.batching.order import SampleOrder
 from trainer.data.formats import jsonl, text, tokens
-from trainer.data.loader import BatchSplit, Loader
-from trainer.data.order import SampleOrder
 from trainer.distributed import world
-from trainer.training.components import build_components
-from trainer.training.train_state import build_train_state
+from trainer.training.setup.components import build_components
+from trainer.training.setup.train_state import build_train_state
 
 CONTEXT = 1024
 BATCH = 32
@@ -104,7 +104,7 @@ def waiting(overrides):
 
 
 def tokenising(scratch, source, name, rounds):
-    from trainer.data import tokenizers
+    from trainer.data.text import tokenizers
 
     whole = source.read_text() * 16
     documents = [whole[start : start + 4000] for start in range(0, len(whole), 4000)]

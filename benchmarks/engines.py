@@ -78,8 +78,9 @@ def own_share(overrides: list[str]) -> float:
     from torch.distributed.pipelining import schedules
 
     from trainer.optim import update
-    from trainer.strategies import ddp, passes
+    from trainer.strategies import ddp
     from trainer.strategies.fsdp import parameters
+    from trainer.strategies.passes import objective as passes
     from trainer.tasks.cross_entropy import CrossEntropy
 
     clock = OwnTime()

@@ -24,8 +24,8 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from trainer.config.compose import compose
 from trainer.data import IGNORE
+from trainer.data.batching.order import SampleOrder
 from trainer.data.formats import registry
-from trainer.data.order import SampleOrder
 from trainer.utils.seeds import derive_seed
 
 HERE = Path(__file__).parent

@@ -15,8 +15,8 @@ from launch.supervisor.rendezvous.failures import Failure
 from trainer.config.compose import compose
 from trainer.distributed import world
 from trainer.training import loop
-from trainer.training.components import build_components
-from trainer.training.train_state import build_train_state
+from trainer.training.setup.components import build_components
+from trainer.training.setup.train_state import build_train_state
 
 RECIPE = [
     *("experiment=demo", "model=llama", "model.layers=15", "model.width=768", "model.heads=12"),

@@ -13,8 +13,8 @@ from trainer.run.launch_time import with_one_time
 from trainer.run.stored_config import FROM_PYTHON, compose_or_reuse
 from trainer.training import process_state, worker
 from trainer.training.callbacks.user import name_callbacks
-from trainer.training.components import UserObjects
 from trainer.training.result import Result
+from trainer.training.setup.components import UserObjects
 from trainer.utils.errors import EXIT_INTERRUPTED, InputError
 from trainer.utils.signals import StopFlag
 

@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     config = compose(arguments.overrides, *config_sources(arguments))
     from trainer.data import preview
     from trainer.data.formats import registry
-    from trainer.training import components
+    from trainer.training.setup import components
 
     data = registry.load(config)
     if isinstance(config.model, HFModelConfig):

@@ -31,8 +31,8 @@ from trainer.planning.sizing import Sizing
 from trainer.strategies import ddp
 from trainer.strategies.blocks import find_blocks
 from trainer.strategies.fsdp import strategy as fsdp
-from trainer.training import components
-from trainer.training.train_state import build_train_state
+from trainer.training.setup import components
+from trainer.training.setup.train_state import build_train_state
 from trainer.utils.errors import InputError
 
 
@@ -227,7 +227,7 @@ def _known_boundaries(layout: Layout, model: nn.Module, inputs: Any) -> Any:
             return torch.zeros((), requires_grad=True)
         size, larger = divmod(len(shapes), stages)
         (samples, *rest), dtype = shapes[stage * size + min(stage, larger)]
-        if layout.cp > 1:  # The samples become one sequence, of which a rank has a stretch.
+        if layout.cp > 1:  # The samples become one sequence, of which a rank has a shard.
             rest[0] = -(-samples * rest[0] // (layout.cp * layout.tp)) * layout.tp
             samples = 1
         if layout.sequence_parallel:

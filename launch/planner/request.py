@@ -78,7 +78,7 @@ class PlanRequest:
         config = self.config
         model = self.config.model
         if config.train.epochs:
-            from trainer.training.epochs import with_steps
+            from trainer.training.setup.epochs import with_steps
 
             config = with_steps(
                 config, self._load_data("train.epochs needs data.path, for its size")
@@ -97,7 +97,7 @@ class PlanRequest:
     def _model_inputs(self) -> Any:
         import torch
 
-        from trainer.training.components import build_task
+        from trainer.training.setup.components import build_task
 
         _, inputs, targets = self.sample
         return build_task(self.config, None, torch.device("cpu")).model_inputs(inputs, targets)
@@ -153,7 +153,7 @@ class PlanRequest:
     @functools.cached_property
     def model(self) -> "nn.Module":
         """The model, built without weights unless its constructor reads them."""
-        from trainer.training import components
+        from trainer.training.setup import components
 
         config = self.config.model
         info, _, _ = self.sample

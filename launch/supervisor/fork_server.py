@@ -16,7 +16,7 @@ _ALWAYS_PRELOADED = [
     "torch._dynamo",
     "launch.supervisor.ranks",
     "trainer.models.llama",
-    "trainer.models.flash",
+    "trainer.models.attention.flash",
     "trainer.data.formats.text",
     "rich.progress",
     "launch.workloads.training",

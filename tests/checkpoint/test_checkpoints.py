@@ -162,7 +162,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(run, text, capsys):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_export_gives_the_weights_that_stock_dcp_reads(run, monkeypatch, dtype):
-    monkeypatch.setattr("trainer.checkpoint.export_weights._SLAB", 200)
+    monkeypatch.setattr("trainer.checkpoint.export.weights._SLAB", 200)
     name = "bf16" if dtype == torch.bfloat16 else "fp32"
     assert cli.main(["export", str(run.path), f"--dtype={name}"]) == 0
     weights = {k[6:]: v.to(dtype) for k, v in run.state().items() if k.startswith("model.")}

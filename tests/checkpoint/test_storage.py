@@ -15,8 +15,8 @@ from testbed.helpers import PITSTOP, Run, assert_identical, started, the_error, 
 from testbed.hosts import Host
 
 from launch import cli
-from trainer.checkpoint.s3 import S3
 from trainer.checkpoint.storage import FileSystem
+from trainer.checkpoint.storage.s3 import S3
 from trainer.run.lease import Lease, LeaseWatcher, Superseded
 
 pytestmark = pytest.mark.cluster

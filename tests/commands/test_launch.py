@@ -19,8 +19,8 @@ from testbed.helpers import (
 from launch import cli
 from trainer.config.compose import compose
 from trainer.distributed import cpu, devices, world
-from trainer.training.components import build_components
-from trainer.training.train_state import build_train_state
+from trainer.training.setup.components import build_components
+from trainer.training.setup.train_state import build_train_state
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.config.compose import compose
-from trainer.data import balance
-from trainer.data.documents import corpus
+from trainer.data.batching import balance
 from trainer.data.formats import registry
+from trainer.data.text import corpus
 
 
 @given(

@@ -13,11 +13,12 @@ from PIL import Image
 from testbed.helpers import TINY, the_error
 
 from trainer.config.schema.data import TextConfig, TorchvisionDataConfig
-from trainer.data import LoadContext, tokenizers
+from trainer.data import LoadContext
+from trainer.data.batching.loader import BatchSplit
+from trainer.data.batching.order import SampleOrder
 from trainer.data.formats import text as text_format
 from trainer.data.formats import torchvision as image_format
-from trainer.data.loader import BatchSplit
-from trainer.data.order import SampleOrder
+from trainer.data.text import tokenizers
 from trainer.utils.errors import InputError
 
 

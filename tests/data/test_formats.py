@@ -17,10 +17,10 @@ from testbed.helpers import TINY, the_error
 import trainer
 from launch import cli
 from trainer.config.schema.data import TokensConfig
-from trainer.data import LoadContext, token_files
-from trainer.data.documents import fields
+from trainer.data import LoadContext
 from trainer.data.formats import tokens as token_format
-from trainer.data.stream import mapped
+from trainer.data.text import fields, token_files
+from trainer.data.text.stream import mapped
 from trainer.utils.errors import InputError
 
 

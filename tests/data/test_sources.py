@@ -16,8 +16,8 @@ from testbed.helpers import TINY, assert_identical, assert_same_curve, the_error
 from testbed.user_code import REGRESSION
 
 from launch import cli
-from trainer.data.loader import BatchSplit, Loader
-from trainer.data.order import SampleOrder
+from trainer.data.batching.loader import BatchSplit, Loader
+from trainer.data.batching.order import SampleOrder
 from trainer.utils.errors import InputError
 
 CNN = ("model=cnn", "model.channels=[4]", "data.image_size=8")

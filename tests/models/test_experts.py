@@ -8,7 +8,7 @@ from testbed import documents, plain_loop
 from testbed.helpers import the_error
 from testbed.hf_models import make_tiny
 
-from trainer.data.boundaries import Boundaries
+from trainer.data.batching.boundaries import Boundaries
 from trainer.models.attention import within_documents
 from trainer.optim.muon import Muon
 

@@ -12,8 +12,8 @@ from testbed.hf_models import make_llama, their_loss
 
 from launch import cli
 from trainer.config.compose import compose
+from trainer.data.batching.order import SampleOrder
 from trainer.data.formats import registry
-from trainer.data.order import SampleOrder
 from trainer.utils.seeds import derive_seed
 
 pytestmark = pytest.mark.xdist_group("hf")

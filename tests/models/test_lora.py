@@ -18,8 +18,8 @@ from launch import cli
 from trainer.config.compose import compose
 from trainer.data.formats import registry
 from trainer.distributed.world import init_world
-from trainer.training.components import build_components
-from trainer.training.train_state import build_train_state
+from trainer.training.setup.components import build_components
+from trainer.training.setup.train_state import build_train_state
 
 slow = pytest.mark.slow
 soak = pytest.mark.soak

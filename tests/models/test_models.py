@@ -10,7 +10,7 @@ from trainer.models import initial
 from trainer.models.llama import Rotary
 from trainer.models.spec import spec_of
 from trainer.planning import quick_profile
-from trainer.training.components import build_model
+from trainer.training.setup.components import build_model
 
 INFO = DataInfo("", vocab_size=50, classes=4, shape=[1, 12, 12])
 DECODERS = [GPTConfig(bias=True), LlamaConfig(kv_heads=2, tie=False)]

@@ -20,8 +20,8 @@ from testbed.user_code import REGRESSION
 
 from trainer.config.compose import compose
 from trainer.distributed import world
-from trainer.training.components import build_components
-from trainer.training.train_state import build_train_state
+from trainer.training.setup.components import build_components
+from trainer.training.setup.train_state import build_train_state
 
 pytestmark = pytest.mark.gpu
 CUDA = ("train.device=cuda", "train.compile=false")

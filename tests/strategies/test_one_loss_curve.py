@@ -15,10 +15,10 @@ from testbed.user_code import REGRESSION
 
 from trainer.config.compose import compose
 from trainer.data import DataInfo, LoadContext
+from trainer.data.batching.order import SampleOrder
 from trainer.data.formats.text import load
-from trainer.data.order import SampleOrder
 from trainer.models.initial import materialise
-from trainer.training import components
+from trainer.training.setup import components
 from trainer.utils.seeds import derive_seed
 
 # 7 samples divide over neither 2 nor 3 ranks, and the clip is below most norms.

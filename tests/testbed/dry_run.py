@@ -17,8 +17,8 @@ import numpy as np
 
 from testbed import emulated_gpu
 from testbed.helpers import ROOT, command
-from trainer.training.components import build_components
-from trainer.training.train_state import build_train_state
+from trainer.training.setup.components import build_components
+from trainer.training.setup.train_state import build_train_state
 
 GPUS_PER_NODE = 8
 # The recipes, with the numbers of GPUs that the docs plan them for.

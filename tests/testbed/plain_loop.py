@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from trainer.config.compose import compose
+from trainer.data.batching.order import SampleOrder
 from trainer.data.formats import registry
-from trainer.data.order import SampleOrder
 from trainer.models.initial import materialise
-from trainer.training.components import build_model
+from trainer.training.setup.components import build_model
 from trainer.utils.seeds import derive_seed
 
 

@@ -14,7 +14,7 @@ from testbed.helpers import the_error
 from testbed.hooks import zigzag
 
 from launch import cli
-from trainer.data.order import SampleOrder
+from trainer.data.batching.order import SampleOrder
 from trainer.utils.seeds import derive_seed
 
 STEPS = 5

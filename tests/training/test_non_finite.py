@@ -7,7 +7,7 @@ import torch
 from testbed.helpers import assert_same_curve, the_error
 from testbed.user_code import REGRESSION
 
-from trainer.data.order import SampleOrder
+from trainer.data.batching.order import SampleOrder
 from trainer.optim.update import LossScale
 from trainer.utils.seeds import derive_seed
 

@@ -17,7 +17,7 @@ from trainer.config.schema.training import MUON
 from trainer.config.secrets import public_tree, redact_config
 from trainer.config.tree import Tree, flatten, with_defaults
 from trainer.data import DataInfo
-from trainer.data.tokenizers import vocabulary
+from trainer.data.text.tokenizers import vocabulary
 from trainer.distributed.world import World
 from trainer.models.hf.weights import weights_folder
 from trainer.utils.errors import InputError, Unavailable, using_storage

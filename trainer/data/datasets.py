@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.data import Data, DataInfo, Source
+from trainer.data.batching.collate import PROBE_BATCH_SIZE, collate
 from trainer.data.broken import first_few
-from trainer.data.collate import PROBE_BATCH_SIZE, collate
 from trainer.data.iterables import IterableSource
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all

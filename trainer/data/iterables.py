@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from trainer.data import Data
-from trainer.data.collate import PROBE_BATCH_SIZE, collate
-from trainer.data.loader import Batch, Loader
+from trainer.data.batching.collate import PROBE_BATCH_SIZE, collate
+from trainer.data.batching.loader import Batch, Loader
 from trainer.distributed.world import World
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all

@@ -6,8 +6,9 @@ import json
 import numpy as np
 from torch import Tensor
 
-from trainer.data import IGNORE, Data, tokenizers
-from trainer.data.collate import PROBE_BATCH_SIZE
+from trainer.data import IGNORE, Data
+from trainer.data.batching.collate import PROBE_BATCH_SIZE
+from trainer.data.text import tokenizers
 
 _MAX_CHARACTERS = 1000
 

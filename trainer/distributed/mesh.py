@@ -21,7 +21,7 @@ class Mesh:
         self.tp = grid["tp"]
         self.data: DeviceMesh = grid["replica", "shard"] if dims.replicas > 1 else self.shard
         self.context_group = split_world(dims.context_groups()) if dims.cp > 1 else None
-        # The group among which the experts are dealt out, and the mesh that shards a rank's own.
+        # The group over which the experts are split, and the mesh that shards a rank's own.
         self.expert_group = None
         self.expert_data = self.data
         if dims.ep > 1:

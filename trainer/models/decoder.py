@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.schema.model import DecoderConfig
-from trainer.data.boundaries import Boundaries
+from trainer.data.batching.boundaries import Boundaries
 from trainer.models.attention import causal, within_documents
 from trainer.models.experts import Experts
 from trainer.models.plan import SplitPlan
@@ -155,7 +155,7 @@ class Decoder(nn.Module):
         return self.head(self.norm(x))
 
     def initial_values(self, name: str, block: Tensor, generator: torch.Generator) -> None:
-        """Fills `block`, a flat stretch of the parameter `name`, with its initial values.
+        """Fills `block`, a flat slice of the parameter `name`, with its initial values.
 
         It is GPT-2's scheme, except that in the transformer blocks the standard deviation scales
         with the width. GPT-2's 0.02 suits a width of 1,000.

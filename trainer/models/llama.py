@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trainer.config.schema.model import LlamaConfig
 from trainer.data import DataInfo
-from trainer.data.boundaries import Boundaries
+from trainer.data.batching.boundaries import Boundaries
 from trainer.models import output_size
 from trainer.models.decoder import Attention, Block, Decoder, Embedding
 from trainer.models.experts import MixtureOfExperts

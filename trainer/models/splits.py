@@ -87,7 +87,7 @@ def tensor_parallel_layers(model: nn.Module) -> Iterator[CutLayer]:
                         )
                     parent = block.get_submodule(planned.rpartition(".")[0])
                     yield CutLayer(block, name, dim, parent)
-        _refuse_uncut_parameters(block, plan)
+        _refuse_unsharded_parameters(block, plan)
 
 
 def _linear_parts(block: nn.Module, name: str, dim: int) -> list[str]:
@@ -113,7 +113,7 @@ def per_head_parameters(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for module in modules for parameter in module.parameters()]
 
 
-def _refuse_uncut_parameters(block: nn.Module, plan: SplitPlan) -> None:
+def _refuse_unsharded_parameters(block: nn.Module, plan: SplitPlan) -> None:
     """Refuses an unsharded parameter in the module of a column layer.
 
     Between a column and a row layer, each rank would see only part of its gradient.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trainer.config.schema.training import OptimizerConfig, TrainConfig
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
-from trainer.models.attention_kernel import AttentionKernel
+from trainer.models.attention.kernel import AttentionKernel
 from trainer.models.weight_use import WeightUse
 from trainer.optim.update import LossScale
 from trainer.tasks.task import Task

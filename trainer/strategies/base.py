@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from trainer.checkpoint.format import AVERAGE
 from trainer.checkpoint.saved import SavedState
-from trainer.data.loader import Batch, BatchSplit, MicroBatch
+from trainer.data.batching.loader import Batch, BatchSplit, MicroBatch
 from trainer.distributed.shards import LocalShards
 from trainer.optim.average import WeightAverage
 from trainer.optim.checks import trainable_shapes
@@ -19,7 +19,7 @@ from trainer.optim.optimizer import has_modes, set_mode
 from trainer.strategies import Replica, StepResult, StrategyInputs
 from trainer.strategies.buffers import BufferSync
 from trainer.strategies.expert_load import rebalance
-from trainer.strategies.passes import NO_INPUT, Objective, global_count
+from trainer.strategies.passes.objective import NO_INPUT, Objective, global_count
 from trainer.strategies.state import StateMapper
 from trainer.utils.errors import InputError
 

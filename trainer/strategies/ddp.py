@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainer.checkpoint.format import MODEL
 from trainer.checkpoint.saved import SavedState
 from trainer.config.schema.strategy import DDPConfig
-from trainer.data.loader import Batch, BatchSplit
+from trainer.data.batching.loader import Batch, BatchSplit
 from trainer.distributed import devices
 from trainer.distributed.shards import Sharding
 from trainer.models import initial
@@ -25,7 +25,7 @@ from trainer.strategies.blocks import compile_module, find_blocks, recompute_and
 from trainer.strategies.buffers import BufferSync, BufferValues
 from trainer.strategies.compiling import wants_compile
 from trainer.strategies.muon_exchange import share_muon
-from trainer.strategies.passes import Objective
+from trainer.strategies.passes.objective import Objective
 from trainer.strategies.split import hold_base_in_16_bits
 from trainer.strategies.state import StateMapper
 from trainer.strategies.unused import UnusedParameters

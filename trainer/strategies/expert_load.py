@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data import IGNORE
-from trainer.data.loader import MicroBatch
+from trainer.data.batching.loader import MicroBatch
 from trainer.models.experts import Router, count_choices, routes_by_itself
 from trainer.models.spec import experts_of
 from trainer.strategies import StrategyInputs
-from trainer.strategies.context import real_tokens
+from trainer.strategies.context import non_padding_mask
 
 
 class LoadCounter:
@@ -46,14 +46,14 @@ class LoadCounter:
 
     def _counted(self, micro: MicroBatch, chosen: Tensor) -> Tensor:
         """Marks the routed tokens that count. Loaders pad differently, but agree on the targets."""
-        if micro.real is not None:
-            counted = micro.real
+        if micro.non_padding_mask is not None:
+            counted = micro.non_padding_mask
         elif not isinstance(micro.inputs, Tensor):
             counted = chosen.new_ones(1, len(chosen))
         elif not self._by_targets:
-            counted = real_tokens(micro)
+            counted = non_padding_mask(micro)
         elif micro.scored is None:
-            counted = real_tokens(micro) & (micro.targets != IGNORE).view_as(micro.inputs)
+            counted = non_padding_mask(micro) & (micro.targets != IGNORE).view_as(micro.inputs)
         else:
             flat = torch.zeros_like(micro.inputs, dtype=torch.bool).flatten()
             counted = flat.scatter_(0, micro.scored, micro.targets[0] != IGNORE).view_as(

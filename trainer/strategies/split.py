@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from trainer.data.loader import BatchSplit
+from trainer.data.batching.loader import BatchSplit
 from trainer.models.plan import check_chain
 from trainer.models.spec import spec_of
 from trainer.strategies import StrategyInputs

@@ -11,16 +11,16 @@ from trainer.config.schema.training import ScheduleConfig
 from trainer.config.secrets import public_tree, redact_config
 from trainer.config.tree import Tree, flatten, section_from, with_defaults
 from trainer.data import Data
-from trainer.data.loader import Loader
-from trainer.data.unpadded import BalancedLoader
+from trainer.data.batching.loader import Loader
+from trainer.data.batching.unpadded import BalancedLoader
 from trainer.distributed import devices, transport
 from trainer.distributed.world import World
 from trainer.optim.schedule import LearningRate
 from trainer.run import environment, user_code
 from trainer.run.directory import RunDir
 from trainer.telemetry.reporter import Reporter
-from trainer.training.resume import ResumePoint, set_aside_damaged
-from trainer.training.train_state import TrainState
+from trainer.training.recovery.resume import ResumePoint, set_aside_damaged
+from trainer.training.setup.train_state import TrainState
 
 
 def describe_environment(

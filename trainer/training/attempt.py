@@ -28,13 +28,13 @@ from trainer.training.callbacks.rows import RowWriter, StepMetrics
 from trainer.training.callbacks.run import Requests, Run
 from trainer.training.callbacks.text_samples import TextSamples
 from trainer.training.callbacks.user import SyncedCallback
-from trainer.training.checkpointer import Checkpointer
 from trainer.training.generation import TextGenerator
-from trainer.training.resume import ResumePoint
-from trainer.training.rollback import Rollbacks
-from trainer.training.snapshotter import Snapshotter
+from trainer.training.recovery.checkpointer import Checkpointer
+from trainer.training.recovery.resume import ResumePoint
+from trainer.training.recovery.rollback import Rollbacks
+from trainer.training.recovery.snapshotter import Snapshotter
+from trainer.training.setup.train_state import TrainState
 from trainer.training.supervision import Supervision
-from trainer.training.train_state import TrainState
 from trainer.training.trainer import Trainer
 from trainer.utils.errors import Corrupted, Diverged, FatalError, using_storage
 
@@ -194,7 +194,7 @@ class PreparedAttempt:
         self._catch_up(trainer, step_metrics, evaluator)
 
     def _catch_up(self, trainer: Trainer, step_metrics: StepMetrics, evaluator: Evaluator) -> None:
-        """Fires `on_start`, and makes up for what the last attempt owed the restored step."""
+        """Fires `on_start`, and writes the row and runs the evaluation that a crash cut off."""
         start = self.start
         users = bool(self.state.callback_state.callbacks)
         logged, evaluated = trainer.world.broadcast_object(

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from trainer.distributed.world import World
-from trainer.strategies.passes import add_up
+from trainer.strategies.passes.objective import add_up
 from trainer.tasks.task import require_one_shape
-from trainer.training.train_state import TrainState
+from trainer.training.setup.train_state import TrainState
 
 
 def evaluate(

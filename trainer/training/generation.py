@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.data import DataInfo, tokenizers
+from trainer.data import DataInfo
+from trainer.data.text import tokenizers
 from trainer.utils.errors import InputError
 
 

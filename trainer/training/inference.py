@@ -26,10 +26,10 @@ from trainer.models.spec import spec_of
 from trainer.run.directory import RunDir
 from trainer.run.stored_config import require_trusted
 from trainer.strategies.state import StateMapper
-from trainer.training.components import build_components, build_model
 from trainer.training.evaluation import evaluate
 from trainer.training.generation import Sampling, TextGenerator
-from trainer.training.train_state import build_train_state
+from trainer.training.setup.components import build_components, build_model
+from trainer.training.setup.train_state import build_train_state
 from trainer.utils.errors import InputError
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from trainer.data.batching.loader import Batch
 from trainer.data.formats.mixture import Mixture
-from trainer.data.loader import Batch
 from trainer.strategies import StepResult
-from trainer.training.checkpointer import Checkpointer
-from trainer.training.train_state import TrainState
+from trainer.training.recovery.checkpointer import Checkpointer
+from trainer.training.setup.train_state import TrainState
 from trainer.training.trainer import Trainer
 
 

@@ -13,8 +13,8 @@ from trainer.strategies import StepResult
 from trainer.telemetry.accounts import Accounts
 from trainer.telemetry.reporter import Reporter
 from trainer.telemetry.speed import SpeedMeter
+from trainer.training.setup.train_state import TrainState
 from trainer.training.supervision import Supervision
-from trainer.training.train_state import TrainState
 
 
 class Trainer:

@@ -14,9 +14,9 @@ from trainer.health.heartbeat import Heartbeat, ending_on_a_hang
 from trainer.planning import auto
 from trainer.strategies.split import has_batch_norm
 from trainer.training import loop
-from trainer.training.components import build_components
-from trainer.training.epochs import with_steps
-from trainer.training.train_state import build_train_state
+from trainer.training.setup.components import build_components
+from trainer.training.setup.epochs import with_steps
+from trainer.training.setup.train_state import build_train_state
 
 
 @dataclass(frozen=True)

@@ -28,21 +28,21 @@ from trainer.run import user_code
 from trainer.run.directory import RunDir, new_name
 from trainer.run.lease import Lease
 from trainer.telemetry import trackers
-from trainer.training import preflight
-from trainer.training.agreement import require_same_code
 from trainer.training.attempt import PreparedAttempt
-from trainer.training.callback_state import EARLY_STOPPING
 from trainer.training.callbacks.early_stopping import EarlyStopping
 from trainer.training.callbacks.user import build_callbacks
-from trainer.training.compile_caches import CompileCaches
-from trainer.training.components import Components, UserObjects, build_components, build_model
-from trainer.training.epochs import with_steps
 from trainer.training.generation import TextGenerator
-from trainer.training.out_of_memory import MemoryFit
+from trainer.training.recovery.compile_caches import CompileCaches
+from trainer.training.recovery.out_of_memory import MemoryFit
+from trainer.training.recovery.resume import ResumePoint
 from trainer.training.result import Result, template_of, with_model
-from trainer.training.resume import ResumePoint
+from trainer.training.setup import preflight
+from trainer.training.setup.agreement import require_same_code
+from trainer.training.setup.callback_state import EARLY_STOPPING
+from trainer.training.setup.components import Components, UserObjects, build_components, build_model
+from trainer.training.setup.epochs import with_steps
+from trainer.training.setup.train_state import TrainState, build_train_state
 from trainer.training.supervision import Supervision
-from trainer.training.train_state import TrainState, build_train_state
 from trainer.utils.errors import InputError, SaveError, Unavailable, either, using_storage
 from trainer.utils.files import require_writable
 from trainer.utils.mounts import require_renames

@@ -8,7 +8,8 @@ from typing import Any
 
 from trainer.config.schema.data import HFDataConfig
 from trainer.data import Data, LoadContext, files
-from trainer.data.documents import Table, records
+from trainer.data.text import records
+from trainer.data.text.documents import Table
 from trainer.utils import extras
 from trainer.utils.errors import InputError, Unavailable, brief, suggest
 

@@ -9,9 +9,10 @@ import numpy as np
 import xxhash
 
 from trainer.config.schema.data import ImagesConfig
-from trainer.data import Data, LoadContext, files, image_files
+from trainer.data import Data, LoadContext, files
 from trainer.data.broken import first_few
-from trainer.data.image_files import ROW, SUFFIXES, ImageIndex
+from trainer.data.images import encoded
+from trainer.data.images.encoded import ROW, SUFFIXES, ImageIndex
 from trainer.utils.errors import InputError, Unavailable
 
 
@@ -29,7 +30,7 @@ def load(config: ImagesConfig, load_context: LoadContext) -> Data:
         ]
     except OSError as error:
         raise Unavailable(f"cannot read {error.filename}: {error.strerror}") from None
-    data = image_files.load(config, load_context, indices, stamps.hexdigest(), len(names), [])
+    data = encoded.load(config, load_context, indices, stamps.hexdigest(), len(names), [])
     data.info.labels = names
     return data
 

@@ -9,8 +9,8 @@ from typing import Any, TextIO
 from trainer.config.schema.data import JsonlConfig
 from trainer.data import Data, LoadContext, files
 from trainer.data.broken import BrokenRecord
-from trainer.data.documents import records
-from trainer.data.documents.fields import LIMIT, TOO_LONG
+from trainer.data.text import records
+from trainer.data.text.fields import LIMIT, TOO_LONG
 from trainer.utils.errors import InputError, brief
 
 _PATTERNS = ("**/*.jsonl", "**/*.ndjson", "**/*.*json*.gz", "**/*.*json*.zst", "**/*.*json*.zstd")

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from trainer.data import Data, DataInfo, Source, tokenizers
+from trainer.data import Data, DataInfo, Source
+from trainer.data.batching.order import SampleOrder
 from trainer.data.iterables import IterableSource
-from trainer.data.order import SampleOrder
+from trainer.data.text import tokenizers
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed
 

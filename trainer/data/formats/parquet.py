@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.config.schema.data import ParquetConfig
 from trainer.data import Data, LoadContext, files
-from trainer.data.documents import records
+from trainer.data.text import records
 from trainer.utils import extras
 from trainer.utils.errors import InputError, brief
 

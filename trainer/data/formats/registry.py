@@ -17,17 +17,9 @@ from trainer.config.schema.data import (
 from trainer.config.schema.model import HFModelConfig
 from trainer.config.targets import instantiate
 from trainer.config.tree import mixture_sources, section_from
-from trainer.data import (
-    Data,
-    HeadFacts,
-    History,
-    LoadContext,
-    auto_classes,
-    datasets,
-    hub,
-    labelled,
-)
+from trainer.data import Data, HeadFacts, History, LoadContext, auto_classes, datasets, hub
 from trainer.data.formats import hf, mixture
+from trainer.data.text import labelled
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from trainer.config.schema.data import TextConfig
 from trainer.data import Data, LoadContext, files
 from trainer.data.broken import BrokenRecord
-from trainer.data.documents import Document, DocumentSource, ReadContext, corpus
-from trainer.data.documents.chunks import chunks
+from trainer.data.text import corpus
+from trainer.data.text.chunks import chunks
+from trainer.data.text.documents import Document, DocumentSource, ReadContext
 from trainer.utils.errors import InputError
 
 _NO_TEXT = re.compile("[\0\ud800-\udfff]")

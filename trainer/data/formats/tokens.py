@@ -8,10 +8,11 @@ import numpy as np
 import xxhash
 
 from trainer.config.schema.data import TokensConfig
-from trainer.data import Data, DataInfo, LoadContext, files, sequences, token_files, tokenizers
+from trainer.data import Data, DataInfo, LoadContext, files
 from trainer.data.broken import first_few
-from trainer.data.sequences import Sequences
-from trainer.data.stream import FileArray, Stream
+from trainer.data.text import sequences, token_files, tokenizers
+from trainer.data.text.sequences import Sequences
+from trainer.data.text.stream import FileArray, Stream
 from trainer.utils.errors import InputError
 
 _PATTERNS = ("**/*.bin", "**/*.npy", "**/*.idx")

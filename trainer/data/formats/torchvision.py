@@ -12,9 +12,10 @@ from torchvision.transforms import v2
 
 from trainer.config.schema.data import TorchvisionDataConfig
 from trainer.config.targets import parameters
-from trainer.data import Data, DataInfo, LoadContext, Source, idx
+from trainer.data import Data, DataInfo, LoadContext, Source
 from trainer.data.datasets import MapSource
-from trainer.data.pixels import ImageTransform
+from trainer.data.images import idx
+from trainer.data.images.pixels import ImageTransform
 from trainer.utils.errors import InputError, suggest
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema.data import WebDatasetConfig
-from trainer.data import Data, LoadContext, cache, files, image_files
+from trainer.data import Data, LoadContext, cache, files
 from trainer.data.broken import BrokenRecord, SkipReport
-from trainer.data.image_files import ROW, SUFFIXES, ImageIndex
+from trainer.data.images import encoded
+from trainer.data.images.encoded import ROW, SUFFIXES, ImageIndex
 from trainer.data.progress import ProgressBar
 from trainer.utils.errors import InputError, Unavailable
 
@@ -29,7 +30,7 @@ def load(config: WebDatasetConfig, load_context: LoadContext) -> Data:
     skip_reports = [summary for _, summaries in indexed for summary in summaries]
     keys = [[list(map(files.stamp, shards)) for shards in splits], config.label]
     classes = max(int(index.rows["label"].max(initial=0)) for index in indices) + 1
-    return image_files.load(config, load_context, indices, keys, classes, skip_reports)
+    return encoded.load(config, load_context, indices, keys, classes, skip_reports)
 
 
 def _index(

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.data.boundaries import Boundaries
+from trainer.data.batching.boundaries import Boundaries
 from trainer.models.architectures import known
 from trainer.models.attention import within_documents
 from trainer.models.spec import ModelSpec

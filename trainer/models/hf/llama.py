@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.schema.model import HFModelConfig
-from trainer.data.boundaries import Boundaries
+from trainer.data.batching.boundaries import Boundaries
 from trainer.models.architectures import known
 from trainer.models.hf.attention import uses_sdpa
 from trainer.models.spec import ModelSpec

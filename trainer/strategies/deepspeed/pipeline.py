@@ -6,9 +6,9 @@ import torch
 from deepspeed.pipe import PipelineModule, TiedLayerSpec
 from torch import nn
 
-from trainer.data.loader import Batch
+from trainer.data.batching.loader import Batch
 from trainer.optim.groups import STAND_IN
-from trainer.strategies.passes import Objective
+from trainer.strategies.passes.objective import Objective
 
 
 class _ParameterHolder(nn.Module):

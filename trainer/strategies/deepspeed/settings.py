@@ -9,7 +9,7 @@ import torch.distributed as dist
 from omegaconf import OmegaConf
 
 from trainer.config.schema.strategy import DeepSpeedConfig
-from trainer.data.loader import BatchSplit
+from trainer.data.batching.loader import BatchSplit
 from trainer.strategies import StrategyInputs
 from trainer.utils.errors import InputError
 

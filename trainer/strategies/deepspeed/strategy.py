@@ -9,7 +9,7 @@ from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataP
 from torch import Tensor, nn
 
 from trainer.config.schema.strategy import DeepSpeedConfig
-from trainer.data.loader import Batch
+from trainer.data.batching.loader import Batch
 from trainer.distributed.shards import TensorShard
 from trainer.models import initial
 from trainer.models.spec import spec_of
@@ -24,7 +24,7 @@ from trainer.strategies.compiling import wants_compile
 from trainer.strategies.deepspeed import settings, tensor, zero
 from trainer.strategies.deepspeed.grid import groups_made_at_once, transfer_within_the_pipeline
 from trainer.strategies.deepspeed.pipeline import Pipeline
-from trainer.strategies.passes import Objective
+from trainer.strategies.passes.objective import Objective
 from trainer.strategies.state import StateMapper
 from trainer.strategies.unused import UnusedParameters
 from trainer.utils.errors import InputError

@@ -25,7 +25,7 @@ class _LocalParameter:
     local: nn.Parameter
     # Whether it counts in the gradient norm, which it does if no lower rank holds the same values.
     counted: bool
-    dealt_out: bool
+    expert_parallel: bool
 
 
 class LocalParameters:
@@ -39,12 +39,13 @@ class LocalParameters:
         world: World,
         partial: set[str],
         tied: set[str],
-        dealt_out: set[str],
+        expert_parallel_params: set[str],
     ) -> None:
         """Takes the sharded parameters by name, and the names of those with partial gradients.
 
         Those in `partial` see only some heads or positions, under tensor parallelism. Those in
-        `tied` lie at both ends of the pipeline. Of those `dealt_out`, a rank has only its experts.
+        `tied` lie at both ends of the pipeline. Of the `expert_parallel_params`, a rank has only
+        its own experts.
         """
         self.world = world
         self._shards: dict[str, _LocalParameter] = {}
@@ -52,7 +53,7 @@ class LocalParameters:
         self.shardings: dict[str, Sharding] = {}
         self._ep = mesh.dims.ep
         for name, sharded in named.items():
-            sharding = self._sharding(sharded, name in dealt_out)
+            sharding = self._sharding(sharded, name in expert_parallel_params)
             self.shardings[name] = sharding
             shard = sharding.shard(mesh.dims, world.rank)
             tp_sharded = any(axis == "tp" for _, axis in sharding.cuts)
@@ -64,7 +65,9 @@ class LocalParameters:
             if name in tied:
                 replicated_on.append(mesh.pp)
             counted = not any(axis.get_local_rank() for axis in replicated_on)
-            self._shards[name] = _LocalParameter(sharded, local, counted, name in dealt_out)
+            self._shards[name] = _LocalParameter(
+                sharded, local, counted, name in expert_parallel_params
+            )
             self.master_weights.append(MasterWeight(name, local, shard.holding))
         self.named = {name: shard.local for name, shard in self._shards.items()}
         self._trainable = [shard for shard in self._shards.values() if shard.local.requires_grad]
@@ -87,12 +90,12 @@ class LocalParameters:
             if parameters:
                 self._reductions.append((parameters, group))
 
-    def _sharding(self, sharded: Any, dealt_out: bool) -> Sharding:
+    def _sharding(self, sharded: Any, expert_parallel: bool) -> Sharding:
         shape = tuple(sharded.shape)
         if not shape:
             return Sharding(shape)
         innermost: Any = sharded.placements[-1] if isinstance(sharded, DTensor) else Shard(0)
-        if dealt_out:
+        if expert_parallel:
             whole = (shape[0] * self._ep, *shape[1:])
             return Sharding(whole, ((0, "ep"), (innermost.dim, "expert_shard")))
         if not self._on_tp_mesh(sharded):
@@ -127,7 +130,7 @@ class LocalParameters:
             )
             if not local_gradient.ndim:  # FSDP averages the others, and this one is summed below.
                 local_gradient = local_gradient / self._data_ranks
-            if shard.dealt_out:  # It comes from all ranks' tokens, and is averaged over fewer.
+            if shard.expert_parallel:  # Summed over all ranks' tokens, averaged over fewer.
                 local_gradient /= self._ep
             shard.local.grad = local_gradient
             gradients.append(local_gradient)

@@ -7,8 +7,8 @@ import torch
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 
-from trainer.data.loader import Batch
-from trainer.strategies.passes import NO_INPUT, Objective
+from trainer.data.batching.loader import Batch
+from trainer.strategies.passes.objective import NO_INPUT, Objective
 
 _SCHEDULES = {
     "gpipe": pipelining.ScheduleGPipe,

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor.parallel import loss_parallel
 
 from trainer.config.schema.strategy import FSDPConfig
-from trainer.data.loader import Batch
+from trainer.data.batching.loader import Batch
 from trainer.distributed.mesh import Mesh
 from trainer.models import initial
 from trainer.models.spec import experts_of, spec_of
@@ -28,7 +28,7 @@ from trainer.strategies.fsdp.parameters import LocalParameters, local_tensor
 from trainer.strategies.fsdp.pipeline import Pipeline
 from trainer.strategies.fsdp.units import Units
 from trainer.strategies.muon_exchange import share_muon
-from trainer.strategies.passes import NO_INPUT, Objective
+from trainer.strategies.passes.objective import NO_INPUT, Objective
 from trainer.strategies.state import StateMapper
 
 
@@ -64,7 +64,9 @@ class FSDP(Strategy):
         meta_names = {name for name, parameter in model.named_parameters() if parameter.is_meta}
         blocks = find_blocks(model)
         stacks = nn.ModuleList(experts_of(model))
-        dealt_out = {first_names[p] for p in stacks.parameters()} if config.ep > 1 else set()
+        expert_parallel_params = (
+            {first_names[p] for p in stacks.parameters()} if config.ep > 1 else set()
+        )
 
         plan = spec_of(model).tensor_plan if config.tp > 1 else None
         sequence_parallel = bool(plan and plan.sequence_parallel)
@@ -91,7 +93,9 @@ class FSDP(Strategy):
         all_named = model.named_parameters(remove_duplicate=False)
         named = {names[name]: p for name, p in all_named if p in parameters}
         data_group = mesh.data_group()
-        self.shards = LocalParameters(named, mesh, data_group, world, partial, tied, dealt_out)
+        self.shards = LocalParameters(
+            named, mesh, data_group, world, partial, tied, expert_parallel_params
+        )
         optimizer = build_optimizer(setup.optimizer, self.shards.named)
         with world.sync_errors():
             require_same_groups(

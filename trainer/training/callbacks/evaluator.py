@@ -2,8 +2,8 @@
 
 from trainer.config.schema.training import EvalConfig
 from trainer.training.callbacks.run import Run
-from trainer.training.checkpointer import Checkpointer
 from trainer.training.evaluation import evaluate
+from trainer.training.recovery.checkpointer import Checkpointer
 from trainer.training.trainer import Trainer
 
 

@@ -1,0 +1,1 @@
+"""Turns text, records and token files into samples."""

@@ -1,0 +1,49 @@
+"""What the formats that need tokenising share. Each only has to give `DocumentSource`s."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trainer.data.broken import SkipReport
+from trainer.data.text.tokenizers import Tokenizer
+
+# A document is a series of segments: text or tokens, each with whether the model is to learn it.
+Document = Iterable[tuple[str | np.ndarray, bool]]
+
+
+@dataclass(frozen=True)
+class ReadContext:
+    """What a `DocumentSource` is given while it reads."""
+
+    tokenizer: Tokenizer
+    skip_report: SkipReport
+    # Takes how much of the source's `size` has been read so far.
+    on_progress: Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class DocumentSource:
+    """A file, or a range of a table's rows, from which documents are read."""
+
+    name: str
+    # Changes whenever its content does.
+    stamp: Any
+    size: int
+    read: Callable[[ReadContext], Iterator[Document]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file, or a range of a data set's rows, from which records are read."""
+
+    name: str
+    # Changes whenever its content does.
+    stamp: Any
+    size: int
+    # What comes before a record's number in a message.
+    place: str
+    # Takes the fields that matter, if known, and a progress callback. Yields each record's number
+    # with the record, or with a `BrokenRecord`.
+    rows: Callable[[list[str] | None, Callable[[int], None]], Iterator[tuple[int, Any]]]

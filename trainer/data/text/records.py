@@ -1,0 +1,133 @@
+"""Reads tables of records as documents, in the form that their first record has."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainer.config.schema.data import HFDataConfig, ParquetConfig, RecordsConfig
+from trainer.data import Data, LoadContext, files
+from trainer.data.broken import BrokenRecord
+from trainer.data.text import corpus, forms, labelled_records, tokenizers
+from trainer.data.text.documents import Document, DocumentSource, ReadContext, Table
+from trainer.data.text.fields import Record
+from trainer.data.text.forms import Form
+from trainer.data.text.messages import without_nulls
+from trainer.utils.errors import InputError
+
+
+def load_files(
+    config: RecordsConfig, load_context: LoadContext, splits: list[list[Path]], unit: str, rows: Any
+) -> Data:
+    """Loads the training and validation files in `splits`, each as one table.
+
+    `rows` is like `Table.rows`, with the file as its first argument. `unit` is what messages call a
+    record, such as "line".
+    """
+
+    def tables(paths: list[Path]) -> list[Table]:
+        return [
+            Table(
+                name,
+                files.stamp(file),
+                files.stat(file).st_size,
+                f"{file}, {unit}",
+                functools.partial(rows, file),
+            )
+            for name, file in zip(files.names(paths), paths, strict=True)
+        ]
+
+    train, val = splits
+    return load(config, load_context, tables(train), tables(val))
+
+
+def load(
+    config: RecordsConfig,
+    load_context: LoadContext,
+    train: list[Table],
+    val: list[Table],
+    class_names: dict[str, list[str]] | None = None,
+) -> Data:
+    """Detects the form of the tables' records, and loads them as documents, or with labels."""
+    if load_context.head:
+        return labelled_records.load(config, load_context, train, val, class_names or {})
+    if config.label or config.text_pair:
+        raise InputError(f"data.label and data.text_pair are for classifiers; {forms.CLASSIFIER}")
+    form = _detect_form(config, load_context, train)
+    # Other columns cannot change what plain text teaches, so they need not be read.
+    columns = form.fields if form.kind == "text" else None
+    is_arrow = isinstance(config, ParquetConfig | HFDataConfig)
+    # Arrow gives each object the keys of all the others, with null.
+    padded = form.kind == "chat" and is_arrow
+
+    def read(table: Table, read_context: ReadContext) -> Iterator[Document]:
+        make = forms.DocumentBuilder(form, read_context)
+        if columns and is_arrow:
+            for _, first in itertools.islice(table.rows(None, lambda _: None), 1):
+                for name in sorted(first.keys() - form.used()):
+                    read_context.skip_report.ignore(f"the field {name}")
+        for number, record in table.rows(columns, read_context.on_progress):
+            try:
+                if isinstance(record, BrokenRecord):
+                    raise record
+                document = make(without_nulls(record) if padded else record)
+            except BrokenRecord as error:
+                read_context.skip_report.add(f"{table.place} {number}", error)
+            else:
+                yield document
+
+    def sources(tables: list[Table]) -> list[DocumentSource]:
+        return [
+            DocumentSource(t.name, [t.stamp, form.fields], t.size, functools.partial(read, t))
+            for t in tables
+        ]
+
+    return corpus.load(
+        config, load_context, sources(train), sources(val), form.kind, config.skip_broken
+    )
+
+
+def _detect_form(config: RecordsConfig, load_context: LoadContext, tables: list[Table]) -> Form:
+    """The form of the first record that fits one, among the first 100."""
+    choices = forms.candidates(config)
+    found = ""
+    rows = ((table, *row) for table in tables for row in table.rows(None, lambda _: None))
+    for table, number, record in itertools.islice(rows, 100):
+        if isinstance(record, BrokenRecord):
+            if not config.skip_broken:
+                break
+            continue
+        for form in choices:
+            if not form.fits(record):
+                continue
+            if not _lacks_chat_template(form, record, choices, config, load_context):
+                return form
+        found = found or f"{table.place} {number} has the fields {', '.join(list(record)[:20])}"
+    if found:
+        raise InputError(
+            f"{found}; name the right ones in data.text, data.prompt and data.response, "
+            "or data.messages"
+        )
+    return choices[0]
+
+
+def _lacks_chat_template(
+    form: Form,
+    record: Record,
+    choices: list[Form],
+    config: RecordsConfig,
+    load_context: LoadContext,
+) -> bool:
+    """Whether a chat form is passed over, because the tokenizer has no chat template.
+
+    That happens only if the record is also a pair or a text, and it is then read as that.
+    """
+    if form.kind != "chat" or form.fields == [config.messages]:
+        return False
+    if not any(other.kind != "chat" and other.fits(record) for other in choices):
+        return False
+    name = corpus.tokenizer_name(config, load_context)
+    return (
+        name not in ("byte", "char") and not tokenizers.named(name, load_context).has_chat_template
+    )

@@ -1,0 +1,1 @@
+"""Saves, snapshots, resumes, forks and rolls back a run."""

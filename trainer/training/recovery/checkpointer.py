@@ -1,0 +1,309 @@
+"""Decides between steps whether to save, to take a snapshot or to stop."""
+
+import contextlib
+from typing import NoReturn
+
+from trainer.checkpoint import cadence
+from trainer.checkpoint.format import Age, Manifest
+from trainer.checkpoint.saver import AsyncSaver
+from trainer.checkpoint.store import CheckpointStore
+from trainer.config.schema.training import CheckpointConfig
+from trainer.config.tree import Tree
+from trainer.run.best import Score, ranked_scores
+from trainer.run.directory import RunDir
+from trainer.run.records import Row
+from trainer.training.recovery.best import BestSteps
+from trainer.training.recovery.compile_caches import CompileCaches
+from trainer.training.recovery.control import ControlFlags, ControlSync
+from trainer.training.recovery.outage import Outage
+from trainer.training.recovery.snapshotter import Snapshotter
+from trainer.training.setup.callback_state import EARLY_STOPPING
+from trainer.training.supervision import Supervision
+from trainer.training.trainer import Trainer
+from trainer.utils.errors import InputError, SaveError, SaveGivenUp, lost_steps
+
+_STOP_CHECK_SECONDS = 0.5
+_COPY_FAILED = (
+    "warning: a snapshot could not be copied to another node; while that lasts, the loss of a node "
+    "goes back to a checkpoint"
+)
+_PINNING_FAILED = (
+    "CUDA refused to pin host memory, so snapshots and saves hold up training for longer; "
+    "look at the node's free memory and at ulimit -l"
+)
+_OVER_BUDGET = (
+    "the copy for a save does not fit launch.snapshot_gib beside the snapshots, so it is not "
+    "pinned, and saves hold up training for longer"
+)
+
+
+class Checkpointer:
+    """Decides after each step whether to save, take a snapshot or stop, and does it.
+
+    All ranks call `after_step` together.
+    """
+
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        trainer: Trainer,
+        run: RunDir,
+        store: CheckpointStore,
+        snapshotter: Snapshotter,
+        supervision: Supervision,
+        stored_config: Tree,
+        needs_best: bool,
+    ) -> None:
+        """`stored_config` goes into each manifest. With `needs_best`, the metric has to exist."""
+        self.needs_best = needs_best
+        self.stored_config = stored_config
+        self.trainer = trainer
+        self.run = run
+        self.snapshotter = snapshotter
+        self.supervision = supervision
+        self.state = trainer.state
+        self.config = config
+        world = self.state.world
+        heartbeat = supervision.heartbeat
+        self.clock = heartbeat.running
+        self.saver = AsyncSaver(
+            store, config, world, self._on_save_done, heartbeat.beat_if_saving, self.clock
+        )
+        self._outage = Outage(config.retry_seconds, self.clock, trainer.reporter)
+        self._compile_caches = CompileCaches(supervision.memory, world)
+        snapshotter.unsaved_seconds = lambda: self.clock() - self._saved_at
+        # The flags that ended training, once it has ended.
+        self.flags = ControlFlags()
+        self._run_dir = str(run.path.resolve())
+        self._started = self.clock()
+        self._stop_checked_at = 0.0
+        self._warned: set[str] = set()
+        # Whether a save has been started, and its outcome not yet taken in.
+        self._saving = False
+
+    def begin(self, saved: Age, unsaved_seconds: float = 0.0, scores: Row | None = None) -> None:
+        """Resets the timers, as training starts from the present state or after a rollback.
+
+        `saved` is the age of the newest checkpoint, and `unsaved_seconds` the training time since
+        it. `scores` are those of the checkpoint that has been loaded.
+        """
+        progress = self.state.progress
+        # The age of the last save that was started, and the step of the last that has succeeded.
+        self._saved_age = saved
+        self._committed_step = saved.step
+        self._saved_at = self.clock() - unsaved_seconds
+        self._control = ControlSync(self.state.world, progress.step)
+        self._start_age = progress.age
+        self._start_scores = scores or {}
+        self._best = BestSteps(self.config, self._best_so_far())
+        self.snapshotter.begin()
+
+    def _best_so_far(self) -> list[Score]:
+        """The best scores up to the present step. Those of later steps will come again."""
+        if not self.config.keep_best:
+            return []
+        world = self.state.world
+        scores = ranked_scores(self.run, self.config) if world.rank == 0 else []
+        scores = [score for score in scores if score.step <= self.state.progress.step]
+        for score in scores:
+            self.saver.store.note_scores(score.step, {score.metric: score.value})
+        return world.broadcast_object(scores[: self.config.keep_best])
+
+    def after_step(self) -> bool:
+        """Does what is due after this step, and says whether training ends here."""
+        trainer = self.trainer
+        progress = self.state.progress
+        flags = ControlFlags()
+        if self._control.due(progress.step) or trainer.stopping:
+            flags = self._control.sync(progress.step, self._local_flags())
+            self._compile_caches.share()
+        if progress.stopped_at:
+            flags = flags._replace(asked_to_stop=True)
+        ends = progress.step == trainer.last_step or flags.signalled or flags.asked_to_stop
+        among_best = self._best.wants(trainer.scores)
+        due_by_step = cadence.due_by_step(self.config, progress.step, self._saved_age.step)
+        due = flags.save or among_best or due_by_step or trainer.save_requested
+        if progress.rollbacks > self._saved_age.rollbacks:
+            # A rollback is on record only once there is a checkpoint after its target.
+            due = progress.step > self._start_age.step
+        if self._saving and not flags.saving:
+            self.wait_for_save()
+        if flags.copy_failed:
+            self._warn_once(_COPY_FAILED)
+        if ends or flags.out_of_retries:
+            self._save_and_wait()
+        elif due:
+            self._save(final=False)
+        if self.needs_best:
+            self._check_best_metric()
+        if ends:
+            self.flags = flags
+            if among_best and self.state.world.rank == 0:
+                self.saver.store.note_scores(progress.step, trainer.scores)
+                self.saver.store.prune(self.config, progress.step)
+        elif not flags.no_snapshot:
+            with trainer.accounts.charging("saving"):
+                self.snapshotter.take()
+                self._warn_of_unpinned_copies()
+        return ends
+
+    def save_if_last_step(self) -> None:
+        """Saves the last step before it is evaluated, so that a fault there loses no training."""
+        if self.state.progress.step == self.trainer.last_step:
+            self._save_and_wait()
+
+    def save_changes(self) -> None:
+        """After `on_end`: saves the last step again, if a callback has changed it or asks to."""
+        if self.trainer.save_requested or self.trainer.weights_written:
+            self._save_and_wait()
+
+    def _check_best_metric(self) -> None:
+        """Ends the run, with this step saved, if the metric that it goes by does not exist."""
+        if not (complaint := self._best.complaint(self.trainer.scores)):
+            return
+        # A callback may log it later, and a task need not have an accuracy.
+        others = self.state.callback_state.callbacks.keys() - {EARLY_STOPPING}
+        if others or self.config.best_metric == "val_accuracy":
+            self.trainer.reporter.say(complaint)
+            return
+        self._save_and_wait()
+        self.state.world.barrier()
+        raise InputError(complaint)
+
+    def _local_flags(self) -> ControlFlags:
+        """What this rank alone thinks is due, before the ranks combine their flags."""
+        now = self.clock()
+        supervision = self.supervision
+        saver = self.saver
+        between_failures = self._seconds_between_failures()
+        interval = self.config.seconds
+        if self.config.every == "auto":
+            interval = cadence.save_interval(saver.cost, saver.duration, between_failures)
+        asked_to_stop = False
+        if self.state.world.rank == 0 and now - self._stop_checked_at > _STOP_CHECK_SECONDS:
+            with contextlib.suppress(OSError):  # The reporter warns of a run directory that fails.
+                supervision.fence.check_if_due()
+                asked_to_stop = self.run.stop_requested(supervision.fence.holder.token)
+            self._stop_checked_at = now
+        outage = self._outage
+        retry = bool(outage.error) and not self._saving and not outage.seconds_to_retry
+        return ControlFlags(
+            save=retry or (interval is not None and now - self._saved_at >= interval),
+            signalled=supervision.stop.raised,
+            asked_to_stop=asked_to_stop,
+            out_of_retries=outage.has_expired,
+            copy_failed=self.snapshotter.copy_failed,
+            saving=saver.busy,
+            no_snapshot=not self.snapshotter.is_due(between_failures),
+        )
+
+    def _seconds_between_failures(self) -> float | None:
+        """The mean seconds between the run's recent failures, or None if it has had none."""
+        seconds = self.supervision.seconds + self.clock() - self._started
+        return seconds / self.supervision.failures if self.supervision.failures else None
+
+    def _save_and_wait(self) -> None:
+        """Returns once this state is saved. Storage that fails is tried again, within limits."""
+        trainer = self.trainer
+        outage = self._outage
+        stop = self.supervision.stop
+        in_memory = False
+        while True:
+            self._save(final=True)
+            self.wait_for_save()
+            lost = lost_steps(self.state.progress.step, self._committed_step)
+            # Told ahead, since this rank may be halted before it can raise.
+            self.supervision.tell("unsaved", outage.error and (str(outage.error), lost))
+            if not outage.error:
+                return
+            outage.error.lost = lost
+            with trainer.outside_training("saving"):
+                if not in_memory:
+                    self.snapshotter.take_and_wait()
+                    in_memory = True
+                signalled, expired = trainer.world.all_reduce_max([stop.raised, outage.has_expired])
+                if signalled or expired:
+                    self._give_up(outage.error, expired=bool(expired))
+                trainer.heartbeat.rest(outage.seconds_to_retry, lambda: stop.raised)
+
+    def _give_up(self, error: SaveError, expired: bool) -> NoReturn:
+        """Ends the attempt. After a signal, the supervisors may still go on from the snapshot."""
+        if not expired:
+            raise error
+        limit = f"giving up after checkpoint.retry_seconds={self.config.retry_seconds:g}"
+        raise SaveGivenUp("; ".join(filter(None, [str(error), limit, error.lost])))
+
+    def _save(self, final: bool) -> None:
+        """Starts an asynchronous save, unless this state is saved already."""
+        trainer = self.trainer
+        state = self.state
+        trainer.account_for_skipped_steps()
+        self.wait_for_save()
+        unsaved = state.progress.age != self._saved_age or self._outage.error
+        changed = unsaved or trainer.weights_written
+        # A diverging run is not saved, or its checkpoints would push out the good, older ones.
+        if not (changed or trainer.save_requested) or (trainer.divergence.streak and not final):
+            return
+        trainer.save_requested = False
+        trainer.weights_written = False
+        restored = self._start_scores if state.progress.age == self._start_age else {}
+        manifest = Manifest(
+            state.saved_progress(),
+            self.stored_config,
+            state.info,
+            trainer.attempt.run_id,
+            {
+                k: v
+                for k, v in (restored | trainer.scores).items()
+                if k.startswith("val_") or k == self.config.best_metric
+            },
+            state.aliases,
+            launch=self.supervision.fence.holder.token,
+            run_dir=self._run_dir,
+        )
+        with trainer.outside_training("saving"):
+            trainer.monitor.compare_replicas(self.state.progress.step)
+            self.supervision.heartbeat.beat("save")
+            tensors = state.collect()
+            self.saver.save(tensors, manifest, self.snapshotter.pinnable_bytes(tensors))
+            self._warn_of_unpinned_copies()
+        self._saving = True
+        self._saved_age = state.progress.age
+        self._saved_at = self.clock()
+
+    def wait_for_save(self) -> None:
+        """Waits for the save in flight, if there is one. A failure of storage begins an outage."""
+        if not self._saving:
+            return
+        self._saving = False
+        if self.saver.busy:
+            self.supervision.heartbeat.beat("save")
+        try:
+            with self.trainer.outside_training("saving"):
+                self.saver.wait()
+        except SaveError as error:
+            self._outage.note_failure(error)
+        else:
+            self._committed_step = self._saved_age.step
+            self._outage.note_success(self._committed_step)
+
+    def _warn_of_unpinned_copies(self) -> None:
+        """Says once why copies from the GPU go to memory that is not pinned, on any rank."""
+        if self.state.world.device.type != "cuda":
+            return
+        failed = self.saver.pinning_failed or self.snapshotter.pinning_failed
+        on_any_rank = self.state.world.all_reduce_max([failed, self.saver.over_budget])
+        for line, applies in zip((_PINNING_FAILED, _OVER_BUDGET), on_any_rank, strict=True):
+            if applies:
+                self._warn_once(line)
+
+    def _warn_once(self, line: str) -> None:
+        if line not in self._warned:
+            self._warned.add(line)
+            self.trainer.reporter.say(line)
+
+    def _on_save_done(self, step: int, error: Exception | None) -> None:
+        if not error:
+            self.trainer.reporter.event("checkpoint", step=step)
+        elif isinstance(error, SaveError):
+            self.trainer.reporter.event("checkpoint_failed", step=step, reason=str(error))

@@ -1,0 +1,113 @@
+"""What a rank and its supervisor tell each other, to try again with less memory."""
+
+import json
+import math
+from dataclasses import dataclass
+
+from torch import nn
+
+from trainer.checkpoint.format import checksum
+from trainer.config.schema import Config
+from trainer.config.secrets import redact
+from trainer.distributed import devices
+from trainer.distributed.world import World
+from trainer.planning import auto
+from trainer.training.setup.components import Components
+from trainer.training.setup.train_state import TrainState, micro_batch_effects
+from trainer.training.supervision import Supervision
+
+_MEMORY_KEYS = ("activation_checkpointing", "precision", "loss_chunk", "float8", "ema")
+_REMEDIES = "set train.activation_checkpointing=true, or see what pitstop plan finds for more ranks"
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """The micro-batch and the layout that the ranks train with, and what to try if it fails."""
+
+    size: int
+    # A digest of all else that decides their memory. With other settings, a limit is forgotten.
+    settings: str
+    on_gpu: bool
+    # What the user can do, if Pitstop can do nothing.
+    advice: str
+    # Under `strategy=auto`: the most GiB that this layout might need by the planner's estimate,
+    # and the most for the next, if that is what has to change.
+    limit_gib: float | None = None
+    leaner_gib: float | None = None
+
+    @property
+    def smaller(self) -> int:
+        """The size to try after this one has run out of memory."""
+        return math.ceil(self.size / 2)
+
+    @property
+    def next_micro_batch(self) -> int | None:
+        """The largest micro-batch of the next try. A new layout comes with its own."""
+        return None if self.leaner_gib else self.smaller
+
+    @property
+    def next_limit_gib(self) -> float | None:
+        """The most that the layout of the next try may need."""
+        return self.leaner_gib or self.limit_gib
+
+
+class MemoryFit:
+    """Chooses an attempt's layout and micro-batch, below any that have run out of memory.
+
+    All ranks use it together.
+    """
+
+    def __init__(self, config: Config, world: World, supervision: Supervision) -> None:
+        self._world = world
+        self._supervision = supervision
+        self._settings = _memory_settings(config, world)
+        fields = supervision.out_of_memory
+        self._failed = MemoryUse(**fields) if fields.get("settings") == self._settings else None
+        # Whether the user has left `train.micro_batch` to Pitstop.
+        self.is_open = not config.train.micro_batch
+        self.largest = self._failed.next_micro_batch if self._failed and self.is_open else None
+        self.choice = auto.Choice()
+
+    def choose_layout(self, config: Config, components: Components) -> Config:
+        """Resolves `strategy=auto`. While the model is built, only another layout can need less."""
+        limit_gib = self._failed.next_limit_gib if self._failed else None
+        config, self.choice = auto.resolve(
+            config, self._world, components.model, components.example, limit_gib
+        )
+        if self.choice.leaner_gib:
+            self._tell(1, leaner_gib=self.choice.leaner_gib)
+        return config
+
+    def report(self, state: TrainState) -> None:
+        """Tells the supervisor what the ranks train with, and what is to be done if that fails."""
+        if self._failed and self.largest:
+            size = self._failed.size
+            state.notices.append(f"a micro-batch of {size} has run out of memory in this run")
+        split = state.strategy.batch_split
+        size = min(split.micro_batch, math.ceil(state.train.largest_batch / split.ranks))
+        if self.choice.leaner_gib and (size == 1 or not self.is_open):
+            self._tell(size, leaner_gib=self.choice.leaner_gib)
+        else:
+            self._tell(size, self._advice(size, state.model))
+
+    def _advice(self, size: int, model: nn.Module) -> str:
+        smaller = f"set train.micro_batch={math.ceil(size / 2)}"
+        if size == 1:
+            return f"the micro-batch is already 1, so {_REMEDIES}"
+        if not self.is_open:
+            return f"{smaller}, or null to let Pitstop find a size"
+        if effects := micro_batch_effects(model):
+            return f"{smaller} if you accept that this changes {effects[0]}, or {_REMEDIES}"
+        return ""
+
+    def _tell(self, size: int, advice: str = "", leaner_gib: float | None = None) -> None:
+        on_gpu = self._world.device.type == "cuda"
+        use = MemoryUse(size, self._settings, on_gpu, advice, self.choice.limit_gib, leaner_gib)
+        self._supervision.tell("memory_use", vars(use))
+
+
+def _memory_settings(config: Config, world: World) -> str:
+    train = [getattr(config.train, key) for key in _MEMORY_KEYS]
+    settings = [redact(vars(config.model)), repr(config.strategy), train, config.context]
+    digest = checksum(json.dumps([settings, devices.describe(world.device)], default=str).encode())
+    return world.broadcast_object(digest)

@@ -1,0 +1,195 @@
+"""The state that an attempt starts from: a replica or snapshot, a checkpoint, or none."""
+
+from typing import Any
+
+from trainer.checkpoint import compatibility
+from trainer.checkpoint.compatibility import CheckpointFinder
+from trainer.checkpoint.format import BASE, Age, Progress
+from trainer.checkpoint.locate import locate
+from trainer.checkpoint.owner import Owner, refuse_a_copy
+from trainer.checkpoint.reading import Checkpoint
+from trainer.checkpoint.saved import SavedState
+from trainer.checkpoint.snapshots.finding import SnapshotFinder
+from trainer.checkpoint.store import CheckpointStore
+from trainer.config.schema import Config
+from trainer.data import History
+from trainer.distributed.world import World
+from trainer.optim.checks import require_same_state
+from trainer.run.directory import RunDir
+from trainer.run.records import has_evaluation
+from trainer.telemetry.reporter import Reporter
+from trainer.training.recovery import fork
+from trainer.training.setup.components import Components
+from trainer.training.setup.train_state import TrainState
+from trainer.training.supervision import Supervision
+from trainer.utils.errors import InputError, using_storage
+
+
+class ResumePoint:
+    """Finds the run's newest state, or else that of `train.fork_from` or `init_from`.
+
+    All ranks use it together. It writes nothing.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        run: RunDir,
+        store: CheckpointStore,
+        supervision: Supervision,
+        world: World,
+    ) -> None:
+        self.config = config
+        self.finder = CheckpointFinder(store, world)
+        saved_age = Age()
+        with world.sync_errors(), using_storage(store.url):
+            if world.rank == 0 and (newest := next(store.manifests(), None)):
+                saved_age = newest.progress.age
+            if world.rank == 0 and config.checkpoint.dir:
+                refuse_a_copy(run, supervision.fence.holder.token, store.url)
+                if newest:
+                    Owner.of(run).check(newest, store.url)
+        # The age of the newest checkpoint.
+        self.saved_age = world.broadcast_object(saved_age)
+        self.snapshot_finder = SnapshotFinder(supervision.memory, world)
+        self.snapshot = None
+        if supervision.memory.descriptors:
+            self.snapshot = self.snapshot_finder.newest(after=self.saved_age)
+        # On rank 0: the id and the launches that a new run directory takes from its checkpoints.
+        self.inherited: tuple[str, list[str]] | None = None
+        self._init_from: Checkpoint | None = None
+        self._fork_from: Checkpoint | None = None
+        # For a fork, as `Progress.parent` has it.
+        self.parent: dict[str, Any] | None = None
+        self.notes: list[str] = []
+        self.history = History()
+        # Whether the model is one that has been trained under this same config.
+        self.continues = False
+        if self.snapshot:
+            self._continue(self.snapshot.progress, self.snapshot.note.labels)
+            return
+        if checkpoint := self.finder.newest():
+            self._continue(checkpoint.progress, checkpoint.manifest.data.labels)
+            with using_storage(store.url):
+                if config.checkpoint.dir and world.rank == 0 and not run.exists():
+                    launches = [manifest.launch for manifest in store.manifests()]
+                    self.inherited = (checkpoint.manifest.run_id, launches)
+            compatibility.check_config(checkpoint.manifest, self.config)
+            fork.refuse_a_late_fork(checkpoint.manifest, config)
+            return
+        with world.sync_errors(), using_storage(run.path):
+            if world.rank == 0:
+                _refuse_lost_checkpoints(run, store)
+            source = locate(config.train.init_from) if config.train.init_from else None
+        if source:
+            source_store, source_step = source
+            self._init_from = source_store.open(source_step, world)
+            self.history = History(labels=self._init_from.manifest.data.labels)
+        if config.train.fork_from:
+            self._fork_from = fork.open_parent(config, run, world)
+            manifest = self._fork_from.manifest
+            self._continue(manifest.progress, manifest.data.labels)
+            self.parent = fork.describe_parent(manifest)
+            compatibility.check_config(manifest, self.config, fork=True)
+
+    def _continue(self, progress: Progress, labels: list[str] | None) -> None:
+        """Has the run keep what it began with: its parent, its classes and its model."""
+        self.continues = True
+        self.parent = progress.parent
+        self.history = History(labels)
+        self.config = compatibility.with_model_choices(self.config, progress)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether there are weights to load, so that none need to be initialised."""
+        return bool(self.snapshot or self.finder.steps or self._init_from or self._fork_from)
+
+    @property
+    def saved(self) -> SavedState | None:
+        """The state that will be loaded, if there is one."""
+        return self.snapshot or self.finder.newest() or self._fork_from or self._init_from
+
+    def require_base_files(self) -> None:
+        """Says why, if the state needs a pretrained model that has gone."""
+        saved = self.saved
+        if saved and BASE in saved.values:
+            with self.finder.world.sync_errors():
+                compatibility.require_base_files(saved, self.config.model)
+
+    def check(self, components: Components) -> None:
+        """Refuses data, a model or an optimizer that does not fit the state to be loaded."""
+        info = components.data.info
+        if self.snapshot:
+            compatibility.check_samples(
+                self.snapshot.progress.step, self.snapshot.note.fingerprint, info
+            )
+            self.snapshot.match_base(components.model)
+        elif checkpoint := self.finder.newest():
+            self.notes = compatibility.check_saved_samples(checkpoint.manifest, info)
+            checkpoint.check_fits(components.model)
+            require_same_state(checkpoint.manifest.config, self.config, components.model)
+        elif self._fork_from:
+            self.notes = fork.check(self._fork_from, self.config, components)
+        elif self._init_from:
+            compatibility.check_vocabulary(self._init_from.manifest, info)
+            self._init_from.check_fits(components.model)
+            self.notes = compatibility.repeated_batches(self._init_from.manifest, self.config, info)
+
+    def load(self, state: TrainState) -> None:
+        """Loads what was found into `state`. A damaged checkpoint gives way to an older one."""
+        if self.snapshot:
+            state.load(self.snapshot)
+        elif self._init_from:
+            state.strategy.load(self._init_from.weights_only())
+        elif self._fork_from:
+            fork.load(self._fork_from, state)
+        else:
+            self.finder.load(state.load)
+            self.saved_age = state.progress.age
+
+    @property
+    def is_new_fork(self) -> bool:
+        """Whether the state comes from another run's checkpoint."""
+        return self._fork_from is not None
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The scores in the run's own checkpoint, if the state comes from that."""
+        checkpoint = None if self.snapshot else self.finder.newest()
+        return checkpoint.manifest.scores if checkpoint else {}
+
+    @property
+    def was_evaluated(self) -> bool:
+        """Whether the state was saved after an evaluation of its step, if that had one."""
+        checkpoint = None if self.snapshot else self._fork_from or self.finder.newest()
+        return not checkpoint or has_evaluation(checkpoint.manifest.scores)
+
+    @property
+    def source(self) -> str:
+        """Where the resumed state comes from: "replica", "snapshot", "checkpoint" or "start"."""
+        if self.snapshot:
+            return "replica" if self.snapshot.note.result else "snapshot"
+        return "checkpoint" if self.finder.steps else "start"
+
+
+def set_aside_damaged(finder: CheckpointFinder, reporter: Reporter) -> None:
+    """Reports each checkpoint that `finder` has rejected, and moves it out of the way."""
+    for step, reason in finder.rejected.items():
+        reporter.event("checkpoint_rejected", step=step, reason=reason)
+        if finder.world.rank == 0:
+            reporter.say(f"{reason}; set aside as {finder.store.set_aside(step, 'damaged')}")
+
+
+def _refuse_lost_checkpoints(run: RunDir, store: CheckpointStore) -> None:
+    """Refuses to start from step 0 if the run has saved checkpoints that `store` lacks."""
+    before = run.stored_checkpoints() if run.has_config() else store.url
+    if before != store.url and CheckpointStore(before).steps():
+        raise InputError(
+            f"this run's checkpoints are in {before}, and {store.url} has none; "
+            "set checkpoint.dir as before, or move them"
+        )
+    if step := run.last_saved():
+        raise InputError(
+            f"this run has saved step {step}, and {store.url} holds no checkpoint; "
+            "restore or mount it, or choose a new run.dir to start again"
+        )

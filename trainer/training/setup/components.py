@@ -1,0 +1,270 @@
+"""Builds the data, model and task as a single process would, before any parallelism."""
+
+import contextlib
+import functools
+import importlib
+import json
+import mmap
+import os
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.checkpoint.format import model_state
+from trainer.config import support
+from trainer.config.schema import Config
+from trainer.config.schema.custom import Custom
+from trainer.config.schema.model import DecoderConfig, HFModelConfig, ModelConfig
+from trainer.config.targets import describe_user_error, instantiate, locate
+from trainer.data import Data, DataInfo, History, Source, iterables
+from trainer.data.batching.collate import PROBE_BATCH_SIZE
+from trainer.data.formats import registry
+from trainer.distributed import devices
+from trainer.distributed.rank_counts import check_ranks
+from trainer.distributed.world import World
+from trainer.models.hf import notes as hf_notes
+from trainer.models.initial import empty_parameters
+from trainer.models.spec import declare, spec_of
+from trainer.models.splits import splits_of
+from trainer.optim.groups import freeze
+from trainer.strategies.blocks import name_blocks
+from trainer.tasks import custom
+from trainer.tasks.task import Task
+from trainer.training.setup.agreement import require_same_data
+from trainer.utils.errors import InputError
+from trainer.utils.seeds import derive_seed, seed_all
+
+
+@dataclass(frozen=True)
+class UserObjects:
+    """Objects from the Python API, which stand in for their sections of the config."""
+
+    model: Any = None
+    data: Any = None
+    task: Any = None
+    callbacks: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Components:
+    """The data, the unsharded model and the task of a run."""
+
+    data: Data
+    model: nn.Module
+    task: Task
+    # A batch of inputs, and its targets.
+    inputs: Any
+    targets: Any
+
+    @property
+    def example(self) -> Any:
+        """What `trainer.models.call` takes to run the model on that batch, as the task would."""
+        return self.task.model_inputs(self.inputs, self.targets)
+
+
+def build_components(
+    config: Config,
+    world: World,
+    given: UserObjects | None = None,
+    scratch: int | None = None,
+    beat: Callable[[], None] = lambda: None,
+    history: History | None = None,
+    has_trained: bool = False,
+) -> Components:
+    """Loads the data, builds the model and the task, and checks that they fit together.
+
+    All ranks call it together. `scratch` is a file descriptor in which the loaded data is cached,
+    so that a restart finds it ready. `beat` is called to show that loading makes progress.
+    If the nodes' data differ, that of a node that `has_trained` counts.
+    """
+    given = given or UserObjects()
+    check_ranks(config, world.size, world.local_size)
+    devices.tune(config.train, world)
+    is_split = any((getattr(config.strategy, key, None) or 1) > 1 for key in support.DEGREES)
+    if is_split and isinstance(config.model, HFModelConfig) and not has_trained:
+        with world.sync_errors():  # Before any weights are read, or any data is tokenised.
+            _require_layout(config, empty_model(config.model, DataInfo("")))
+    data = _load_data(
+        config, world, functools.partial(registry.load, config, given.data, beat, history), scratch
+    )
+    require_same_data(data.info, world, has_trained)
+    with world.sync_errors():
+        seed_all(derive_seed(config.train.seed, "task"))  # It may build a model of its own.
+        task = build_task(config, given.task, world.device)
+        model = build_model(config.model, data.info, config.train.seed, given.model)
+        configure_model(model, config)
+        if is_split:
+            _require_layout(config, model)
+        _check_length(config.model, data.info)
+        if isinstance(config.model, HFModelConfig):
+            data = replace(
+                data, notes=data.notes + hf_notes.about(model, config.model, config.data)
+            )
+        inputs, targets = data.train.batch(
+            np.zeros(PROBE_BATCH_SIZE, dtype=np.int64), config.train.seed, 0
+        )
+        task.count(targets)
+        for source in data.val_sets.values():  # A fault would otherwise wait for an evaluation.
+            _check_validation_batch(source, task)
+    if isinstance(given.model, nn.Module):
+        _copy_from_rank_0(model, world)
+    return Components(data, model, task, inputs, targets)
+
+
+def _require_layout(config: Config, model: nn.Module) -> None:
+    support.require_layout(config, splits_of(model, config.context))
+
+
+def empty_model(config: ModelConfig, info: DataInfo) -> nn.Module:
+    """The model with its parameters on the meta device. No pretrained weights are read."""
+    if isinstance(config, HFModelConfig):
+        config = replace(config, pretrained=False)
+    with empty_parameters():
+        return instantiate_model(config, info).train()
+
+
+def configure_model(model: nn.Module, config: Config) -> None:
+    """Applies what other sections say about the model: frozen parameters, and its blocks."""
+    freeze(model, config.param_groups)
+    name_blocks(model, config.train.blocks)
+
+
+def instantiate_model(config: ModelConfig, info: DataInfo, given: Any = None) -> nn.Module:
+    """Instantiates the model from `given` or the config, without seeding or checking its state."""
+    if isinstance(given, nn.Module):
+        model = given
+    elif given is not None:
+        with _meta_init_if_supported(given):
+            model = given()
+    elif isinstance(config, Custom):
+        facts = {"vocab_size": info.vocab_size, "num_classes": info.classes}
+        with _meta_init_if_supported(locate("model", config.target)):
+            model = instantiate("model", config, facts)
+    else:
+        model = importlib.import_module(f"trainer.models.{config.name}").build(config, info)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the model is a {type(model).__name__}; it must be a torch.nn.Module")
+    spec = spec_of(model)
+    # It may be a subclass of a built-in model, or an earlier run may have named its blocks.
+    if (given is not None or isinstance(config, Custom)) and (spec.blocks or not spec.users_code):
+        declare(model, replace(spec, users_code=True, blocks=[]))
+    return model
+
+
+def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = None) -> nn.Module:
+    """Builds the model under `seed`, in training mode and with 16-bit weights cast to fp32.
+
+    It refuses a model that could not be initialised or saved.
+    """
+    seed_all(derive_seed(seed, "model"))
+    try:
+        model = instantiate_model(config, info, given)
+    except RuntimeError as error:
+        if not isinstance(config, DecoderConfig) or "allocate memory" not in str(error):
+            raise
+        sizes = ("width", "hidden", "context", "vocab_size")
+        keys = " ".join(f"model.{key}={vars(config)[key]}" for key in sizes if vars(config)[key])
+        raise InputError(f"{keys} give one matrix that is larger than all memory") from None
+    if any(nn.parameter.is_lazy(p) for p in model.parameters()):
+        raise InputError("the model has lazy layers; run it once when you build it")
+    if any(p.is_meta for p in model.parameters()) and not spec_of(model).initial_values:
+        raise InputError("the model has parameters on the meta device, and no values for them")
+    # Pretrained models often arrive in evaluation mode, and in 16 bits.
+    if not model.training:
+        model.train()
+    for parameter in model.parameters():
+        if parameter.dtype in (torch.float16, torch.bfloat16):
+            parameter.data = parameter.data.float()
+    try:
+        extra_state = [v for v in model_state(model).values() if not isinstance(v, Tensor)]
+        round_tripped = json.loads(json.dumps(extra_state))
+    except TypeError as error:
+        raise InputError(f"the model's extra state must be a tensor or JSON: {error}") from None
+    if round_tripped != extra_state and "nan" not in repr(extra_state):
+        raise InputError("the model's extra state is stored as JSON: use lists, and text as keys")
+    return model
+
+
+def _check_validation_batch(source: Source, task: Task) -> None:
+    try:
+        task.count(source.batch(np.zeros(PROBE_BATCH_SIZE, dtype=np.int64), 0, 0)[1])
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"the validation data gives no batch: {describe_user_error(error)}"
+        ) from error
+
+
+def _check_length(model: ModelConfig, info: DataInfo) -> None:
+    if (
+        isinstance(model, DecoderConfig | HFModelConfig)
+        and info.shape
+        and len(info.shape) == 1
+        and info.shape[0] > model.context
+    ):
+        raise InputError(
+            f"a sample has {info.shape[0]} tokens, more than model.context={model.context}"
+        )
+
+
+def _meta_init_if_supported(factory: Any) -> contextlib.AbstractContextManager[None]:
+    """A context that makes parameters on the meta device, if `factory` can fill them later."""
+    return empty_parameters() if hasattr(factory, "initial_values") else contextlib.nullcontext()
+
+
+def _load_data(config: Config, world: World, read: Callable[[], Data], scratch: int | None) -> Data:
+    """Loads the data on every rank."""
+    users_code = registry.is_users_code(config.data)
+
+    def load() -> Data:
+        return _read_cached(read, scratch, world) if scratch and not users_code else read()
+
+    # Rank 0 goes first where loading may download or unpack.
+    may_write = users_code or getattr(config.data, "download", False)
+    with world.sync_errors():
+        data = load() if world.rank == 0 or not may_write else None
+    with world.sync_errors():
+        data = data or load()
+    return iterables.compare_ranks(data, world)
+
+
+def _read_cached(read: Callable[[], Data], descriptor: int, world: World) -> Data:
+    """Returns the data cached in the file `descriptor`, or reads it and caches it there.
+
+    The file has no name, so only this launch can have written its pickle. The first byte is written
+    last, and marks the pickle as complete.
+    """
+    if os.pread(descriptor, 1, 0) == b"y":
+        with mmap.mmap(descriptor, 0) as memory, memoryview(memory)[1:] as content:
+            return pickle.loads(content)
+    data = read()
+    if not world.local_rank:
+        with contextlib.suppress(OSError, pickle.PicklingError, TypeError, AttributeError):
+            with open(descriptor, "r+b", closefd=False) as file:
+                file.seek(1)
+                pickle.dump(data, file, pickle.HIGHEST_PROTOCOL)
+            os.pwrite(descriptor, b"y", 0)
+    return data
+
+
+def build_task(config: Config, given: Any, device: torch.device) -> Task:
+    """The task for the user's loss, from `given` or the config; by default, cross-entropy."""
+    classes_last = isinstance(config.model, DecoderConfig | HFModelConfig)
+    if given is not None:
+        settings = config.task.arguments if isinstance(config.task, Custom) else {}
+        return custom.adapt(given, device, classes_last, **custom.declarations(settings))
+    if isinstance(config.task, Custom):
+        return custom.from_config(config.task, device, classes_last)
+    return Task.default()
+
+
+def _copy_from_rank_0(model: nn.Module, world: World) -> None:
+    """Broadcasts rank 0's weights, since a script may have built its model without a seed."""
+    with torch.no_grad():
+        for tensor in (*model.parameters(), *model.buffers()):
+            if world.size > 1 and not tensor.is_meta:
+                tensor.copy_(world.broadcast_object(tensor.detach().cpu()))

@@ -1,0 +1,165 @@
+"""Chooses the form in which a run's model gets its samples, and builds the loaders for that."""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from trainer.config.schema import Config
+from trainer.data import Source
+from trainer.data.batching.balance import PassLimits
+from trainer.data.batching.loader import BatchSplit, Loader, sample_shapes
+from trainer.data.batching.order import SampleOrder
+from trainer.data.batching.unpadded import (
+    BalancedLoader,
+    BoundariesLoader,
+    FlatLoader,
+    LabelledLoader,
+    RowsLoader,
+)
+from trainer.data.iterables import IterableLoader, IterableSource
+from trainer.data.text.labelled import LabelledSource
+from trainer.distributed import devices
+from trainer.distributed.parallel_dims import ParallelDims
+from trainer.distributed.world import World
+from trainer.models.attention import runs_flash
+from trainer.models.spec import spec_of
+from trainer.training.setup.components import Components
+from trainer.utils.errors import InputError
+from trainer.utils.seeds import derive_seed
+
+# A CPU gains little speed from a pass of more tokens than this, or of more tokens times weights,
+# whichever is more. It would only take more memory.
+_CPU_TOKENS = 256
+_CPU_WORK = 1 << 35
+# A GPU's matmuls are fastest on multiples of this. It also keeps sizes of 1 from the compiler.
+_GPU_MULTIPLE = 16
+
+
+def loader_class(
+    components: Components, dims: ParallelDims, device: torch.device, dtype: torch.dtype
+) -> type[Loader]:
+    """The loader that computes the least padding and still gives the same loss.
+
+    It refuses `data.mask_documents` where the documents could not be kept apart.
+    """
+    data = components.data
+    spec = spec_of(components.model)
+    task = components.task
+    if isinstance(data.train, LabelledSource):
+        return Loader if task.whole_batch else LabelledLoader
+    # A user's task, and a router's balance loss, see the padding. Their results must not change.
+    sees_padding = not task.is_default or spec.has_penalty
+    if not data.has_documents:
+        if not data.is_text or data.targets_per_sample or sees_padding:
+            return Loader
+        if spec.takes_boundaries:
+            # Without its kernel, a GPU would be called for each record in each layer.
+            has_kernel = runs_flash(device, dtype) and not spec.attention_dropout
+            return (
+                FlatLoader
+                if device.type == "cpu" or has_kernel or dims.pp * dims.cp > 1
+                else RowsLoader
+            )
+        takes_any_length = spec.causal and not spec.depends_on_length
+        return RowsLoader if takes_any_length and dims.pp == 1 else Loader
+    if not data.is_text:
+        raise InputError("data.mask_documents needs every source of the mixture to be built in")
+    if task.calls_the_model:
+        raise InputError(
+            f"the task {task.name} calls the model itself, so data.mask_documents cannot tell the "
+            "model where documents begin; use data.packing=none"
+        )
+    if spec.takes_boundaries:
+        return BoundariesLoader if sees_padding else FlatLoader
+    obstacles = {
+        f"the task {task.name}, which expects whole samples": not task.is_default,
+        "the router's balance loss": sees_padding,
+        f"strategy.pp={dims.pp}, which needs rows of one length": dims.pp > 1,
+        "a result that depends on the length, as under LongRoPE": spec.depends_on_length,
+    }
+    if obstacle := next((what for what, present in obstacles.items() if present), None):
+        raise InputError(
+            f"data.mask_documents has to give this model each document as a row of its own, and "
+            f"that does not go with {obstacle}; use data.packing=none"
+        )
+    return RowsLoader
+
+
+def has_varying_shapes(kind: type[Loader]) -> bool:
+    """Whether the micro-batches of this loader differ in their shapes."""
+    return kind is not Loader
+
+
+def pass_limits(
+    config: Config, split: BatchSplit, world: World, weights: int, planned: bool
+) -> PassLimits:
+    """What a pass without padding may take: the tokens of a padded one, in more samples.
+
+    A `train.micro_batch` that the user has set, and that is not just `planned`, still limits them.
+    """
+    tokens = split.micro_batch * (config.context or 1)
+    if split.passes or (config.train.micro_batch and not planned):
+        return PassLimits(tokens, split.micro_batch)
+    if world.device.type == "cpu":
+        tokens = min(tokens, max(_CPU_TOKENS, _CPU_WORK // max(1, weights)))
+    return PassLimits(tokens)
+
+
+def build_loaders(
+    config: Config,
+    world: World,
+    components: Components,
+    kind: type[Loader],
+    split: BatchSplit,
+    limits: PassLimits,
+) -> tuple[Loader, dict[str, Loader]]:
+    """The loader of the training data, and that of each validation set by its name."""
+    data = components.data
+    task = components.task
+    options: dict[str, Any] = {}
+    if issubclass(kind, BalancedLoader):
+        dims = ParallelDims.of(config.strategy, world.size)
+        options = {
+            "limits": limits,
+            "context": (data.info.shape or [0])[0],
+            "multiple": dims.tp * dims.cp * (_GPU_MULTIPLE if world.device.type == "cuda" else 1),
+            "packed": data.has_documents,
+            "selects_targets": bool(spec_of(components.model).head) and dims.cp == 1,
+        }
+
+    def build(source: Source, training: bool) -> Loader:
+        seed = derive_seed(config.train.seed, "train" if training else "val")
+        loader = (IterableLoader if isinstance(source, IterableSource) else kind)(
+            source,
+            SampleOrder(len(source), seed) if training and data.shuffle else None,
+            split,
+            task.count,
+            seed,
+            world.device,
+            _num_workers(config.loader.workers, world, components, training),
+            data.targets_per_sample if training and task.is_default else None,
+            sample_shapes(components.inputs),
+            **options,
+        )
+        if isinstance(loader, IterableLoader):
+            loader.join(world)
+        return loader
+
+    train = build(data.train, training=True)
+    return train, {name: build(source, training=False) for name, source in data.val_sets.items()}
+
+
+def _num_workers(
+    configured: int | None, world: World, components: Components, training: bool
+) -> int:
+    """The number of loader processes: `loader.workers`, or a choice by the data and device."""
+    if configured is not None:
+        return configured
+    costly = components.data.costly
+    # A forked worker cannot use CUDA, and is not worth starting for an evaluation of tokens.
+    on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves(components.example))
+    if on_gpu or not (training or costly):
+        return 0
+    spare_cores = devices.cores() // world.local_size - 1
+    return max(1, min(8, spare_cores)) if world.device.type == "cuda" else int(costly)

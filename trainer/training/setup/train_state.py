@@ -1,0 +1,254 @@
+"""Puts the components under a strategy, and gives them their loaders. It writes no files."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainer.checkpoint.format import Progress, aliases
+from trainer.checkpoint.saved import SavedState
+from trainer.config import deepspeed_json
+from trainer.config.schema import Config
+from trainer.config.schema.stages import Stages
+from trainer.config.schema.training import OptimizerConfig, TrainConfig
+from trainer.config.support import uses_muon
+from trainer.data import Data, DataInfo
+from trainer.data.batching.loader import Loader
+from trainer.data.batching.unpadded import BalancedLoader
+from trainer.data.iterables import require_one_stream
+from trainer.distributed import devices
+from trainer.distributed.parallel_dims import ParallelDims
+from trainer.distributed.world import World
+from trainer.models.attention.kernel import AttentionKernel
+from trainer.models.spec import spec_of
+from trainer.optim.checks import require_resumable, trainable_shapes
+from trainer.optim.groups import with_groups
+from trainer.optim.muon import with_muon
+from trainer.optim.schedule import build_schedule
+from trainer.optim.update import LossScale
+from trainer.planning.sizing import Sizing, size_run
+from trainer.strategies import StrategyInputs, float8
+from trainer.strategies.base import Strategy
+from trainer.strategies.muon_exchange import block_matrices
+from trainer.strategies.split import has_batch_norm
+from trainer.tasks.task import Task
+from trainer.training.setup import loaders, preflight
+from trainer.training.setup.callback_state import CallbackState
+from trainer.training.setup.components import Components
+from trainer.utils.errors import InputError
+from trainer.utils.pass_counter import PassCounter
+from trainer.utils.step_timer import StepTimer
+
+_MEASURED_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class TrainState:
+    """All that one rank needs to take a step."""
+
+    train: TrainConfig
+    stages: Stages
+    learning_rate: Callable[[int], float]
+    world: World
+    dims: ParallelDims
+    info: DataInfo
+    tokens_per_sample: float | None
+    epoch_size: int | None
+    model: nn.Module
+    task: Task
+    strategy: Strategy
+    train_loader: Loader
+    # By the name of the set, which is empty if there is just one.
+    val_loaders: dict[str, Loader]
+    callback_state: CallbackState
+    progress: Progress
+    loss_scale: LossScale
+    step_timer: StepTimer
+    dtype: torch.dtype
+    # The shape and dtype of each parameter of the plain model, by its name.
+    weight_specs: dict[str, tuple[torch.Size, torch.dtype]]
+    flops_per_sample: float | None
+    aliases: dict[str, str]
+    notices: list[str]
+
+    def collect(self) -> dict[str, Any]:
+        """This rank's part of what a checkpoint holds, by key. All ranks call it together."""
+        return self.strategy.state() | self.callback_state.collect()
+
+    def saved_progress(self) -> Progress:
+        """The progress as a checkpoint has it, with the loss scale."""
+        return replace(self.progress, loss_scale=self.loss_scale.state())
+
+    def load(self, saved: SavedState, fork: bool = False) -> None:
+        """Restores all of it and the progress. With `fork`, `saved` is another run's."""
+        self.strategy.load(saved)
+        self.callback_state.restore(saved, fork)
+        vars(self.progress).update(asdict(saved.progress))
+        self.loss_scale.restore(saved.progress.loss_scale)
+
+
+def build_train_state(
+    config: Config,
+    world: World,
+    components: Components,
+    will_load: bool = False,
+    skip_preflight: bool = False,
+    sizing: Sizing | None = None,
+    callbacks: dict[str, Any] | None = None,
+    continues: bool = False,
+    planned_micro_batch: bool = False,
+    largest_micro_batch: int | None = None,
+) -> TrainState:
+    """Chooses the micro-batch, checks the user's code, and builds the strategy and the loaders.
+
+    With `will_load`, a saved state is loaded next, so no initial weights are generated. With
+    `skip_preflight`, the checks of the user's model, loss and optimizer have passed before. With
+    `continues`, the model has been trained under this config. With `planned_micro_batch`,
+    the planner has chosen `train.micro_batch`, and not the user.
+    """
+    data = components.data
+    model = components.model
+    task = components.task
+    inputs = components.example
+    dims = ParallelDims.of(config.strategy, world.size)
+    engine_settings = deepspeed_json.tuning(config, dims.dp)
+    dtype = devices.compute_dtype(config.train, world.device)
+    tied = aliases(model)
+    weight_specs = {name: (p.shape, p.dtype) for name, p in model.named_parameters()}
+    stages = config.train.by_stage
+    if len(stages.batch_sizes) > 1:
+        require_one_stream(data, "another global_batch in train.stages")
+    learning_rate = build_schedule(config.schedule, config.optimizer.lr, config.train.steps)
+    optimizer = with_groups(config.optimizer, config.param_groups, model)
+    if uses_muon(config):
+        optimizer = with_muon(optimizer, block_matrices(model))
+    loader_class = loaders.loader_class(components, dims, world.device, dtype)
+    unpadded = issubclass(loader_class, BalancedLoader)
+    filled = (data.tokens_per_sample or 1) / (config.context or 1) if unpadded else 1
+    sizing = sizing or size_run(config, world, model, inputs, filled, _attended_share(data))
+    if largest_micro_batch and sizing.micro_batch > largest_micro_batch:
+        sizing = replace(sizing, micro_batch=largest_micro_batch)
+    unsplit = dims.dp == 1 and sizing.micro_batch >= config.train.largest_batch and not unpadded
+    notices = [] if unsplit else _micro_batch_notices(model, sizing.micro_batch)
+    if skip_preflight:
+        preflight.trust_the_loss(components, True)
+    else:
+        notices += _check_model(config, optimizer, world, components, continues)
+        whole = unsplit and dims.pp == 1
+        preflight.check_loss(config, world, components, sizing.flops_per_sample, whole)
+    weight_use = world.broadcast_object(preflight.observe_weights(config, components))
+
+    if config.train.float8:
+        float8.convert(model, world.device)
+    loss_scale = LossScale(dtype, world.device)
+    step_timer = StepTimer(world.device)
+    varying_shapes = loaders.has_varying_shapes(loader_class)
+    fixed_inputs = None if varying_shapes else components.inputs
+    setup = StrategyInputs(
+        model=model,
+        task=task,
+        optimizer=optimizer,
+        train=config.train,
+        world=world,
+        dims=dims,
+        dtype=dtype,
+        micro_batch=sizing.micro_batch,
+        loss_scale=loss_scale,
+        step_timer=step_timer,
+        pass_counter=PassCounter(world.device),
+        attention=AttentionKernel(spec_of(model), world.device, dtype, fixed_inputs),
+        example=inputs,
+        resuming=will_load and not spec_of(model).base,  # No saved state holds a LoRA model's base.
+        engine_settings=engine_settings,
+        weight_use=weight_use,
+        notices=notices,
+        varying_shapes=varying_shapes,
+        proven=skip_preflight,
+    )
+    strategy_module = importlib.import_module(f"trainer.strategies.{config.strategy.name}")
+    strategy: Strategy = strategy_module.build(config.strategy, setup)
+    if config.train.ema:
+        strategy.start_average(config.train.ema)
+    weights = sum(shape.numel() for shape, _ in weight_specs.values())
+    limits = loaders.pass_limits(config, strategy.batch_split, world, weights, planned_micro_batch)
+    train_loader, val_loaders = loaders.build_loaders(
+        config, world, components, loader_class, strategy.batch_split, limits
+    )
+    return TrainState(
+        train=config.train,
+        stages=stages,
+        learning_rate=learning_rate,
+        epoch_size=data.epoch_size,
+        world=world,
+        dims=dims,
+        info=data.info,
+        tokens_per_sample=data.tokens_per_sample,
+        model=model,
+        task=task,
+        strategy=strategy,
+        train_loader=train_loader,
+        val_loaders=val_loaders,
+        callback_state=CallbackState(callbacks or {}, world, setup.notices),
+        progress=Progress(),
+        loss_scale=loss_scale,
+        step_timer=step_timer,
+        dtype=dtype,
+        weight_specs=weight_specs,
+        flops_per_sample=sizing.flops_per_sample,
+        aliases=tied,
+        notices=setup.notices,
+    )
+
+
+def _check_model(
+    config: Config,
+    optimizer: OptimizerConfig,
+    world: World,
+    components: Components,
+    continues: bool,
+) -> list[str]:
+    """Refuses a model or an optimizer that cannot train as it is meant to.
+
+    A run that `continues` can change neither, so it gets a notice instead.
+    """
+    try:
+        require_resumable(optimizer, trainable_shapes(components.model))
+        preflight.require_trainable(config, world, components)
+    except InputError as error:
+        if not continues:
+            raise
+        return [f"a new run would be refused: {error}"]
+    return []
+
+
+def _attended_share(data: Data) -> float | None:
+    """The length of a token's document over that of a sample, on average over a few samples."""
+    if not (data.has_documents and data.is_text):
+        return None
+    source: Any = data.train
+    count = len(source) or _MEASURED_SAMPLES
+    indices = np.unique(np.linspace(0, count - 1, _MEASURED_SAMPLES).astype(np.int64))
+    starts = source.document_starts(indices, 0)
+    lengths = np.diff(np.flatnonzero(starts), append=starts.size)
+    return float(np.square(lengths, dtype=float).sum() / starts.size / starts.shape[1])
+
+
+def micro_batch_effects(model: nn.Module) -> list[str]:
+    """The parts of the model that make the loss depend on the size of a micro-batch."""
+    causes = {
+        "batch norm's statistics": has_batch_norm(model),
+        "the router's balance loss": spec_of(model).has_penalty,
+    }
+    return [what for what, present in causes.items() if present]
+
+
+def _micro_batch_notices(model: nn.Module, micro_batch: int) -> list[str]:
+    return [
+        f"each micro-batch of up to {micro_batch} samples has its own value of {what}, so another "
+        "train.micro_batch or number of ranks gives another curve"
+        for what in micro_batch_effects(model)
+    ]
