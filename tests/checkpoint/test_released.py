@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file
 from testbed.helpers import ROOT, Run
 
 from launch import cli
@@ -51,12 +52,17 @@ def test_its_frozen_config_and_all_its_keys_are_still_known(release):
     assert set(release["keys"]) <= known
 
 
-def test_a_run_reads_its_files_to_the_end_as_it_began_to(tmp_path, monkeypatch, capsys):
-    """Version 1 drops `system` and `weight`, an `Assistant`'s answer and a linked folder."""
+def test_a_first_run_goes_on_under_todays_rules_and_says_so(tmp_path, monkeypatch):
+    """The first release dropped `system`, `weight`, an `Assistant`'s answer and a linked folder."""
     folder = ROOT / "tests" / "released" / "format_1_chats"
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "release", symlinks=True))
-    release = json.loads((folder / "expected.json").read_text())
-    assert answer(capsys, "eval")["val_loss"] == pytest.approx(Run("run").column("val_loss")[-1])
-    run = Run("run").train(*release["overrides"], "train.stop_at=5").train(*release["overrides"])
-    assert run.column("loss") == pytest.approx(release["loss"], abs=1e-5)
-    assert Run("new").train(*release["overrides"]).column("loss") != run.column("loss")
+    overrides = json.loads((folder / "expected.json").read_text())["overrides"]
+    run = Run("run")
+    assert cli.main(["export", "run", "--output=before.safetensors"]) == 0
+    after = run.train(*overrides, "train.stop_at=5").state()
+    for name, weight in load_file("before.safetensors").items():
+        assert after[f"optimizer.{name}.step"] == 5
+        # One step of AdamW moves a weight by about the learning rate.
+        assert 0 < (after[f"model.{name}"] - weight).abs().max() < 2e-3
+    run.train(*overrides).assert_resumed_at(4, 5)
+    assert run.log().count("now give other samples") == 1
