@@ -34,6 +34,8 @@ def without_stamp(kind: str, fields: _Json) -> _Json:
 def manifest(stored: _Json) -> _Json:
     """The fields of today's `Manifest`, from those of any format. New ones have defaults."""
     fields = without_stamp("checkpoint", stored)
+    if stored["format"] == VERSIONS["checkpoint"]:
+        return fields
     progress = fields["progress"]
     config = fields["config"]
     if not progress.get("mixture") and config["data"].get("name") == "mixture":

@@ -34,7 +34,7 @@ class LaunchConfig:
     max_restarts: int = option(3, "Restarts allowed without getting further.", at_least=0)
     max_node_failures: int = option(3, "Failures in a day that shut a node out.", at_least=1)
     hang_timeout: float | Literal["auto"] = option(
-        "auto", "Seconds that a step may take; `auto` learns it.", above=0
+        "auto", "Seconds without progress that mean a hang; `auto` learns it.", above=0
     )
     node_timeout: float = option(
         30.0, "Seconds of silence after which a node is lost.", at_least=0.5
