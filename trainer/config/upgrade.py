@@ -62,8 +62,8 @@ def name_lora_targets(manifest: Any, tensors: Iterable[str]) -> None:
 
     By the first rules those were all linear layers, even where an adapter never runs.
     """
-    model = manifest.config["model"]
-    if manifest.samples_may_differ and model.get("name") == "hf" and model.get("lora_rank"):
+    model = manifest.config["model"] if manifest.samples_may_differ else {}
+    if model.get("name") == "hf" and model.get("lora_rank"):
         layers = {key.partition(".lora_")[0] for key in tensors if ".lora_" in key}
         targets = {"lora_targets": sorted({name.rpartition(".")[2] for name in layers})}
         manifest.progress.model_choices |= targets
