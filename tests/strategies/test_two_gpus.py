@@ -56,11 +56,7 @@ def test_two_gpus_give_the_curve_of_one(text, new_run, layout):
         *("fsdp-pp", "zero3"),
         *(
             pytest.param(layout, marks=pytest.mark.newest_torch)
-            for layout in ("ddp", "deepspeed-pp")
-        ),
-        *(
-            pytest.param(layout, marks=pytest.mark.soak)
-            for layout in ("fsdp", "zero2", "fsdp-tp", "deepspeed-tp")
+            for layout in ("ddp", "fsdp", "zero2", "fsdp-tp", "deepspeed-tp", "deepspeed-pp")
         ),
     ],
 )
