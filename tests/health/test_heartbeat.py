@@ -1,6 +1,8 @@
 """How long a rank may go without progress."""
 
+import gc
 import re
+import threading
 import time
 
 import pytest
@@ -150,3 +152,37 @@ def test_a_restart_that_hangs_does_not_take_half_an_hour(text, new_run, tmp_path
     hang = ("callbacks.hang._target_=health.test_heartbeat.HangsInARestart",)
     more = (f"task.marker={tmp_path}/struck", f"callbacks.hang.folder={tmp_path}", "train.steps=6")
     assert new_run().train(*text, *kill, *hang, *more).failures() == [("crash", 0), ("hang", 0)]
+
+
+def watched_while_collecting_garbage():
+    """The main thread dives and returns, and each collection lets go of the GIL."""
+    rank = Rank()
+    rank.wait(1)
+
+    def dive(depth):
+        return dive(depth - 1) if depth else time.sleep(1e-4)
+
+    def pause(*_):
+        if threading.current_thread() is watcher:
+            time.sleep(1e-4)
+
+    def watch():
+        for _ in range(100):
+            places.append(rank.heartbeat.read().place)
+            time.sleep(1e-4)
+
+    places = []
+    watcher = threading.Thread(target=watch)
+    gc.set_threshold(20)
+    gc.callbacks.append(pause)
+    watcher.start()
+    while watcher.is_alive():
+        dive(600)
+        time.sleep(1e-4)
+    return places
+
+
+def test_looking_at_a_busy_ranks_stack_does_not_crash_it():
+    (places,) = on_ranks(1, watched_while_collecting_garbage)
+    assert len(places) == 100
+    assert any(__file__ in place for place in places)

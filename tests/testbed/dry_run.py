@@ -118,7 +118,6 @@ def _run(ranks, steps, overrides):
 
 def _spy_on_async_tp():
     """Symmetric memory needs real peers, so its operators take torch's plain path. Lists calls."""
-    import torch
     from torch.distributed import _symmetric_memory as symmetric
 
     def plain(name, *arguments, **options):

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import sys
 import threading
@@ -177,9 +178,11 @@ class Heartbeat:
         status.allowed = self.patience * self._allowed(phase, device_is_busy)
         status.durations = self._durations()
         if status.idle > 2 * TICK:
-            if _is_compiling():
+            stacks = _stacks()
+            # A new shape can call on `torch.compile` in any step, and in any thread.
+            if any(file.endswith(_COMPILER_FILES) for one in stacks.values() for file, _ in one):
                 status.allowed = max(status.allowed, self.patience * _START_TIMEOUT)
-            _locate(status)
+            _locate(status, stacks[threading.main_thread().ident or 0])
         return status
 
     def _note_progress(self, now: float, phase: str) -> None:
@@ -231,16 +234,24 @@ class Heartbeat:
         return limit if phase == "start" else max(limit, _MARGIN * earlier[phase])
 
 
-def _is_compiling() -> bool:
-    """Whether any thread is in `torch.compile`, which a new shape can call on in any step."""
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    return any(f.f_code.co_filename.endswith(_COMPILER_FILES) for s in stacks for f, _ in s)
+def _stacks() -> dict[int, list[tuple[str, int]]]:
+    """The files and lines of each thread's frames, the innermost first."""
+    # In Python 3.11 a collection can start within `f_back`, and let the other thread return from
+    # the frame that is being read. The process then dies of SIGSEGV.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return {
+            thread: [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(frame)]
+            for thread, frame in sys._current_frames().items()
+        }
+    finally:
+        if collecting:
+            gc.enable()
 
 
-def _locate(status: RankStatus) -> None:
+def _locate(status: RankStatus, frames: list[tuple[str, int]]) -> None:
     """Fills in where the main thread stands, and whether it waits for other ranks."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(frame)]
     innermost_file, _ = frames[0]
     # A GPU's queue can block the host in any call, so there its stack shows nothing.
     status.waiting = torch.cuda.is_initialized() or any(
