@@ -28,7 +28,7 @@ class Owner:
 
     def check(self, manifest: Manifest, url: str) -> None:
         """Refuses to go on from, or to write beside, a checkpoint that is not this directory's."""
-        writer = manifest.run_dir or manifest.config["run"]["dir"]
+        writer = manifest.run_dir
         # Where only the checkpoints outlive a machine, the run directory is made anew.
         same_name = Path(manifest.config["run"]["dir"]) == self.run.path
         if not self.ids and (same_name or self.may_remove(manifest)):
@@ -47,8 +47,7 @@ class Owner:
 
     def may_remove(self, manifest: Manifest) -> bool:
         """Whether it was saved from this path. Otherwise an original elsewhere may need it."""
-        writer = Path(manifest.run_dir or manifest.config["run"]["dir"])
-        return writer.resolve() == self.run.path.resolve()
+        return Path(manifest.run_dir).resolve() == self.run.path.resolve()
 
 
 def refuse_a_copy(run: RunDir, lease_token: str, url: str) -> None:

@@ -38,6 +38,7 @@ def manifest(stored: _Json) -> _Json:
         return fields
     progress = fields["progress"]
     config = fields["config"]
+    fields["run_dir"] = fields.get("run_dir") or config["run"]["dir"]
     if not progress.get("mixture") and config["data"].get("name") == "mixture":
         # Formats 1 and 2 have no record of a mixture, whose weights could not change.
         weights = MixtureConfig(config["data"]["sources"]).weights
