@@ -13,14 +13,15 @@ from testbed.helpers import until
 
 from launch.supervisor import job_spec
 from launch.supervisor.rendezvous import address
+from launch.supervisor.rendezvous.coordinator import Coordinator
 from launch.supervisor.rendezvous.failures import Failure
-from launch.supervisor.rendezvous.messages import JobSpec, Report
+from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.participant import Participant
 from launch.supervisor.rendezvous.restarts import Restarts
 from trainer.config.compose import compose
 from trainer.config.schema.placement import LaunchConfig
 from trainer.run.directory import RunDir
-from trainer.run.lease import current_holder
+from trainer.run.lease import Fence, Holder, current_holder
 from trainer.utils.errors import InputError
 
 SECRET = "not-a-real-secret"
@@ -78,6 +79,25 @@ def test_64_agents_meet_and_meet_again_with_state_that_does_not_grow(tmp_path):
     finally:
         for process in everyone:
             process.kill()
+
+
+@pytest.mark.parametrize(
+    ("last_to_report", "seconds", "members"), [("c", 1, "xbc"), ("b", 4, "xby")]
+)
+def test_a_new_coordinator_waits_a_while_for_survivors_before_it_seats_spares(
+    tmp_path, last_to_report, seconds, members
+):
+    spec = JobSpec(LaunchConfig(nodes=3, node_timeout=3), [3], 1, {})
+    last = Plan("run", "round", members=list("abc"), nodes=list("abcxy"))
+    now = 0
+    coordinator = Coordinator(spec, RunDir(tmp_path), Fence(tmp_path, Holder(1)), lambda: now, last)
+
+    def report(node):
+        return coordinator.handle_report(Report(node, node, node, "127.0.0.1", spec.digest))
+
+    assert [report(node).action for node in "xyb"] == ["wait"] * 3
+    now = seconds
+    assert report(last_to_report).members == list(members)
 
 
 def test_only_node_counts_that_fit_the_layout_are_used(text):

@@ -273,7 +273,9 @@ class Coordinator:
         count = self.spec.largest_node_count(len(candidates))
         all_here = bool(self._expected) and self._expected <= self.reports.keys()
         settled = all_here or self.clock() - self._last_arrival > self.spec.launch.node_timeout
-        if not count or (count < self.spec.counts[-1] and not settled):
+        # Spares may reach a new coordinator before the survivors, whose snapshots are needed.
+        late = self._expected.intersection(self.plan.members) - self.reports.keys()
+        if not count or ((late or count < self.spec.counts[-1]) and not settled):
             message = f"{len(candidates)} of the {self.spec.counts[0]} nodes needed are here"
             self.plan = replace(self.plan, message="" if count else message)
             return
