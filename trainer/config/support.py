@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from trainer.config.schema import Config
 from trainer.config.schema.custom import Custom
-from trainer.config.schema.model import DecoderConfig, HFModelConfig
+from trainer.config.schema.model import CNNConfig, DecoderConfig, TorchvisionModelConfig
 from trainer.config.schema.strategy import DeepSpeedConfig, FSDPConfig, StrategyConfig
 from trainer.config.schema.training import MUON
 from trainer.utils.errors import InputError, nearest
@@ -41,14 +41,14 @@ class Splits:
 def splits_by_config(config: Config) -> Splits:
     """What the config alone tells. `trainer.models.splits` has the rest, once a model is built."""
     model = config.model
-    if isinstance(model, HFModelConfig):
-        return Splits()
     obstacles = {"cp": NO_ATTENTION, "ep": NO_EXPERTS}
     if isinstance(model, Custom):
         return Splits(obstacles)
-    if not isinstance(model, DecoderConfig):
+    if isinstance(model, CNNConfig | TorchvisionModelConfig):
         unsplit = f"does not go with model={model.name}, which can only be sharded"
         return Splits(obstacles | dict.fromkeys(("tp", "pp"), unsplit))
+    if not isinstance(model, DecoderConfig):
+        return Splits()
     experts = getattr(model, "experts", None)
     kv_heads = getattr(model, "kv_heads", None) or model.heads
     hidden = {} if experts else {"model.hidden": model.mlp_width}  # Experts stay whole.
