@@ -21,7 +21,7 @@ from launch.supervisor.rendezvous.restarts import Restarts
 from trainer.config.compose import compose
 from trainer.config.schema.placement import LaunchConfig
 from trainer.run.directory import RunDir
-from trainer.run.lease import Fence, Holder, current_holder
+from trainer.run.lease import Lease, LeaseWatcher, current_holder
 from trainer.utils.errors import InputError
 
 SECRET = "not-a-real-secret"
@@ -90,7 +90,8 @@ def test_a_new_coordinator_waits_a_while_for_survivors_before_it_seats_spares(
     spec = JobSpec(LaunchConfig(nodes=3, node_timeout=3), [3], 1, {})
     last = Plan("run", "round", members=list("abc"), nodes=list("abcxy"))
     now = 0
-    coordinator = Coordinator(spec, RunDir(tmp_path), Fence(tmp_path, Holder(1)), lambda: now, last)
+    lease = Lease.claim(LeaseWatcher(tmp_path, 3))
+    coordinator = Coordinator(spec, RunDir(tmp_path), lease.fence, lambda: now, last)
 
     def report(node):
         return coordinator.handle_report(Report(node, node, node, "127.0.0.1", spec.digest))
@@ -98,6 +99,7 @@ def test_a_new_coordinator_waits_a_while_for_survivors_before_it_seats_spares(
     assert [report(node).action for node in "xyb"] == ["wait"] * 3
     now = seconds
     assert report(last_to_report).members == list(members)
+    lease.release()
 
 
 def test_only_node_counts_that_fit_the_layout_are_used(text):
