@@ -37,7 +37,7 @@ hypothesis.settings.load_profile("pitstop")
 def shared_fork_server(tmp_path_factory):
     """One server starts every rank of all tests, so it imports every engine."""
     os.environ["PITSTOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    fork_server.start("fsdp", "deepspeed", "hf", "images")
+    fork_server.start("fsdp", "deepspeed", "hf", "images", "compile")
 
 
 def pytest_collection_modifyitems(items):

@@ -30,12 +30,14 @@ _PRELOADED_BY_NAME = {
     "webdataset": "trainer.data.formats.webdataset",
     "hf": "launch.supervisor.preload_hf",
     "s3": "s3fs",
+    "compile": "launch.supervisor.preload_compiler",
 }
 
 
 def needs(config: Config) -> list[str]:
-    """Returns the config's strategy, model, data and storage names, for `start` to preload."""
+    """Names the config's strategy, model, data, compiler and storage, for `start` to preload."""
     names = [getattr(part, "name", "") for part in (config.strategy, config.model, config.data)]
+    names += ["compile"] if config.train.compile else []
     return [*names, (config.checkpoint.dir or "").partition("://")[0]]
 
 

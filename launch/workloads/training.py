@@ -25,7 +25,6 @@ from trainer.distributed.allocated_gpus import missing_gpus
 from trainer.models.hf.weights import weights_folder
 from trainer.run import user_code
 from trainer.run.directory import RunDir, new_name
-from trainer.training import worker
 from trainer.training.supervision import Supervision
 from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, NodeFault, Unavailable
 from trainer.utils.signals import StopFlag
@@ -60,6 +59,7 @@ def run_sweep(configs: list[Config], titles: list[str], stop: StopFlag) -> int:
 
 def train_in_rank(config: Config, supervision: Supervision) -> bool:
     """Trains in a supervised rank. Returns False if a signal has ended it."""
+    from trainer.training import worker  # The fork server has it, and the supervisor needs none.
 
     remember_secrets(to_tree(config))
     # Or under `train.device=auto`, a node that has lost its only GPU would go on with its CPU.

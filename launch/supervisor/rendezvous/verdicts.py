@@ -9,7 +9,7 @@ from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec
 from launch.supervisor.rendezvous.restarts import Restarts
 from trainer.checkpoint.cadence import retry_pause
-from trainer.training.recovery.out_of_memory import MemoryUse
+from trainer.training.recovery.memory_use import MemoryUse
 from trainer.utils.durations import format_duration
 from trainer.utils.errors import EXIT_INTERRUPTED
 
