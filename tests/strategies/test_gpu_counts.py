@@ -28,7 +28,7 @@ def assert_fits_as_planned(found, planned):
     ],
 )
 def test_a_recipe_runs_compiled_without_waits_in_the_planned_memory(recipe, ranks):
-    found = dry_run.measure(ranks, f"model={recipe}")
+    found = dry_run.measure(ranks, f"model={recipe}", most_passes=3)
     assert_fits_as_planned(found, dry_run.planned_gib(ranks, f"model={recipe}", *found["layout"]))
     assert found["attention"].startswith("attention runs on cuDNN")
     for step in found["steps"][1:]:
@@ -40,7 +40,7 @@ def test_a_recipe_runs_compiled_without_waits_in_the_planned_memory(recipe, rank
 def test_experts_at_full_size_compile_whole_and_wait_once_in_each_block():
     overrides = ("model=qwen3_30b_a3b", "strategy.ep=8", "optimizer=muon", "train.global_batch=256")
     overrides += ("train.activation_checkpointing=selective",)
-    found = dry_run.measure(64, *overrides)
+    found = dry_run.measure(64, *overrides, most_passes=3)
     assert_fits_as_planned(found, dry_run.planned_gib(64, *overrides, *found["layout"]))
     assert found["steps"][-1]["syncs"] == found["blocks"] * found["passes"]
 
@@ -170,4 +170,4 @@ def test_512_ranks_make_their_groups_in_a_few_splits(layout, most):
     found = dry_run.measure(512, *model, *layout.split(), steps=0)
     assert 0 < found["splits"] <= most
     # DeepSpeed's pipeline makes its first transfer as it starts.
-    assert "unbatched P2P" not in found["stderr"]
+    assert "unbatched P2P" not in found["output"]

@@ -3,24 +3,36 @@
 The strategy, the compiler and `ProcessGroupNCCL` are the real ones. The other ranks do not exist.
 """
 
+import atexit
+import contextlib
 import functools
+import gc
+import importlib
 import json
+import multiprocessing
 import os
 import pickle
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from testbed import emulated_gpu
-from testbed.helpers import ROOT, command
+from testbed.helpers import ROOT, command, environment
+from trainer.distributed.parallel_dims import ParallelDims
 from trainer.training.setup.components import build_components
 from trainer.training.setup.train_state import build_train_state
 
 GPUS_PER_NODE = 8
+_PRELOADED = (
+    *("trainer.training.worker", "trainer.strategies.fsdp", "launch.planner.rehearsal"),
+    "launch.supervisor.preload_compiler",
+)
 # The recipes, with the numbers of GPUs that the docs plan them for.
 RECIPES = [
     ("llama_1b", 1),
@@ -34,18 +46,57 @@ RECIPES = [
 ]
 
 
-def measure(ranks, *overrides, steps=3, data=None, trace=False):
+def measure(ranks, *overrides, steps=3, data=None, trace=False, most_passes=None):
     """What `_run` finds, in a process of its own. Without `data` it reads a file of tokens.
 
-    With `trace`, each step also lists its collectives in their order.
+    With `trace`, each step also lists its collectives in their order. `most_passes` shortens the
+    batch, once the layout and the micro-batch have been chosen for the whole one.
     """
-    with tempfile.TemporaryDirectory() as folder, emulated_gpu.variables(dry=True) as emulated:
+    with tempfile.TemporaryDirectory() as folder:
         np.save(f"{folder}/tokens.npy", np.zeros(1 << 20, dtype="i4"))
         data = data or ("data=tokens", "data.path=tokens.npy", "data.vocab_size=256")
-        line = (sys.executable, "-m", __name__, ranks, steps, *data, "eval.every=0", *overrides)
-        traced = {"TORCH_FR_BUFFER_SIZE": "2000"} if trace else {}
-        done = command(*line, cwd=folder, env=emulated | traced)
-        return json.loads(Path(folder, "counts.json").read_text()) | {"stderr": done.stderr}
+        request = [folder, trace, ranks, steps, most_passes, [*data, "eval.every=0", *overrides]]
+        server = _server()
+        print(json.dumps(request), file=server.stdin, flush=True)
+        code = server.stdout.readline()
+        output = Path(folder, "output").read_text()
+        assert code == "0\n", output
+        return json.loads(Path(folder, "counts.json").read_text()) | {"output": output}
+
+
+@functools.cache
+def _server():
+    """A process on dry GPUs that has done the imports, and forks for each request."""
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    emulated = stack.enter_context(emulated_gpu.variables(dry=True))
+    # A pool of compilers would import torch once more in each run.
+    emulated |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    line = (sys.executable, "-m", __name__)
+    return stack.enter_context(subprocess.Popen(line, env=environment(emulated), **pipes))
+
+
+def _serve():
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()
+    for line in sys.stdin:
+        child = multiprocessing.get_context("fork").Process(target=_answer, args=json.loads(line))
+        child.start()
+        child.join()
+        print(child.exitcode, flush=True)
+
+
+def _answer(folder, trace, *arguments):
+    os.chdir(folder)
+    with Path("output").open("w") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    if trace:
+        os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"
+    Path("counts.json").write_text(json.dumps(_run(*arguments)))
+    os._exit(0)  # An orderly end would wait for the other ranks.
 
 
 def planned_gib(ranks, *overrides):
@@ -55,7 +106,7 @@ def planned_gib(ranks, *overrides):
     return json.loads(done.stdout)["layouts"][0]["memory_gib"]
 
 
-def _run(ranks, steps, overrides):
+def _run(ranks, steps, most_passes, overrides):
     import torch
     import torch.distributed as dist
 
@@ -88,6 +139,10 @@ def _run(ranks, steps, overrides):
     config = compose(overrides)
     unsplit = build_components(config, world)
     config, choice = auto.resolve(config, world, unsplit.model, unsplit.example)
+    if most_passes:
+        train = config.train
+        most = most_passes * train.micro_batch * ParallelDims.of(config.strategy, ranks).dp
+        config = replace(config, train=replace(train, global_batch=min(train.global_batch, most)))
     built = build_train_state(config, world, unsplit, will_load=True)
     blocks = find_blocks(built.model)
     watch = _BlockWatch(blocks)
@@ -175,6 +230,4 @@ class _BlockWatch:
 
 
 if __name__ == "__main__":
-    counts = _run(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
-    Path("counts.json").write_text(json.dumps(counts))
-    os._exit(0)  # An orderly end would wait for the other ranks.
+    _serve()

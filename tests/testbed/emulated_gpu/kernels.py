@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import warnings
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from . import attention, library
 
@@ -57,16 +57,41 @@ def _on_cpu(operator, name):
         if arguments.make_the_host_wait():
             torch.cuda.current_stream().synchronize()
         with _launched(), arguments.random_state():
-            args, kwargs = tree_map(arguments.to_host, (arguments.args, kwargs))
+            args, kwargs = _mapped(arguments.to_host, (arguments.args, kwargs))
             try:
                 results = attention.KERNELS.get(name, operator)(*args, **kwargs)
             except NotImplementedError:  # It exists for CUDA alone.
                 from torch._decomp import decomposition_table
 
                 results = decomposition_table[operator](*args, **kwargs)
-            return tree_map(arguments.to_device, results)
+            return _mapped(arguments.to_device, results)
 
     return kernel
+
+
+def _mapped(function, value):
+    """torch's `tree_map` takes longer than a small kernel."""
+    if isinstance(value, dict):
+        return {key: _mapped(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_mapped(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
+
+
+def _leaves(value):
+    leaves = []
+    _mapped(leaves.append, value)
+    return leaves
+
+
+@functools.cache
+def _schema(operator):
+    """The names of its arguments, of those that are tensors, and of those that it writes."""
+    declared = operator._schema.arguments
+    tensors = {one.name for one in declared if str(one.type) == "Tensor"}
+    written = [one.name for one in declared if one.alias_info and one.alias_info.is_write]
+    return [one.name for one in declared], tensors, written
 
 
 def _copy(target, source, non_blocking=False):
@@ -107,27 +132,24 @@ class _Arguments:
     def __init__(self, operator, name, args, kwargs):
         self.operator = operator
         self.name = name
-        declared = operator._schema.arguments
-        self.args = [self._as_declared(*pair) for pair in zip(declared, args, strict=False)]
-        values = {one.name: value for one, value in zip(declared, self.args, strict=False)} | kwargs
-        self.leaves = tree_leaves(values)
-        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
-        self.written = [
-            leaf
-            for one in declared
-            if one.alias_info and one.alias_info.is_write
-            for leaf in tree_leaves(values.get(one.name))
-            if leaf is not None
+        names, tensors, written = _schema(operator)
+        self.args = [
+            self._as_tensor(value) if key in tensors else value
+            for key, value in zip(names, args, strict=False)
         ]
+        values = dict(zip(names, self.args, strict=False)) | kwargs
+        self.leaves = _leaves(values)
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+        self.written = [leaf for leaf in _leaves([*map(values.get, written)]) if leaf is not None]
         # A scalar on the host goes with any device.
         self.devices = {tensor.device for tensor in self.tensors if tensor.is_cuda or tensor.ndim}
         named = [leaf for leaf in self.leaves if isinstance(leaf, torch.device)]
         self.device = next(one for one in (*self.devices, *named) if one.type == "cuda")
         self._originals = {}
 
-    def _as_declared(self, declared, value):
+    def _as_tensor(self, value):
         """A number that torch had wrapped in a tensor reaches Python as a number again."""
-        unwrapped = isinstance(value, int | float) and str(declared.type) == "Tensor"
+        unwrapped = isinstance(value, int | float)
         if unwrapped and not torch._C._should_allow_numbers_as_tensors(self.name):
             return torch.tensor(value, device=CPU)
         return value
