@@ -73,8 +73,11 @@ class Units:
         self.kept_between_passes = [*stages, *(modules[0] for modules in ends)]
         if config.keep_gathered:
             self.kept_between_passes += [*stacks, *own_units]
-        if stacks:
-            _prefetch_explicitly([[one, *experts_of(setup.model, one)] for one in own_units])
+        # Each stage is a root with streams of its own, so no prefetch may reach into another.
+        for stage in stages if stacks else ():
+            inside = set(stage.modules())
+            held = [block for block in own_units if block in inside]
+            _prefetch_explicitly([[one, *experts_of(setup.model, one)] for one in held])
         if setup.weight_use.unknown and config.pp == 1 and setup.world.size > 1:
             wrapped = {block: names[block] for block in own_units}
             self.agreement = BlockAgreement(stages[0], wrapped, setup.world)
