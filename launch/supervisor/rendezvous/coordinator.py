@@ -71,7 +71,7 @@ class Coordinator:
 
     def handle_report(self, report: Report) -> Plan:
         """Takes in a node's report, ends or starts a round if it can, and returns the plan."""
-        if report.config != self.spec.digest and report.has_trained and not self._is_proven():
+        if report.config != self.spec.digest and report.has_trained and not self.plan.proven:
             # This node is the newcomer, and was only the quickest to claim the lease.
             own_node = next(iter(self.reports))
             self._refused[own_node] = (
@@ -88,6 +88,8 @@ class Coordinator:
             self._old_news[report.node] = self.plan.news
         self.reports[report.node] = report
         self._heard_at[report.node] = self.clock()
+        if report.step:  # At once, as this node's successor knows only what the plans have said.
+            self.plan = replace(self.plan, proven=True)
         if report.state == "gone":
             self._drop(report.node, "its supervisor has left")
         if report.fault and self.spec.launch.replace != "never":
@@ -302,13 +304,9 @@ class Coordinator:
             launched_at=min(report.launched_at for report in self.reports.values()),
             # A hang that comes back may be a step that is just slow.
             patience=2.0**restarts.hangs,
-            proven=self._is_proven(),
             out_of_memory=restarts.out_of_memory,
             message="",
         )
-
-    def _is_proven(self) -> bool:
-        return self.plan.proven or any(report.step for report in self.reports.values())
 
     def _announce(self, members: list[str], candidates: list[str]) -> None:
         """Writes the events and console lines that say which nodes train in the new round."""
@@ -338,7 +336,7 @@ class Coordinator:
         node = "" if failure.rank is None else members[failure.rank // self.spec.ranks_per_node]
         others = [report for report in self._candidates() if report.name != failure.node]
         known = Circumstances(
-            proven=self._is_proven(),
+            proven=self.plan.proven,
             node_has_trained=node not in self.reports or self.reports[node].has_trained,
             dispensable=bool(self.spec.largest_node_count(len(others))),
             saved_step=self._last_saved_step(),
