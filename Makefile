@@ -14,11 +14,12 @@ GPU_PYTHON_VERSION ?= 3.12
 GPU_VENV ?= .venv-gpu
 # Where Debian's dataset-fashion-mnist puts it.
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
+COUNT_TESTS := tests/strategies/test_gpu_counts.py
 # Other files may import what that machine lacks.
-GPU_TESTS := $(shell grep -lE 'mark\.(gpu|emulated)' tests/*/test_*.py)
+GPU_TESTS := $(filter-out $(COUNT_TESTS),$(shell grep -lE 'mark\.(gpu|emulated)' tests/*/test_*.py))
 
-.PHONY: demo test test-slow test-cluster test-emulated test-soak test-image test-tensorflow lint \
-  generated bench gpu-wheels gpu-check gpu-mfu
+.PHONY: demo test test-slow test-cluster test-emulated test-counts test-soak test-image \
+  test-tensorflow lint generated bench gpu-wheels gpu-check gpu-mfu
 
 # Two CPU ranks, so that it runs the same with no GPU, one or many.
 demo: $(VENV)/installed
@@ -42,6 +43,10 @@ emulated = $(1) -m tests.testbed.emulated_gpu $(1) -m pytest --numprocesses=2 \
 test-emulated: $(VENV)/installed-test $(VENV)/oldest/installed
 	$(call emulated,$(BIN)/python)
 	$(call emulated,$(VENV)/oldest/bin/python,newest_torch)
+
+test-counts: $(VENV)/installed-test $(VENV)/oldest/installed
+	$(BIN)/python -m pytest -m emulated $(COUNT_TESTS)
+	$(VENV)/oldest/bin/python -m pytest -m 'emulated and not newest_torch' $(COUNT_TESTS)
 
 test-soak: $(VENV)/installed-test
 	$(PYTEST) -m soak
