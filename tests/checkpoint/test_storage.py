@@ -113,9 +113,7 @@ def test_a_node_saves_into_a_folder_that_it_has_just_found_missing(strict, host,
     assert (tmp_path / "served/new/checkpoints/step/shard").read_bytes() == b"weights"
 
 
-@pytest.mark.parametrize(
-    "fault", ["No space left on device", pytest.param("Input/output error", marks=pytest.mark.soak)]
-)
+@pytest.mark.parametrize("fault", ["No space left on device", "Input/output error"])
 def test_a_run_outlives_a_disk_that_fails_in_training_and_in_a_restart(
     fault, request, host, text, new_run, tmp_path
 ):

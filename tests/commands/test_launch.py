@@ -35,9 +35,7 @@ def test_every_launcher_trains_the_same_run(text, new_run, tmp_path):
     assert done.stdout.count("step 9/9") == 1
 
 
-@pytest.mark.parametrize(
-    "mistake", [pytest.param("train.stepz=1", marks=pytest.mark.soak), "data.path=missing.txt"]
-)
+@pytest.mark.parametrize("mistake", ["train.stepz=1", "data.path=missing.txt"])
 @pytest.mark.slow
 def test_torchrun_prints_bad_input_once(text, tmp_path, mistake):
     done = command(*torchrun(3, "-m", "trainer", *text, *DEFAULTS, mistake), cwd=tmp_path, code=1)

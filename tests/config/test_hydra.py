@@ -78,7 +78,7 @@ def test_a_run_keeps_its_first_time_and_a_job_that_of_its_submission(new_run):
     assert before < float(first[3:]) < float(submitted[3:]) < time.time()
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_torchruns_ranks_and_restarts_agree_on_a_folder_named_for_the_time(tmp_path):
     overrides = (*SHORT, *kill_after(2, tmp_path), f"hydra.run.dir='out/{FINE_TIME}'")
     command(*torchrun(2, "--max-restarts=1", "-m", "trainer", *overrides), cwd=tmp_path)
@@ -104,7 +104,7 @@ def test_a_group_that_has_to_be_chosen_can_be_swept(tmp_path, capsys):
     assert [job["model"]["name"] for job in jobs] == ["gpt", "llama"]
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_two_runs_of_one_script_under_torchrun_get_two_times(tmp_path):
     script = "import sys, trainer\nfor _ in range(2): trainer.train(*sys.argv[1:])"
     (tmp_path / "twice.py").write_text(script)

@@ -119,10 +119,7 @@ def test_alone_it_measures_this_node_and_describes_it(tmp_path, capsys, device):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize(
-    "fault",
-    ["throttled", *(pytest.param(one, marks=pytest.mark.soak) for one in ("broken", "unshared"))],
-)
+@pytest.mark.parametrize("fault", ["throttled", "broken", "unshared"])
 def test_of_three_hosts_it_singles_out_the_one_with_a_bad_link(tmp_path, fault):
     with Network(tmp_path) as hosts:
         every = [hosts.add() for _ in range(3)]

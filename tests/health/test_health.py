@@ -33,7 +33,7 @@ def slowed(tmp_path, rank, after=8):
         "ddp",
         pytest.param("fsdp", marks=pytest.mark.slow),
         # Only the pause is slowed, so it has to outweigh ZeRO-3's own work on busy cores.
-        pytest.param("deepspeed strategy.zero=3 task.seconds=0.2", marks=pytest.mark.soak),
+        pytest.param("deepspeed strategy.zero=3 task.seconds=0.2", marks=pytest.mark.slow),
     ],
 )
 def test_a_rank_slowed_by_half_is_named_within_30_steps(text, new_run, tmp_path, layout):
@@ -44,7 +44,7 @@ def test_a_rank_slowed_by_half_is_named_within_30_steps(text, new_run, tmp_path,
     assert 1.3 < event["ratio"] < 1.7
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_a_healthy_run_of_1000_steps_raises_no_alarm(text, new_run):
     run = new_run().train(*text, "train.steps=1000", "log.every=100", ranks=3)
     assert {event["event"] for event in run.lines("events.jsonl")} == {
@@ -75,7 +75,7 @@ def test_only_ranks_with_the_same_work_are_compared(pp, replicas, tp, draw):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("nodes", "policy", "after"),
-    [(3, "spare", 2), pytest.param(2, "shrink", 1, marks=pytest.mark.soak)],
+    [(3, "spare", 2), (2, "shrink", 1)],
 )
 def test_a_slow_node_is_replaced_and_the_curve_stays(text, new_run, tmp_path, nodes, policy, after):
     from contextlib import ExitStack

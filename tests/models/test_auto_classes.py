@@ -28,7 +28,6 @@ ONE_STEP = (
     *("optimizer=sgd", "optimizer.momentum=0", "optimizer.lr=1"),
 )
 slow = pytest.mark.slow
-soak = pytest.mark.soak
 
 
 def make_model(folder, kind, auto, **options):
@@ -128,8 +127,8 @@ BART = {
         pytest.param("bert", TOKENS, "fsdp", marks=slow),
         pytest.param("bert", MASKED, "deepspeed strategy.zero=3", marks=slow),
         pytest.param("t5", SEQ2SEQ, "fsdp", marks=slow),
-        pytest.param("bart", SEQ2SEQ, "deepspeed strategy.zero=3", marks=soak),
-        pytest.param("llama", SEQUENCES, "fsdp strategy.tp=2", marks=soak),
+        pytest.param("bart", SEQ2SEQ, "deepspeed strategy.zero=3", marks=slow),
+        pytest.param("llama", SEQUENCES, "fsdp strategy.tp=2", marks=slow),
     ],
 )
 def test_loss_gradients_and_export_are_the_librarys(kind, auto, layout, new_run, tmp_path):
@@ -171,7 +170,7 @@ def test_an_image_classifier(new_run, tmp_path):
     "base",
     [
         pytest.param("roberta", marks=slow),
-        pytest.param("google-bert/bert-base-uncased", marks=soak),
+        pytest.param("google-bert/bert-base-uncased", marks=pytest.mark.soak),
     ],
 )
 def test_a_new_head_with_named_classes_and_lora(base, new_run, tmp_path, capsys):
@@ -230,7 +229,7 @@ def test_words_get_the_tokens_of_running_text_and_whole_scores_stay_scores(tiny_
 
 
 @slow
-@pytest.mark.parametrize("form", ["jsonl", pytest.param("text", marks=soak)])
+@pytest.mark.parametrize("form", ["jsonl", "text"])
 def test_masks_are_drawn_alike_on_any_ranks(form, new_run, tmp_path):
     folder, _ = make_model(tmp_path / "model", "bert", MASKED)
     lines = [text for seed in range(40) for text in texts(seed)]

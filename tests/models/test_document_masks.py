@@ -14,7 +14,6 @@ from testbed.hf_models import make_tiny
 from trainer.models.architectures import ARCHITECTURES
 
 slow = pytest.mark.slow
-soak = pytest.mark.soak
 
 
 def check_hugging_face(new_run, tmp_path, kind, packing, layout="ddp", **options):
@@ -36,10 +35,10 @@ def check_hugging_face(new_run, tmp_path, kind, packing, layout="ddp", **options
         pytest.param("whole", "deepspeed strategy.zero=3", marks=slow),
         pytest.param("concat", "fsdp strategy.tp=2 strategy.pp=2", marks=slow),
         pytest.param("whole", "deepspeed strategy.tp=2 strategy.pp=2", marks=slow),
-        pytest.param("whole", "ddp", marks=soak),
-        pytest.param("none", "deepspeed strategy.zero=2", marks=soak),
-        pytest.param("none", "fsdp strategy.tp=2 train.activation_checkpointing=true", marks=soak),
-        pytest.param("none", "fsdp strategy.pp=2 strategy.schedule=gpipe", marks=soak),
+        pytest.param("whole", "ddp", marks=slow),
+        pytest.param("none", "deepspeed strategy.zero=2", marks=slow),
+        pytest.param("none", "fsdp strategy.tp=2 train.activation_checkpointing=true", marks=slow),
+        pytest.param("none", "fsdp strategy.pp=2 strategy.schedule=gpipe", marks=slow),
     ],
 )
 def test_qwen3_under_each_layout(packing, layout, new_run, tmp_path):
@@ -63,13 +62,8 @@ WINDOWS = {
 AS_ROWS = ("mamba", "gemma2", "bloom", "opt")
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param(kind, marks=slow if kind in ("gpt2", "gemma3_text", "mamba") else soak)
-        for kind in (*ARCHITECTURES, *AS_ROWS)
-    ],
-)
+@slow
+@pytest.mark.parametrize("kind", [*ARCHITECTURES, *AS_ROWS])
 def test_each_architecture(kind, new_run, tmp_path):
     check_hugging_face(new_run, tmp_path, kind, "concat", **WINDOWS.get(kind, {}))
 
@@ -79,7 +73,7 @@ def test_each_architecture(kind, new_run, tmp_path):
     [
         pytest.param("bloom", "none", "fsdp", marks=slow),
         pytest.param("gemma3_text", "whole", "fsdp strategy.tp=2", marks=slow),
-        pytest.param("gemma2", "whole", "deepspeed strategy.tp=2", marks=soak),
+        pytest.param("gemma2", "whole", "deepspeed strategy.tp=2", marks=slow),
     ],
 )
 def test_other_architectures_on_two_ranks(kind, packing, layout, new_run, tmp_path):
@@ -94,8 +88,8 @@ SUMMED = ("task._target_=torch.nn.CrossEntropyLoss",)
     [
         ("gpt", ()),
         ("llama", ("strategy=fsdp", "strategy.pp=2", *SUMMED)),
-        pytest.param("gpt", ("strategy=fsdp", "strategy.tp=2", *SUMMED), marks=soak),
-        pytest.param("llama", ("strategy=deepspeed", "strategy.pp=2"), marks=soak),
+        pytest.param("gpt", ("strategy=fsdp", "strategy.tp=2", *SUMMED), marks=slow),
+        pytest.param("llama", ("strategy=deepspeed", "strategy.pp=2"), marks=slow),
     ],
 )
 def test_a_built_in_model_also_with_a_users_loss(kind, layout, new_run, tmp_path):

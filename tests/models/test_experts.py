@@ -105,7 +105,7 @@ def test_the_bias_evens_the_load_out_and_is_in_the_checkpoint(text, new_run):
             "gpt2",
             dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0),
             "cp=2",
-            marks=pytest.mark.soak,
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -73,9 +73,9 @@ def test_so_does_a_real_pretrained_model(name, corpus, new_run):
             {"kind": "qwen2"}, "deepspeed strategy.tp=2 strategy.pp=2", marks=pytest.mark.slow
         ),
         pytest.param(
-            {"kind": "qwen3", "head_dim": 8}, "fsdp strategy.pp=2", marks=pytest.mark.soak
+            {"kind": "qwen3", "head_dim": 8}, "fsdp strategy.pp=2", marks=pytest.mark.slow
         ),
-        pytest.param({"kind": "mistral"}, "fsdp strategy.tp=2", marks=pytest.mark.soak),
+        pytest.param({"kind": "mistral"}, "fsdp strategy.tp=2", marks=pytest.mark.slow),
     ],
 )
 def test_the_llama_family_splits(options, layout, corpus, new_run, tmp_path):

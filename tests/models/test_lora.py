@@ -22,7 +22,6 @@ from trainer.training.setup.components import build_components
 from trainer.training.setup.train_state import build_train_state
 
 slow = pytest.mark.slow
-soak = pytest.mark.soak
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +70,8 @@ def assert_peft_agrees(run, overrides, base):
     [
         "llama",
         pytest.param("gpt2", marks=slow),
-        pytest.param("mixtral", marks=soak),
-        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=soak),
+        pytest.param("mixtral", marks=slow),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.soak),
     ],
 )
 def test_a_run_is_killed_resumes_under_another_engine_and_peft_agrees(
@@ -98,7 +97,7 @@ def test_a_run_is_killed_resumes_under_another_engine_and_peft_agrees(
         pytest.param("fsdp", (), marks=slow),
         pytest.param("deepspeed", (), marks=slow),
         pytest.param(
-            "fsdp", ("model.lora_dropout=1e-9", "model.lora_targets=[v_proj,o_proj]"), marks=soak
+            "fsdp", ("model.lora_dropout=1e-9", "model.lora_targets=[v_proj,o_proj]"), marks=slow
         ),
     ],
 )
@@ -153,7 +152,7 @@ def held_types(overrides):
     [
         "ddp",
         pytest.param("fsdp", marks=slow),
-        pytest.param("deepspeed strategy.zero=2", marks=soak),
+        pytest.param("deepspeed strategy.zero=2", marks=slow),
         pytest.param("deepspeed strategy.zero=3", marks=slow),
     ],
 )

@@ -13,7 +13,7 @@ from testbed.helpers import DEFAULTS, ROOT, Run, command
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pitstop_train_works_from(source, text, tmp_path):
     checkout = tmp_path / "checkout"
     leave_out = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")

@@ -82,7 +82,7 @@ def test_runs_are_overlaid_and_their_names_stay_text(text, new_run, show, tmp_pa
     assert page.locator(".bar .recovery").bounding_box()["width"] > 5
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.xdist_group("browser")
 def test_a_million_steps_on_512_ranks_stay_under_5_mb(text, new_run, show):
     run = new_run().train(*text, "train.steps=1")

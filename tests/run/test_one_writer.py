@@ -52,7 +52,7 @@ def test_a_writer_that_thaws_just_before_its_commit_changes_nothing(tmp_path):
     successor.release()
 
 
-@pytest.mark.parametrize("launcher", ["pitstop", pytest.param("python", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("launcher", ["pitstop", pytest.param("python", marks=pytest.mark.slow)])
 def test_a_live_holder_is_respected_and_a_frozen_one_replaced(
     text, new_run, tmp_path, capsys, launcher
 ):

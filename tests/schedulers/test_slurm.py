@@ -81,7 +81,7 @@ def test_without_spares_the_loss_of_a_worker_or_the_batch_host_requeues(slurm, t
     ("batch_host", "nodes", "end"),
     [
         (False, "launch.spares=1", "COMPLETED"),
-        pytest.param(True, "launch.min_nodes=1", "CANCELLED", marks=pytest.mark.soak),
+        (True, "launch.min_nodes=1", "CANCELLED"),
     ],
 )
 def test_a_run_goes_on_inside_its_allocation(slurm, text, tmp_path, batch_host, nodes, end):

@@ -33,7 +33,6 @@ MOE = "model.experts=6 model.hidden=12"
 MUON = "optimizer=muon"
 QWEN = "model.head_size=6 model.qk_norm=true"
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-soak = functools.partial(pytest.param, marks=pytest.mark.soak)
 
 
 def layout(settings):
@@ -73,15 +72,17 @@ def assert_same_run(run, reference):
             3,
             "fsdp cp=3",
         ),
-        soak(MUON, 3, "fsdp offload=true"),
-        soak(f"{MOE} {MUON}", 4, "fsdp"),
-        soak(f"{MOE} {MUON}", 4, "fsdp replicas=2 ep=2"),
-        soak(f"{MOE} {MUON}", 4, "fsdp tp=2 ep=2"),
-        soak(f"{MOE} {MUON}", 4, "fsdp pp=2 schedule=zero_bubble cp=2 ep=2 model.layers=4"),
-        soak(f"{MOE} model.active_experts=1", 2, "fsdp pp=2"),
-        soak(MOE, 2, "deepspeed zero=2"),
-        soak(MOE, 4, "deepspeed pp=2 tp=2"),
-        soak("model=gpt ~model.kv_heads", 4, "fsdp cp=2 train.compile=true"),
+        slow(MUON, 3, "fsdp offload=true"),
+        slow(f"{MOE} {MUON}", 4, "fsdp"),
+        slow(f"{MOE} {MUON}", 4, "fsdp replicas=2 ep=2"),
+        slow(f"{MOE} {MUON}", 4, "fsdp tp=2 ep=2"),
+        slow(f"{MOE} {MUON}", 4, "fsdp pp=2 schedule=zero_bubble cp=2 ep=2 model.layers=4"),
+        slow(f"{MOE} model.active_experts=1", 2, "fsdp pp=2"),
+        slow(MOE, 2, "deepspeed zero=2"),
+        slow(MOE, 4, "deepspeed pp=2 tp=2"),
+        pytest.param(
+            "model=gpt ~model.kv_heads", 4, "fsdp cp=2 train.compile=true", marks=pytest.mark.soak
+        ),
     ],
 )
 def test_a_layout_matches_one_process(new_run, one_process, features, ranks, settings):
@@ -91,7 +92,7 @@ def test_a_layout_matches_one_process(new_run, one_process, features, ranks, set
 
 
 @pytest.mark.parametrize(
-    ("packing", "settings"), [("concat", "fsdp cp=2"), soak("none", "fsdp cp=2 pp=2")]
+    ("packing", "settings"), [("concat", "fsdp cp=2"), slow("none", "fsdp cp=2 pp=2")]
 )
 def test_documents_stay_apart_across_stretches(new_run, tmp_path, packing, settings):
     overrides, pieces = documents.recipe(
@@ -162,7 +163,7 @@ def test_auto_splits_the_context_of_a_lone_sample(new_run, one_process):
     assert_same_run(run, one_process(*overrides))
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_parity_compares_all_three_together(text, tmp_path):
     overrides = (*text, "model=llama", *MOE.split(), MUON, *layout("fsdp cp=2 ep=2"))
     parity = (sys.executable, "-m", "launch", "parity")

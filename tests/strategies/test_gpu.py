@@ -197,9 +197,11 @@ def test_zero_3_offloads_weights_when_its_file_says_so(text, new_run, tmp_path):
 @pytest.mark.parametrize(
     "more",
     [
-        pytest.param("train.precision=fp32", marks=pytest.mark.soak),
+        pytest.param("train.precision=fp32", marks=pytest.mark.newest_torch),
         "train.activation_checkpointing=selective",
-        pytest.param("strategy=fsdp train.activation_checkpointing=true", marks=pytest.mark.soak),
+        pytest.param(
+            "strategy=fsdp train.activation_checkpointing=true", marks=pytest.mark.newest_torch
+        ),
     ],
 )
 def test_masked_documents_are_as_if_run_one_by_one(more, new_run, tmp_path):

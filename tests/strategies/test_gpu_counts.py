@@ -1,7 +1,5 @@
 """What the recipes ask of a GPU at their real sizes, counted in the emulator's dry mode."""
 
-import importlib.util
-
 import pytest
 from testbed import dry_run
 from testbed.corpora import token_records
@@ -60,18 +58,16 @@ SMOL = "model=hf model.path=HuggingFaceTB/SmolLM2-135M-Instruct model.context=25
     ("ranks", "overrides"),
     [
         (1, "model=llama model.kv_heads=2 model.context=256"),
-        pytest.param(1, f"{SMOL} model.lora_rank=8", marks=pytest.mark.soak),
+        pytest.param(1, f"{SMOL} model.lora_rank=8", marks=pytest.mark.newest_torch),
         pytest.param(
             8,
             f"{SMOL} strategy=fsdp train.activation_checkpointing=true data.packing=whole "
             "data.mask_documents=true train.micro_batch=2",
-            marks=pytest.mark.soak,
+            marks=pytest.mark.newest_torch,
         ),
     ],
 )
 def test_records_of_any_lengths_compile_once_and_cause_no_wait(ranks, overrides, tmp_path):
-    if SMOL in overrides and not importlib.util.find_spec("transformers"):
-        pytest.skip("needs transformers")
     token_records(tmp_path / "records.jsonl", count=2000, longest=250)
     data = ("data=jsonl", f"data.path={tmp_path}/records.jsonl")
     found = dry_run.measure(ranks, *overrides.split(), steps=12, data=data)

@@ -12,19 +12,16 @@ from testbed.helpers import Run, assert_compiled
 from testbed.hooks import COUPLED, EVERYTHING, assert_same_everything, zigzag
 
 RECIPES = {"everything": EVERYTHING, "coupled": COUPLED}
-SLOW, SOAK = pytest.mark.slow, pytest.mark.soak
-# A layout, its ranks, and the marks of its test with each recipe.
-LAYOUTS = [
-    ("ddp", 2, [], []),
-    ("fsdp", 2, [], []),
-    ("fsdp", 3, SOAK, SLOW),
-    ("fsdp tp=2", 2, SLOW, SOAK),
-    ("fsdp pp=2", 2, SLOW, SOAK),
-    ("fsdp pp=2 schedule=interleaved", 4, SOAK, SLOW),
-    ("deepspeed zero=1 tp=2", 4, SOAK, SLOW),
-    ("deepspeed zero=2", 2, SOAK, SLOW),
-    ("deepspeed zero=3", 2, SLOW, SOAK),
-    ("deepspeed pp=2", 4, SOAK, SLOW),
+QUICK = [("ddp", 2), ("fsdp", 2)]
+SLOW = [
+    ("fsdp", 3),
+    ("fsdp tp=2", 2),
+    ("fsdp pp=2", 2),
+    ("fsdp pp=2 schedule=interleaved", 4),
+    ("deepspeed zero=1 tp=2", 4),
+    ("deepspeed zero=2", 2),
+    ("deepspeed zero=3", 2),
+    ("deepspeed pp=2", 4),
 ]
 ON_GPUS = ("train.device=cuda", "train.precision=fp32", "train.compile=false")
 
@@ -90,13 +87,9 @@ def test_one_process_gives_the_numbers_of_a_plain_loop(name, alone):
     plain_loop.assert_follows(alone(name), plain, scores)
 
 
+@pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize(
-    ("layout", "ranks", "name"),
-    [
-        pytest.param(layout, ranks, name, marks=mark)
-        for layout, ranks, *marks in LAYOUTS
-        for name, mark in zip(RECIPES, marks, strict=True)
-    ],
+    ("layout", "ranks"), [*QUICK, *(pytest.param(*one, marks=pytest.mark.slow) for one in SLOW)]
 )
 def test_a_layout_matches_one_process_across_a_kill_and_a_resume_elsewhere(
     name, layout, ranks, alone, new_run, tmp_path

@@ -22,9 +22,9 @@ BASE = (
     "train.global_batch=7",
     "train.micro_batch=2",
     "train.clip=0.25",
-    "train.steps=10",
+    "train.steps=6",
     "optimizer.weight_decay=0.1",
-    "eval.every=5",
+    "eval.every=3",
 )
 MODELS = {
     "gpt_tied": ("model.bias=true",),
@@ -81,10 +81,10 @@ def one_process(tmp_path_factory):
 
 
 def cases(layouts, variants, slow=()):
-    """Each common layout with one variant in CI, and all pairs in `make test-soak`."""
+    """Each layout with one variant in CI, and all pairs in `make test-soak`."""
 
     def marks(i, layout, j):
-        if j != i % len(variants) or layout in ("pp_hsdp", "hsdp_tp", "ds_pp3_offload"):
+        if j != i % len(variants):
             return [pytest.mark.soak]
         return [pytest.mark.slow] * (
             LAYOUTS[layout][0] > 3 or "offload" in layout or layout in slow
@@ -195,13 +195,8 @@ def test_initial_weights_are_exactly_those_of_one_process(one_process, new_run, 
     torch.testing.assert_close(ours, expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        pytest.param(layout, marks=pytest.mark.slow if "3" in layout else pytest.mark.soak)
-        for layout in (*KINDS, "zero_bubble")
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [*KINDS, "zero_bubble"])
 def test_activation_checkpointing_keeps_the_curve(one_process, new_run, layout):
     run = train(new_run(), layout, *BASE, "train.activation_checkpointing=true")
     assert_same_curve(run, one_process(*BASE))
@@ -229,12 +224,12 @@ def test_a_chunked_loss_and_selective_recomputation_keep_the_curve(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [pytest.param("ddp2", marks=pytest.mark.soak), "fsdp2"])
+@pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
 def test_float8_stays_near_bf16_and_its_checkpoint_is_an_ordinary_one(one_process, new_run, layout):
     overrides = (*BASE, "model=llama", "model.hidden=32", "train.precision=bf16", *LEAN)
-    run = train(new_run(), layout, *overrides, "train.float8=true", "train.stop_at=5")
+    run = train(new_run(), layout, *overrides, "train.float8=true", "train.stop_at=3")
     assert_near_curve(run.train(*overrides), one_process(*overrides), tolerance=5e-2)
-    run.assert_resumed_at(5)
+    run.assert_resumed_at(3)
     assert run.column("loss")[0] != pytest.approx(
         one_process(*overrides).column("loss")[0], abs=1e-5
     )

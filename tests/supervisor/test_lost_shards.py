@@ -55,7 +55,6 @@ def test_zero_3_shrinks_from_memory_and_without_the_holder_of_a_copy_from_disk(c
     nodes.assert_same_losses()
 
 
-@pytest.mark.soak
 def test_split_contexts_and_experts_go_on_from_memory_on_a_spare_and_on_fewer_nodes(cluster):
     model = ("model=llama", "model.experts=4", "model.hidden=16", "optimizer=muon")
     layout = ("strategy=fsdp", "strategy.cp=2", "strategy.ep=2")
@@ -89,7 +88,6 @@ def test_a_newcomer_with_other_data_is_refused_and_the_run_goes_on(cluster, corp
     nodes.assert_same_losses()
 
 
-@pytest.mark.soak
 def test_no_node_exits_as_saved_after_a_signal_and_a_failed_save(cluster, tmp_path):
     nodes = cluster(2, "launch.nodes=2", "strategy=fsdp", f"checkpoint.dir={tmp_path}/saves")
     hosts = nodes.training_on(2)
@@ -100,7 +98,6 @@ def test_no_node_exits_as_saved_after_a_signal_and_a_failed_save(cluster, tmp_pa
     assert all(f"{nodes.run.step} step(s) from the start are lost" in h.output() for h in hosts)
 
 
-@pytest.mark.soak
 def test_the_spare_of_a_lone_node_is_warm(cluster, tmp_path):
     """Each host has caches of its own. A callback writes down what the compiler has found there."""
     counting = ("callbacks.count._target_=testbed.faults.CacheHits", "train.compile=true")

@@ -11,7 +11,6 @@ from testbed.nodes import RECIPE
 pytestmark = pytest.mark.cluster
 
 
-@pytest.mark.soak
 def test_each_replica_in_turn_is_powered_off_and_replaced(cluster):
     nodes = cluster(3, "launch.nodes=3", "launch.min_nodes=2")
     first = nodes.training_on(3)
@@ -30,11 +29,10 @@ def test_each_replica_in_turn_is_powered_off_and_replaced(cluster):
     nodes.assert_same_losses()
 
 
-@pytest.mark.soak
 def test_a_spare_takes_over_and_the_weights_are_bit_identical(cluster):
     nodes = cluster(3, "launch.nodes=2", "launch.max_node_failures=2")
     flaky = nodes.training_on(2)[1]
-    until(lambda: all("training on" in host.output() for host in nodes.hosts.values()))
+    until(nodes.spares_are_idle)
     for count in (1, 2):
         assert nodes.training_on(2)[1] is flaky
         (rank,) = nodes.ranks(flaky)

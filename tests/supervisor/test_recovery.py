@@ -121,10 +121,10 @@ def test_a_step_that_takes_most_of_the_timeout_is_no_hang_in_a_sharded_run(text,
     [
         "strategy=fsdp",
         "strategy=deepspeed strategy.zero=3 train.precision=bf16",
-        pytest.param("strategy=deepspeed strategy.zero=2", marks=pytest.mark.soak),
+        pytest.param("strategy=deepspeed strategy.zero=2", marks=pytest.mark.slow),
         pytest.param("strategy=deepspeed strategy.pp=2", marks=pytest.mark.slow),
         pytest.param("strategy=fsdp strategy.pp=2", marks=pytest.mark.slow),
-        pytest.param("strategy=fsdp strategy.tp=2", marks=pytest.mark.soak),
+        pytest.param("strategy=fsdp strategy.tp=2", marks=pytest.mark.slow),
     ],
 )
 def test_shards_come_back_from_snapshots(text, new_run, unbroken, fault, layout):
@@ -263,7 +263,7 @@ def test_a_scheduler_may_signal_every_process(text, new_run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [pytest.param("kill", marks=pytest.mark.soak), 600])
+@pytest.mark.parametrize("how", ["kill", 600])
 def test_torchrun_restarts_after_a_kill_and_after_a_hang(text, unbroken, fault, tmp_path, how):
     overrides = (*text, *PACED, *DEFAULTS, *fault(how), "checkpoint.every=5")
     restarting = torchrun(2, "--max-restarts=1", "-m", "trainer")

@@ -69,9 +69,7 @@ def test_a_tracker_that_is_killed_is_started_again_where_it_was(server, in_home,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "setting", ["offline", pytest.param("disabled", marks=pytest.mark.soak), None]
-)
+@pytest.mark.parametrize("setting", ["offline", "disabled", None])
 def test_wandbs_own_settings_keep_it_from_the_server(setting, server, in_home, tmp_path):
     if setting:
         in_home(WANDB, "login", "--no-verify", KEY)
