@@ -203,7 +203,9 @@ class Kubernetes:
         addresses = {"type": "host-local", "subnet": f"10.244.{host.number}.0/24", "routes": routes}
         bridge = {"type": "bridge", "isGateway": True, "ipam": addresses}
         network = {"cniVersion": "0.4.0", "name": "test", "plugins": [bridge]}
-        lent = sorted({"/usr", sys.base_prefix, sys.prefix, str(ROOT)})
+        # Debian's standard library, which is the demo's text, has a link into /etc.
+        linked = map(str, Path("/etc").glob("python3*"))
+        lent = sorted({"/usr", sys.base_prefix, sys.prefix, str(ROOT), *linked})
         spec = {"ociVersion": "1.0.2", "root": {"path": "rootfs"}, "process": {"cwd": "/"}}
         spec |= {"linux": {"namespaces": [{"type": t} for t in ("pid", "ipc", "uts", "mount")]}}
         spec["mounts"] = [
