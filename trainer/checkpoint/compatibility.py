@@ -77,12 +77,14 @@ class CheckpointFinder:
                 self._open = None
 
 
-def with_model_choices(config: Config, progress: Progress) -> Config:
-    """The config with the keys that an upgrade has written out for this run."""
-    if not isinstance(config.model, HFModelConfig):
-        return config
-    choices = upgrade.with_choices(vars(config.model), progress.model_choices)
-    return replace(config, model=replace(config.model, **choices))
+def with_choices(config: Config, progress: Progress) -> Config:
+    """The config with the keys that this run, or an upgrade of it, has chosen."""
+    for name, choices in progress.choices.items():
+        section = getattr(config, name)
+        if choices.keys() <= vars(section).keys():  # `check_config` refuses another kind.
+            section = replace(section, **upgrade.with_choices(vars(section), choices))
+            config = replace(config, **{name: section})
+    return config
 
 
 def check_config(manifest: Manifest, config: Config, fork: bool = False) -> None:

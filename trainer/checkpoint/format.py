@@ -61,8 +61,8 @@ class Progress:
     parent: dict[str, Any] | None = None
     # When a callback stopped the run at this step, as Unix time.
     stopped_at: float | None = None
-    # Keys of the section `model` that an upgrade has had to write out, and that no command names.
-    model_choices: dict[str, Any] = field(default_factory=dict)
+    # Config keys by section that no command names: the run, or an upgrade, has chosen them.
+    choices: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def age(self) -> Age:
@@ -89,7 +89,8 @@ class Manifest:
     # The launch that wrote it, and the absolute path of that launch's run directory.
     launch: str = ""
     run_dir: str = ""
-    # Set by an upgrade, if the run has read its files by other rules than today's.
+    # Whether an earlier release wrote it, and read its files by other rules than today's.
+    is_upgraded: bool = False
     samples_may_differ: bool = False
 
     def encode(self) -> bytes:

@@ -81,7 +81,7 @@ class Checkpoint(SavedState):
             for rank, rows in index.get("tables", {}).items()
         }
         catalog = Catalog(index["tensors"])
-        upgrade.name_lora_targets(self.manifest, catalog.tensors)
+        upgrade.complete(self.manifest, catalog.tensors)
         super().__init__(self.manifest.progress, self.manifest.values, catalog, world)
 
     @contextlib.contextmanager

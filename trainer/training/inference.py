@@ -10,7 +10,7 @@ from torch import nn
 from trainer.checkpoint.compatibility import (
     check_vocabulary,
     require_base_files,
-    with_model_choices,
+    with_choices,
 )
 from trainer.checkpoint.locate import Step, choose_step
 from trainer.checkpoint.saved import SavedState
@@ -47,7 +47,7 @@ def score(run_dir: str, step: Step, overrides: list[str]) -> dict[str, Any] | No
         world = init_world(config.train.device)
         saved = store.open(step, world)
         require_base_files(saved, config.model)
-        config = with_model_choices(config, saved.progress)
+        config = with_choices(config, saved.progress)
         history = History(saved.manifest.data.labels, labels_are_fixed=True)
         components = build_components(
             config, world, beat=heartbeat.beat_if_starting, history=history
@@ -90,7 +90,7 @@ def sample(
     generator = TextGenerator(info, run_dir)
     generator.encode(prompt)
     device = choose_device(config.train.device, 0)
-    model = build_model(with_model_choices(config, saved.progress).model, info, config.train.seed)
+    model = build_model(with_choices(config, saved.progress).model, info, config.train.seed)
     load_whole(model, _evaluation_weights(saved, config), device)
     sampling = Sampling(tokens, temperature, top_k, seed)
     return generator.generate(lambda token_ids: model(token_ids.to(device)), prompt, sampling)

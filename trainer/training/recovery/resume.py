@@ -97,7 +97,7 @@ class ResumePoint:
         self.continues = True
         self.parent = progress.parent
         self.history = History(labels)
-        self.config = compatibility.with_model_choices(self.config, progress)
+        self.config = compatibility.with_choices(self.config, progress)
 
     @property
     def has_state(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from trainer.config.schema.data import MixtureConfig
+from trainer.config.upgrade import data, model
 from trainer.utils.errors import InputError
 
 # Every key is written out in a frozen config, so a release that adds one raises that version.
@@ -50,31 +51,31 @@ def manifest(stored: _Json) -> _Json:
     # Formats 2 to 4 say by which rules the run reads its files. Today's are the second.
     if fields["data"].pop("reader", 1 if stored["format"] == 1 else 2) == 1:
         fields["samples_may_differ"] = True
-        if config["model"].get("name") == "hf":
-            # Those rules made each Hugging Face model a causal one, and never untied its head.
-            tied = {"options": {"tie_word_embeddings": True}} if fields["aliases"] else {}
-            progress["model_choices"] = {"auto_class": "AutoModelForCausalLM"} | tied
-            config["model"] |= with_choices(config["model"], progress["model_choices"])
-    return fields
+    progress["choices"] = {}
+    for section, choices in {"model": model.choices(fields), "data": data.choices(fields)}.items():
+        _choose(config, progress["choices"], section, choices)
+    return fields | {"is_upgraded": True}
 
 
-def name_lora_targets(manifest: Any, tensors: Iterable[str]) -> None:
-    """Gives an upgraded `Manifest` the layers that its run has put adapters on.
-
-    By the first rules those were all linear layers, even where an adapter never runs.
-    """
-    model = manifest.config["model"] if manifest.samples_may_differ else {}
-    if model.get("name") == "hf" and model.get("lora_rank"):
-        layers = {key.partition(".lora_")[0] for key in tensors if ".lora_" in key}
-        targets = {"lora_targets": sorted({name.rpartition(".")[2] for name in layers})}
-        manifest.progress.model_choices |= targets
-        model |= with_choices(model, targets)
+def complete(manifest: Any, tensors: Iterable[str]) -> None:
+    """Gives an upgraded `Manifest` the choices that only the names of its tensors show."""
+    if manifest.is_upgraded:
+        choices = model.choices_from_tensors(manifest, tensors)
+        _choose(manifest.config, manifest.progress.choices, "model", choices)
 
 
-def with_choices(model: _Json, choices: _Json) -> _Json:
-    """The keys of `choices`, with the values that they take in a `model` section. Its own win."""
+def _choose(config: _Json, recorded: _Json, section: str, choices: _Json) -> None:
+    if choices:
+        recorded[section] = recorded.get(section, {}) | choices
+        config[section] |= with_choices(config[section], choices)
+
+
+def with_choices(section: _Json, choices: _Json) -> _Json:
+    """The keys of `choices`, with the values that they take in a `section`. Its own win."""
     return {
-        key: value | model.get(key, {}) if isinstance(value, dict) else model.get(key) or value
+        key: value | (section.get(key) or {})
+        if isinstance(value, dict)
+        else section.get(key) or value
         for key, value in choices.items()
     }
 
