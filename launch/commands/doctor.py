@@ -8,6 +8,7 @@ import yaml
 
 from launch.commands.arguments import config_parser
 from launch.doctor.description import describe
+from launch.doctor.examination import NodeCheck
 from launch.schedulers import allocation
 from launch.supervisor import fork_server
 from trainer.config.arguments import config_sources
@@ -42,8 +43,6 @@ def main(argv: list[str]) -> int:
     if arguments.output:
         require_writable("--output", arguments.output.parent)
     fork_server.start()
-    from launch.doctor.examination import NodeCheck  # It imports torch, beside the fork server.
-
     device = (tree.get("train") or {}).get("device", "auto")
     examination = NodeCheck(config, device, arguments.timeout)
     nodes, findings = examination.examine()

@@ -7,7 +7,7 @@ import sys
 import time
 from argparse import Namespace
 
-from launch.supervisor import fork_server
+from launch.workloads import training
 from trainer import main as rank
 from trainer.config.arguments import HUB_COMMIT, config_sources, launched, training_parser
 from trainer.config.compose import hydra_config, sweep_folder
@@ -44,9 +44,6 @@ def main(argv: list[str]) -> int:
         os.environ[HUB_COMMIT] = arguments.hub_commit
     stop = StopFlag()
     with stop.raised_by_signals(impatient=True):
-        fork_server.start(*fork_server.needs(config))
-        from launch.workloads import training  # It imports torch, beside the fork server.
-
         return training.run(config, launched_at, stop)
 
 
@@ -91,9 +88,6 @@ def _sweep(arguments: Namespace) -> int:
         for number, job in enumerate(jobs)
     ]
     with stop.raised_by_signals(impatient=True):
-        fork_server.start(*(name for config in configs for name in fork_server.needs(config)))
-        from launch.workloads import training
-
         return training.run_sweep(configs, titles, stop)
 
 

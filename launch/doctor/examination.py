@@ -5,21 +5,21 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from launch.doctor import host, probes
+from launch.doctor import host
 from launch.doctor.file_rendezvous import FileRendezvous, partner
 from launch.doctor.findings import Finding, Node, judge
-from launch.supervisor import network
+from launch.supervisor import job_spec, network
 from launch.supervisor.assignment import NodeAssignment
-from launch.supervisor.rank_main import Job
-from launch.supervisor.ranks import Ranks, run_round
+from launch.supervisor.fork_server import Lazy
+from launch.supervisor.ranks import Job, Ranks, run_round
 from launch.supervisor.rendezvous import address, failures
 from trainer.config.schema.placement import PlacementConfig
 from trainer.run.directory import RunDir
 
 # Each node has at least three partners in so many turns, if there are that many.
 _TURNS = 4
+_MEASURE_NODE = Lazy("launch.doctor.probes:measure_node")
+_MEASURE_PAIR = Lazy("launch.doctor.probes:measure_pair")
 
 
 class NodeCheck:
@@ -28,7 +28,7 @@ class NodeCheck:
     def __init__(self, config: PlacementConfig, device: str, timeout: float) -> None:
         self.launch = config.launch
         self.timeout = timeout
-        gpus = 0 if device == "cpu" else torch.cuda.device_count()
+        gpus, _ = job_spec.find_gpus(device)
         self.device = "auto" if gpus else "cpu"
         self.ranks = min(self.launch.nproc or gpus or 1, gpus or 1024)
         # `submit --doctor` asks for GPUs by name, so a node that shows none is found too.
@@ -76,7 +76,7 @@ class NodeCheck:
         assignment = NodeAssignment(
             self.ranks, 0, 1, address.LOOPBACK, listener.getsockname()[1], listener
         )
-        found = self._measure(assignment, probes.measure_node, {}, max(self.timeout, 120))
+        found = self._measure(assignment, _MEASURE_NODE, {}, max(self.timeout, 120))
         devices = {"devices": [], "error": found} if isinstance(found, str) else {"devices": found}
         return host.facts(self.run.path, quick=False) | {"error": self.error} | devices
 
@@ -100,11 +100,11 @@ class NodeCheck:
             else:
                 assignment = NodeAssignment(ranks, 1, 2, card["address"], partner_port)
             variables = network.variables(self.launch, self.address)
-            found = self._measure(assignment, probes.measure_pair, variables, self.timeout)
+            found = self._measure(assignment, _MEASURE_PAIR, variables, self.timeout)
         return {"error": found} if isinstance(found, str) else found[0]
 
     def _measure(
-        self, assignment: NodeAssignment, probe: Any, variables: dict[str, str], seconds: float
+        self, assignment: NodeAssignment, probe: Lazy, variables: dict[str, str], seconds: float
     ) -> Any:
         """Runs a probe, and returns each rank's value or a text that says what went wrong.
 

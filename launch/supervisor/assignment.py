@@ -4,10 +4,6 @@ import os
 import socket
 from dataclasses import dataclass
 
-import torch.distributed as dist
-
-from trainer.distributed.world import FRESH_STORE
-
 
 @dataclass(frozen=True)
 class NodeAssignment:
@@ -21,16 +17,6 @@ class NodeAssignment:
     port: int
     listener: socket.socket | None = None
 
-    def serve_store(self) -> dist.Store | None:
-        """On node 0, starts the round's store. It serves for as long as the result is kept."""
-        if not self.listener:
-            return None
-        # Given a port alone, the store would listen on every address.
-        descriptor = self.listener.detach()
-        return dist.TCPStore(
-            self.address, self.port, None, True, wait_for_workers=False, master_listen_fd=descriptor
-        )
-
     def variables(self, local_rank: int) -> dict[str, str]:
         """The environment variables that torchrun would give this rank."""
         rank = self.node * self.ranks + local_rank
@@ -41,8 +27,6 @@ class NodeAssignment:
             **{"GROUP_WORLD_SIZE": self.nodes, "ROLE_NAME": "trainer"},
             **{"MASTER_ADDR": self.address, "MASTER_PORT": self.port},
             **{"TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_MAX_RESTARTS": 0},
-            # The ranks then connect to the supervisor's store, and know that it is new.
-            **{"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RUN_ID": FRESH_STORE},
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.getenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
         }
         if threads := os.getenv("OMP_NUM_THREADS"):  # The fork server may have had another.

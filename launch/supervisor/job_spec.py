@@ -4,6 +4,9 @@ import hashlib
 from typing import Any
 
 from launch.schedulers.allocation import node_fault
+from launch.supervisor.fork_server import Lazy
+from launch.supervisor.ranks import run_ranks
+from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec
 from trainer.config.schema import Config
 from trainer.config.schema.placement import PlacementConfig
@@ -11,6 +14,7 @@ from trainer.config.secrets import public_tree
 from trainer.config.tree import flatten
 from trainer.distributed.rank_counts import node_counts
 from trainer.run import user_code
+from trainer.utils.errors import FatalError
 
 # These may differ between the nodes of one run.
 _PER_NODE_KEYS = (
@@ -41,10 +45,8 @@ def training_spec(config: Config, sources: user_code.Sources | None = None) -> J
 
 def command_spec(config: PlacementConfig, command: list[str]) -> JobSpec:
     """Returns the spec of a `pitstop exec` job, which accepts any node count in its range."""
-    import torch
-
     launch = config.launch
-    ranks = launch.nproc or torch.cuda.device_count() or 1
+    ranks = launch.nproc or find_gpus("cuda")[0] or 1
     # Only a digest of the command is shared, because a refused node prints what differs.
     digest = hashlib.sha256(ascii(command).encode()).hexdigest()[:8]
     counts = list(range(launch.fewest_nodes, launch.nodes + 1))
@@ -60,15 +62,11 @@ def _shared_config(config: PlacementConfig, ranks: int) -> dict[str, Any]:
 
 def count_ranks(config: Config) -> int:
     """Returns the number of ranks on this node. It raises if the node has too few GPUs."""
-    import torch
-
-    from trainer.distributed.allocated_gpus import missing_gpus
-
-    gpus = 0 if config.train.device == "cpu" else torch.cuda.device_count()
+    gpus, missing = find_gpus(config.train.device)
     if config.train.device == "cuda" and not gpus:
         raise node_fault(config.launch, "train.device=cuda, but this node shows no GPU")
-    if not gpus and (message := missing_gpus(config.train.device)):
-        raise node_fault(config.launch, message)
+    if missing:
+        raise node_fault(config.launch, missing)
     ranks = config.launch.nproc or gpus or 1
     if 0 < gpus < ranks:
         raise node_fault(
@@ -77,3 +75,13 @@ def count_ranks(config: Config) -> int:
             "lower it, or set train.device=cpu",
         )
     return ranks
+
+
+def find_gpus(choice: str) -> tuple[int, str | None]:
+    """What `count_gpus` answers in a rank of this node, for the `train.device` of `choice`."""
+    if choice == "cpu":
+        return 0, None
+    found = run_ranks(1, Lazy("trainer.distributed.allocated_gpus:count_gpus"), choice)
+    if isinstance(found, Failure):
+        raise FatalError(f"torch cannot count this node's GPUs: {found.reason}")
+    return found[0]

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import gc
-import multiprocessing
 import os
 import secrets
 import socket
@@ -18,21 +16,20 @@ from typing import Any
 from launch.schedulers import allocation
 from launch.supervisor import fork_server, network
 from launch.supervisor.assignment import NodeAssignment
+from launch.supervisor.fork_server import InheritedFd
 from launch.supervisor.memory_server import MemoryServer
-from launch.supervisor.rank_main import InheritedFd, Job
-from launch.supervisor.ranks import Ranks, run_round
+from launch.supervisor.ranks import Job, Ranks, run_round
 from launch.supervisor.rendezvous import address
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.participant import Participant
 from trainer.checkpoint.snapshots.memory import NodeMemory, replica_slot
 from trainer.config.schema import Config
 from trainer.config.schema.placement import PlacementConfig
-from trainer.distributed.world import allow_many_sockets
 from trainer.run import user_code
 from trainer.run.directory import RunDir
 from trainer.run.lease import Fence, Holder, looks_alive
 from trainer.run.secret import run_secret
-from trainer.utils.channel import SECRET_VARIABLE
+from trainer.utils.channel import SECRET_VARIABLE, allow_many_sockets
 from trainer.utils.clock import AwakeClock
 from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, InputError
 from trainer.utils.output import is_blocked
@@ -68,9 +65,6 @@ def supervise(work: Workload, stop: StopFlag) -> int:
     code = 1
     try:
         with contextlib.ExitStack() as stack:
-            # Otherwise a full collection walks all of torch's modules in the midst of a restart.
-            gc.freeze()
-            stack.callback(gc.unfreeze)
             node = _Node(work, stop, stack)
             code = node.run()
             return code
@@ -99,6 +93,8 @@ class _Node:
         host = socket.gethostname()
         self.variables = network.variables(self.launch, self.address)
         alone = self.launch.single_node
+        if not alone:  # Or the others would stop training for a node that is still importing.
+            fork_server.fork(None).join()
         self.secret = run_secret(None if alone else self.run_dir)
         self.memory = stack.enter_context(
             contextlib.closing(MemoryServer(self.spec.ranks_per_node))
@@ -204,9 +200,7 @@ class _Node:
         work = self.work
         if work.warm_up and not self._warming and not self.participant.report.round:
             fork_server.start(*work.preload)
-            context = multiprocessing.get_context("forkserver")
-            self._warming = context.Process(target=work.warm_up, args=work.arguments)
-            self._warming.start()
+            self._warming = fork_server.fork(work.warm_up, *work.arguments)
 
     def _end_warm_up(self) -> None:
         if self._warming:

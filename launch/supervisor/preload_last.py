@@ -15,5 +15,5 @@ environment.git_commit(Path.cwd())
 for backend in filter(dist.is_backend_available, ("gloo", "nccl")):
     dist.distributed_c10d.BackendConfig(dist.Backend(backend))
 # A full collection in a fork would copy every page that holds one of torch's objects.
-gc.collect()
 gc.freeze()
+gc.enable()

@@ -2,18 +2,17 @@
 
 import contextlib
 import faulthandler
-import multiprocessing.forkserver
-import multiprocessing.reduction
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from launch.supervisor import store
+from launch.supervisor.fork_server import end_with_supervisor
+from launch.supervisor.ranks import STACKS_SIGNAL, Job
 from launch.supervisor.rendezvous import failures
 from trainer.distributed import flight_recorder
 from trainer.distributed.world import destroy_world
@@ -25,39 +24,6 @@ from trainer.utils.channel import SECRET_VARIABLE
 from trainer.utils.output import is_blocked
 from trainer.utils.textfile import print_in_utf8
 
-STACKS_SIGNAL = signal.SIGUSR2
-
-
-class InheritedFd(int):
-    """A file descriptor that arrives open in the rank."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _receive_descriptor, (multiprocessing.reduction.DupFd(int(self)),)
-
-
-def _receive_descriptor(duplicate: Any) -> int:
-    descriptor = duplicate.detach()
-    os.set_inheritable(descriptor, False)
-    return descriptor
-
-
-@dataclass
-class Job:
-    """The function that each rank runs, with its arguments and settings."""
-
-    function: Callable[..., Any]
-    arguments: tuple
-    # The fields of a `Supervision`, which then is the function's last argument.
-    supervision: dict[str, Any] | None = None
-    hang_timeout: float | None = None
-    # Multiplies the hang timeout.
-    patience: float = 1.0
-    # How long this node's earlier ranks took to start, and for their longest passes.
-    durations: dict[str, float] = field(default_factory=dict)
-    environment: dict[str, str] = field(default_factory=dict)
-    # The user's Python files to import, in place of what the disk holds by now.
-    sources: user_code.Sources | None = None
-
 
 def main(
     job: Job, variables: dict[str, str], pipe: Connection, stacks: int, fork_marker: int
@@ -68,7 +34,7 @@ def main(
     """
     end_with_supervisor()
     print_in_utf8()
-    os.environ.update(variables)
+    os.environ.update(variables | store.VARIABLES)
     rank = int(variables["RANK"])
     os.environ.pop("PYTHONSAFEPATH", None)  # It was meant for the fork server alone.
     if not os.environ.get(SECRET_VARIABLE):  # An empty one counts as unset.
@@ -98,18 +64,6 @@ def main(
         connection.send("done", value)
         destroy_world()
         _exit()
-
-
-def end_with_supervisor() -> None:
-    """Makes this rank die when the supervisor does.
-
-    The rank dies with the fork server. The fork server ends with the supervisor, but only if no
-    rank holds its "alive" pipe open.
-    """
-    signals.die_with_parent()
-    server: Any = multiprocessing.forkserver._forkserver
-    os.close(server._forkserver_alive_fd)
-    server._forkserver_alive_fd = None
 
 
 class _SupervisorConnection:

@@ -15,24 +15,45 @@ from typing import Any
 
 import psutil
 
-from launch.supervisor import orphans, rank_main
+from launch.supervisor import fork_server, orphans
 from launch.supervisor.assignment import NodeAssignment
+from launch.supervisor.fork_server import InheritedFd, Lazy
 from launch.supervisor.gpu_watch import GpuWatch
-from launch.supervisor.rank_main import InheritedFd, Job
 from launch.supervisor.rendezvous import failures
 from launch.supervisor.rendezvous.address import LOOPBACK, listen
 from launch.supervisor.rendezvous.failures import Failure
-from trainer.health.heartbeat import RankStatus
+from trainer.health.rank_status import RankStatus
 from trainer.run.directory import flight_record_beside
 from trainer.run.user_code import Sources
 from trainer.utils.clock import AwakeClock
 
+STACKS_SIGNAL = signal.SIGUSR2
+_RANK_MAIN = Lazy("launch.supervisor.rank_main:main")
+_SERVE_STORE = Lazy("launch.supervisor.store:serve")
 # How long a rank has to answer an order.
 _REPLY_SECONDS = 1.0
 # How long it then has to rescue its replica and exit.
 _RESCUE_SECONDS = 60.0
 # A stopped process (SIGSTOP) counts as frozen after at most this long.
 _STOPPED_SECONDS = 5.0
+
+
+@dataclass
+class Job:
+    """The function that each rank runs, with its arguments and settings."""
+
+    function: Callable[..., Any]
+    arguments: tuple
+    # The fields of a `Supervision`, which then is the function's last argument.
+    supervision: dict[str, Any] | None = None
+    hang_timeout: float | None = None
+    # Multiplies the hang timeout.
+    patience: float = 1.0
+    # How long this node's earlier ranks took to start, and for their longest passes.
+    durations: dict[str, float] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    # The user's Python files to import, in place of what the disk holds by now.
+    sources: Sources | None = None
 
 
 @dataclass
@@ -54,8 +75,9 @@ class _Rank:
 class Ranks:
     """Monitors and controls this node's rank processes during one round."""
 
-    def __init__(self, ranks: list[_Rank], clock: AwakeClock) -> None:
+    def __init__(self, ranks: list[_Rank], store: BaseProcess | None, clock: AwakeClock) -> None:
         self._ranks = ranks
+        self._store = store
         self._clock = clock
         self._oom_kills = failures.oom_kills()
         self.failures: list[Failure] = []
@@ -102,6 +124,10 @@ class Ranks:
             if code is not None and (not worker.state or (code and worker.state == "halting")):
                 ran_out = failures.oom_kills() > self._oom_kills
                 self._record(failures.from_exit(worker.number, self.step, code, ran_out))
+        # The ranks would go on calling a store that has died until their start counts as hung.
+        if self._store and self._store.exitcode is not None and not self.done:
+            self._store = None
+            self._record(Failure(0, "crash", "the process of its store has ended", self.step))
 
     def _handle_message(self, worker: _Rank, kind: str, value: Any) -> None:
         worker.heard_at = self._clock()
@@ -182,7 +208,7 @@ class Ranks:
         thawed = [worker for worker in live if _is_stopped(worker)]
         for worker in live:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(worker.process.pid or 0, rank_main.STACKS_SIGNAL)
+                os.kill(worker.process.pid or 0, STACKS_SIGNAL)
                 os.kill(worker.process.pid or 0, signal.SIGCONT)
         deadline = self._clock() + _REPLY_SECONDS
         while self._clock() < deadline and not all(
@@ -203,21 +229,26 @@ def run_round(assignment: NodeAssignment, job: Job, watch: Callable[[Ranks], Non
     job.environment = dict(os.environ) | job.environment
     with contextlib.ExitStack() as stack:
         fork_marker = InheritedFd(stack.enter_context(orphans.kill_forks_on_exit()))
-        stack.callback([assignment.serve_store()].clear)
+
+        def fork(function: Lazy, *arguments: Any) -> BaseProcess:
+            process = fork_server.fork(function, *arguments)
+            stack.callback(process.join, _REPLY_SECONDS)
+            stack.callback(process.kill)
+            return process
+
+        store = None
+        if assignment.listener:
+            with assignment.listener as listener:
+                store = fork(_SERVE_STORE, assignment.address, assignment.port, listener)
         clock = AwakeClock()
         workers = []
         for local_rank in range(assignment.ranks):
             pipe, rank_end = map(stack.enter_context, multiprocessing.Pipe())
             stacks = InheritedFd(stack.enter_context(tempfile.TemporaryFile()).fileno())
             variables = assignment.variables(local_rank)
-            process = multiprocessing.get_context("forkserver").Process(
-                target=rank_main.main, args=(job, variables, rank_end, stacks, fork_marker)
-            )
-            process.start()
-            stack.callback(process.join, _REPLY_SECONDS)
-            stack.callback(process.kill)
+            process = fork(_RANK_MAIN, job, variables, rank_end, stacks, fork_marker)
             workers.append(_Rank(int(variables["RANK"]), process, pipe, stacks, heard_at=clock()))
-        ranks = Ranks(workers, clock)
+        ranks = Ranks(workers, store, clock)
         stack.callback(ranks.gpus.close)
         watch(ranks)
         ranks.end()

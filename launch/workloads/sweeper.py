@@ -14,7 +14,7 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from launch.supervisor import fork_server
+from launch.workloads import training
 from trainer.config.schema import Config
 from trainer.config.schema.placement import RunConfig
 from trainer.run.best import best_score
@@ -91,12 +91,9 @@ class PluginSweep:
         return self._worst
 
     def _run_job(self, swept: list[str]) -> JobReturn:
-        from launch.workloads import training  # It imports torch.
-
         result = JobReturn(overrides=swept, status=JobStatus.COMPLETED)
         try:
             config = self._next_config(swept)
-            fork_server.start(*fork_server.needs(config))
             print(f"job {self._number}: {' '.join(swept)}", flush=True)
             if training.run(config, time.time(), self.stop) == EXIT_INTERRUPTED:
                 raise _Interrupted

@@ -10,8 +10,8 @@ import torch
 from testbed.faults import send_half
 from testbed.helpers import on_ranks
 
+from launch.supervisor.fork_server import InheritedFd
 from launch.supervisor.memory_server import MemoryServer
-from launch.supervisor.rank_main import InheritedFd
 from launch.supervisor.ranks import run_ranks
 from trainer.checkpoint.format import Age, Progress
 from trainer.checkpoint.snapshots.finding import SnapshotFinder

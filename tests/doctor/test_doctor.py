@@ -155,6 +155,6 @@ def test_a_submitted_check_finds_a_node_that_shows_no_gpu(tmp_path, capsys, monk
     where = (f"run.dir={tmp_path}/run", "slurm.gpus=2")
     assert cli.main(["submit", "slurm", "--doctor", "--dry-run", *where]) == 0
     assert "train.device=cuda" in capsys.readouterr().out
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr("launch.supervisor.job_spec.find_gpus", lambda choice: (0, None))
     assert cli.main(["doctor", where[0], "launch.nproc=2", "train.device=cuda"]) == 1
     assert "shows 0 of 2 GPUs" in capsys.readouterr().out

@@ -5,7 +5,7 @@ import pytest
 from launch.supervisor.rendezvous.restarts import Restarts
 from launch.supervisor.rendezvous.watchdog import find_hang
 from trainer.config.schema.placement import LaunchConfig
-from trainer.health.heartbeat import RankStatus
+from trainer.health.rank_status import RankStatus
 
 INSIDE = {"gpu_behind": True, "in_collective": True}
 

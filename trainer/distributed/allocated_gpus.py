@@ -7,6 +7,12 @@ import torch
 from trainer.utils.errors import brief
 
 
+def count_gpus(choice: str) -> tuple[int, str | None]:
+    """The number of GPUs that torch shows, and if there is none, the message of `missing_gpus`."""
+    count = torch.cuda.device_count()
+    return count, None if count else missing_gpus(choice)
+
+
 def missing_gpus(choice: str) -> str | None:
     """Under `train.device=auto`: a message if the job has GPUs and torch can use none of them."""
     if choice != "auto" or not (allocated := _allocated()) or torch.cuda.is_available():

@@ -6,7 +6,6 @@ import datetime
 import functools
 import itertools
 import os
-import resource
 import secrets
 import sys
 import time
@@ -20,7 +19,7 @@ import torch.distributed as dist
 
 from trainer.config.arguments import launched
 from trainer.distributed import allocator, cpu, messages, transport
-from trainer.utils.channel import SECRET_VARIABLE
+from trainer.utils.channel import SECRET_VARIABLE, allow_many_sockets
 from trainer.utils.errors import InputError
 
 T = TypeVar("T")
@@ -250,16 +249,6 @@ def _control_group() -> Any:
     finally:
         if is_ours:
             del os.environ[_CONNECT_LAZILY]
-
-
-def allow_many_sockets() -> None:
-    """Raises the limit on open files as far as is allowed.
-
-    A store, and rank 0 of a gloo group, has a socket for every peer. The usual limit is 1,024.
-    """
-    with contextlib.suppress(ValueError, OSError):
-        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def _leave_timeouts_to_the_watchdog() -> None:

@@ -10,7 +10,6 @@ import time
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.distributed import flight_recorder
+from trainer.health.rank_status import START_TIMEOUT, RankStatus
 from trainer.run.directory import flight_record_beside
 from trainer.utils.clock import AwakeClock, RunningClock
 from trainer.utils.output import is_blocked
@@ -25,8 +25,6 @@ from trainer.utils.pass_counter import PassCounter
 
 Phase = Literal["start", "step", "eval", "save"]
 TICK = 0.2
-# The timeout for start-up, for a phase's first two beats, and for compiling.
-_START_TIMEOUT = 1800.0
 _MIN_TIMEOUTS = {"start": 120.0, "step": 60.0, "eval": 60.0, "save": 600.0}
 # A pass may take this many times as long as the longest so far, and a restart as the last start.
 _MARGIN = 10
@@ -39,33 +37,6 @@ _WAITING_PACKAGES = (
     "/torch/nn/parallel/",
     "/deepspeed/comm/",
 )
-
-
-@dataclass
-class RankStatus:
-    """What a rank reports about its progress, from which a hang and its culprit are found."""
-
-    step: int = 0
-    phase: str = "start"
-    beats: int = 0
-    # Seconds since the last sign of progress, and how many may pass before that is a hang.
-    idle: float = 0.0
-    allowed: float = _START_TIMEOUT
-    # The seconds of the start-up, and of each phase's longest pass, for the limits of a restart.
-    durations: dict[str, float] = field(default_factory=dict)
-    # On rank 0: the ranks whose nodes had better be replaced, with the reasons.
-    unfit: dict[str, str] = field(default_factory=dict)
-    # The rest is filled in once a rank has stood still for a moment.
-    place: str = ""
-    waiting: bool = True
-    in_users_code: bool = False
-    # How many collectives it has started in each of its groups.
-    collectives: dict[str, int] = field(default_factory=dict)
-    # Whether its GPU has collectives still to complete, and whether it is inside one of them.
-    gpu_behind: bool = False
-    in_collective: bool = False
-    # Whether its standard output is a pipe that is full.
-    output_unread: bool = False
 
 
 class _Longest:
@@ -181,7 +152,7 @@ class Heartbeat:
             stacks = _stacks()
             # A new shape can call on `torch.compile` in any step, and in any thread.
             if any(file.endswith(_COMPILER_FILES) for one in stacks.values() for file, _ in one):
-                status.allowed = max(status.allowed, self.patience * _START_TIMEOUT)
+                status.allowed = max(status.allowed, self.patience * START_TIMEOUT)
             _locate(status, stacks[threading.main_thread().ident or 0])
         return status
 
@@ -229,8 +200,8 @@ class Heartbeat:
         seeking = phase == "step" and not self._seen[1]
         is_start_up = not self._phase_beats["start"]  # And no rollback, or the run's end.
         if not {phase, "start"} <= earlier.keys() or self._unhurried or seeking or not is_start_up:
-            return _START_TIMEOUT
-        limit = min(_START_TIMEOUT, max(_MIN_TIMEOUTS["start"], _START_MARGIN * earlier["start"]))
+            return START_TIMEOUT
+        limit = min(START_TIMEOUT, max(_MIN_TIMEOUTS["start"], _START_MARGIN * earlier["start"]))
         return limit if phase == "start" else max(limit, _MARGIN * earlier[phase])
 
 

@@ -4,6 +4,7 @@ import contextlib
 import hmac
 import itertools
 import json
+import resource
 import secrets
 import socket
 import struct
@@ -122,3 +123,13 @@ def _keys(secret: str, context: bytes) -> Iterator[bytes]:
 def secret_bytes(secret: str) -> bytes:
     """The secret as a key. A variable may hold bytes that are not UTF-8."""
     return secret.encode(errors="surrogateescape")
+
+
+def allow_many_sockets() -> None:
+    """Raises the limit on open files as far as is allowed.
+
+    A store, and rank 0 of a gloo group, has a socket for every peer. The usual limit is 1,024.
+    """
+    with contextlib.suppress(ValueError, OSError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -4,10 +4,12 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainer.distributed.world import World
 from trainer.utils.channel import Channel
+
+if TYPE_CHECKING:
+    from trainer.distributed.world import World
 
 _LONGEST_VALUE = 1 << 31
 
@@ -28,7 +30,7 @@ class NodeMemory:
     round: str = ""
     timeout: float = 30.0
 
-    def holder(self, world: World) -> int | None:
+    def holder(self, world: "World") -> int | None:
         """The node that keeps this node's copies: the next member, or for a lone one a spare."""
         members = world.size // world.local_size
         if len(self.servers) < 2:
@@ -36,7 +38,7 @@ class NodeMemory:
         return (world.node + 1) % members if members > 1 else 1
 
     @contextlib.contextmanager
-    def connect(self, node: int, world: World) -> Iterator["MemoryClient"]:
+    def connect(self, node: int, world: "World") -> Iterator["MemoryClient"]:
         """Opens a connection to the memory of `node`."""
         if node >= len(servers := self.servers):
             raise ConnectionError("the spare has left")
