@@ -127,7 +127,7 @@ class Ranks:
         # The ranks would go on calling a store that has died until their start counts as hung.
         if self._store and self._store.exitcode is not None and not self.done:
             self._store = None
-            self._record(Failure(0, "crash", "the process of its store has ended", self.step))
+            self._record(Failure(0, "crash", "its store's process has ended", self.step))
 
     def _handle_message(self, worker: _Rank, kind: str, value: Any) -> None:
         worker.heard_at = self._clock()
@@ -236,10 +236,6 @@ def run_round(assignment: NodeAssignment, job: Job, watch: Callable[[Ranks], Non
             stack.callback(process.kill)
             return process
 
-        store = None
-        if assignment.listener:
-            with assignment.listener as listener:
-                store = fork(_SERVE_STORE, assignment.address, assignment.port, listener)
         clock = AwakeClock()
         workers = []
         for local_rank in range(assignment.ranks):
@@ -248,6 +244,10 @@ def run_round(assignment: NodeAssignment, job: Job, watch: Callable[[Ranks], Non
             variables = assignment.variables(local_rank)
             process = fork(_RANK_MAIN, job, variables, rank_end, stacks, fork_marker)
             workers.append(_Rank(int(variables["RANK"]), process, pipe, stacks, heard_at=clock()))
+        store = None
+        if assignment.listener:  # The ranks' calls wait in its backlog meanwhile.
+            with assignment.listener as listener:
+                store = fork(_SERVE_STORE, assignment.address, assignment.port, listener)
         ranks = Ranks(workers, store, clock)
         stack.callback(ranks.gpus.close)
         watch(ranks)

@@ -1,5 +1,6 @@
 """How ranks start and end, and the private parts of torch that their supervisor relies on."""
 
+import gc
 import os
 import resource
 import signal
@@ -24,6 +25,10 @@ def test_ranks_are_seated_without_asking_dns_or_keeping_our_signals(monkeypatch)
     before = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGQUIT)]
     assert on_ranks(2, place) == [[(0, "0", "127.0.0.1"), (1, "1", "127.0.0.1")]] * 2
     assert [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGQUIT)] == before
+
+
+def test_a_rank_collects_its_garbage_although_the_fork_server_paused_that():
+    assert on_ranks(1, gc.isenabled) == [True]
 
 
 def die_or_ignore_sigterm():

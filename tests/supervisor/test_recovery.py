@@ -17,6 +17,7 @@ from testbed.helpers import (
     assert_identical,
     command,
     family,
+    forks,
     gone,
     meanwhile,
     started,
@@ -158,26 +159,29 @@ def test_a_replica_has_the_buffers_from_before_the_broken_step(images, new_run, 
     assert_identical(run, new_run().train(*overrides, ranks=2))
 
 
-def newest_ranks(known):
-    """The fork server's children that are not among the `known`."""
-    servers = [p for p in psutil.Process().children() if "forkserver" in " ".join(p.cmdline())]
-    return [p for server in servers for p in server.children() if p.pid not in known]
-
-
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_second_fault_during_recovery(text, new_run, unbroken, strategy):
     run = new_run()
 
     def strike_twice():
-        pids = [worker["pid"] for worker in run.advance(20)]
-        os.kill(pids[0], signal.SIGKILL)
-        until(lambda: newest_ranks(pids))[0].kill()
+        victim = run.advance(20)[0]
+        old = forks(psutil.Process())
+        os.kill(victim["pid"], signal.SIGKILL)
+        until(lambda: [fork for fork in forks(psutil.Process()) if fork not in old])[0].kill()
 
     with meanwhile(strike_twice):
         run.train(*text, *PACED, f"strategy={strategy}", "task.seconds=0.04", ranks=2)
     assert [cause for cause, _ in run.failures()] == ["crash", "crash"]
     assert run.events("resume")[-1]["step"] > 0
     assert_identical(run, unbroken(f"strategy={strategy}"))
+
+
+def test_a_store_that_dies_is_a_crash_and_no_hang(text, new_run, unbroken):
+    run = new_run()
+    with meanwhile(lambda: run.advance() and forks(psutil.Process())[-1].kill()):
+        run.train(*text, *PACED, "task.seconds=0.03", ranks=2)
+    assert [event["reason"] for event in run.events("failure")] == ["its store's process has ended"]
+    assert_identical(run, unbroken())
 
 
 def test_an_error_that_repeats_at_a_step_ends_the_run_with_its_traceback(new_run, capfd):
@@ -232,6 +236,7 @@ def test_a_killed_supervisor_leaves_nothing_behind(text, new_run, unbroken, tmp_
     with started(PITSTOP, *arguments, log=tmp_path / "log") as supervisor:
         workers = run.advance(8)
         everyone = family(supervisor)
+        assert not [m for m in supervisor.memory_maps() if "libtorch" in m.path]
         sockets = [s for process in everyone for s in process.net_connections()]
         assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
         named = {m.path for p in everyone for m in p.memory_maps() if "/dev/shm" in m.path}

@@ -183,6 +183,16 @@ def family(process):
     return []
 
 
+def forks(supervisor):
+    """Its fork server's children, oldest first: the ranks, and on the first node then the store."""
+    servers = [p for p in supervisor.children() if "forkserver" in " ".join(p.cmdline())]
+    found = []
+    for fork in (fork for server in servers for fork in server.children()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found.append((fork.create_time(), fork.pid, fork))
+    return [fork for *_, fork in sorted(found)]
+
+
 def gone(processes):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from launch import cli
-from testbed.helpers import PITSTOP, Run, family, until
+from testbed.helpers import PITSTOP, Run, family, forks, until
 from trainer.run.lease import current_holder
 
 # At this pace no test outlasts the steps, and `pitstop stop` ends each.
@@ -81,8 +81,8 @@ class Cluster:
         return process
 
     def ranks(self, host):
-        """The supervisor's child is the fork server, and that one's are the ranks."""
-        return [rank for helper in self.supervisor(host).children() for rank in helper.children()]
+        """A host has one rank, or none between two rounds."""
+        return forks(self.supervisor(host))[:1]
 
     def slots(self, host):
         """The paths of the files in which a host holds snapshots, its own two first."""
