@@ -10,7 +10,7 @@ data:
   transforms:
     - {_target_: torchvision.transforms.v2.RandomResizedCrop, size: 224}
     - {_target_: torchvision.transforms.v2.RandomHorizontalFlip}
-train: {steps: 450000, global_batch: 256, clip: null}
+train: {steps: 450000, global_batch: 256, norm_batch: 32, clip: null}
 optimizer: {_target_: torch.optim.SGD, lr: 0.1, momentum: 0.9, weight_decay: 1.0e-4}
 schedule: {final_ratio: 0.0}
 eval: {every: 5000}

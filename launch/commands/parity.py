@@ -49,8 +49,6 @@ def main(argv: list[str]) -> int:
         _print_table(single, layout, gaps)
         outcome = f"they part at step {parted}, by more than" if parted else "they match within"
         print(f"{outcome} {tolerance:g}")
-        if parted and single.batch_norm:
-            print("the model has batch norm, whose statistics depend on how a batch is split")
         if ranks == 1:
             print("both ran on one rank; set launch.nproc to compare several")
     return 1 if parted else 0

@@ -29,7 +29,10 @@ def compare(config: Config, steps: int) -> Comparison:
     one_node = replace(config.launch, nodes=1, min_nodes=None)
     ranks = job_spec.training_spec(replace(config, launch=one_node)).ranks_per_node
     layout = _run_trial(config, ranks, steps)
-    single = _run_trial(replace(config, strategy=DDPConfig()), 1, steps)
+    train = config.train
+    if layout.norm_batch:
+        train = replace(train, norm_batch=layout.norm_batch, micro_batch=None)
+    single = _run_trial(replace(config, strategy=DDPConfig(), train=train), 1, steps)
     losses = map(_gap, single.loss, layout.loss)
     norms = map(_gap, single.grad_norm, layout.grad_norm)
     return Comparison(single, layout, ranks, list(map(max, losses, norms)))

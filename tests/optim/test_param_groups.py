@@ -57,7 +57,7 @@ def test_a_tied_weight_matches_by_any_name_and_can_be_thawed_later(new_run, caps
         *LLAMA, "strategy=deepspeed", *group("table", "head.weight", "lr_scale=1"), ranks=2
     )
     runs[0].train(*LLAMA, "train.stop_at=3").train(*LLAMA, "strategy=deepspeed", code=2)
-    assert "embed.tokens.weight was frozen for some steps" in the_error(capsys)
+    assert "embed.tokens.weight was frozen or unused for some steps" in the_error(capsys)
     assert runs[0].train(*LLAMA).state()["optimizer.embed.tokens.weight.step"] == 2
     assert runs[1].column("loss") == pytest.approx(runs[0].column("loss"), abs=1e-5)
 

@@ -12,6 +12,8 @@ FEATURES = (
     *("shared", "frozen", "scalar", "integer", "complex"),
     *("buffer", "batch_norm", "borrowed", "experts"),
 )
+# A layer that nothing calls, and a block that only one sample in every two batches goes through.
+IDLE = ("unused", "skipped")
 # What a sample's target is: numbers, one class, or a class at each of 5 places.
 SHAPES = ("numbers", "class", "classes_last", "classes_second")
 
@@ -49,6 +51,10 @@ class Net(nn.Module):
             self.register_buffer("shift", torch.randn(width))
         if "experts" in features:
             self.experts = nn.ModuleList(nn.Linear(width, width) for _ in range(2))
+        if "unused" in features:
+            self.spare = nn.Linear(3, 2)
+        if "skipped" in features:
+            self.rare = nn.ModuleList([Block(width, batch_norm=False)])
 
     def forward(self, inputs):
         has = self.features.__contains__
@@ -63,13 +69,15 @@ class Net(nn.Module):
         for number, expert in enumerate(self.experts if has("experts") else ()):
             if (chosen := (inputs[:, :1] > 1) == bool(number)).any():
                 x = x + chosen * expert(x)
+        if has("skipped") and (chosen := inputs[:, :1] > 1).any():
+            x = torch.where(chosen, self.rare[0](x), x)
         y = self.head(x) * (self.temperature if has("scalar") else 1)
         y = y.unflatten(1, (5, CLASSES)) if self.shape.startswith("classes") else y
         return y.transpose(1, 2) if self.shape == "classes_second" else y
 
 
 def data(shape, size):
-    """One batch, which every step takes whole. Its first sample alone goes to the second expert."""
+    """Its first sample alone goes to the second expert, and through the rare block."""
     generator = torch.Generator().manual_seed(size)
     inputs = torch.randn(size, 4, generator=generator).clamp(max=0.9)
     inputs[0, 0] = 1.5
@@ -116,12 +124,16 @@ class Shrinker:
         self.calls = state["calls"]
 
 
+def used(group):
+    return [parameter for parameter in group["params"] if parameter.grad is not None]
+
+
 class Centred(optim.SGD):
     """A subclass that works on whole rows."""
 
     def step(self, closure=None):
         for group in self.param_groups:
-            for parameter in group["params"]:
+            for parameter in used(group):
                 parameter.grad -= parameter.grad.mean(0) / 2 if parameter.ndim > 1 else 0
         return super().step()
 
@@ -139,7 +151,7 @@ class Remembering(optim.Optimizer):
         self.state["odd"] = not self.state.get("odd", False)
         for group in self.param_groups:
             group["rates"] += (1 / self.calls,)
-            for parameter in group["params"]:
+            for parameter in used(group):
                 state = self.state[parameter]
                 past = state.setdefault("past", collections.deque(maxlen=2))
                 past.append(parameter.grad.clone())
@@ -173,7 +185,7 @@ class Normalised(optim.SGD):
     """Looks at all gradients together, as Prodigy does."""
 
     def step(self, closure=None):
-        gradients = [p.grad for group in self.param_groups for p in group["params"]]
+        gradients = [p.grad for group in self.param_groups for p in used(group)]
         torch._foreach_div_(gradients, float(sum(g.abs().square().sum() for g in gradients)) ** 0.5)
         return super().step()
 
@@ -203,7 +215,7 @@ def hooked(groups, lr):
 
     def halve(optimizer, *_):
         for group in optimizer.param_groups:
-            for parameter in group["params"]:
+            for parameter in used(group):
                 parameter.grad.mul_(0.5).add_(0.01)
 
     optimizer.register_step_pre_hook(halve)

@@ -292,7 +292,7 @@ class Irradiated(Regressor):
         self.fault = Fault(**fault)
 
     def forward(self, x):
-        if self.training and not x.is_meta and self.fault.due():
+        if self.training and torch.is_grad_enabled() and not x.is_meta and self.fault.due():
             self.layers[0].weight.data.view(torch.int32)[1, 2] ^= 1 << self.bit
         return super().forward(x)
 

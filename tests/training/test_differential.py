@@ -6,7 +6,6 @@ import pydoc
 import random
 from dataclasses import dataclass
 
-import numpy as np
 import pytest
 import torch
 from testbed import drawn
@@ -25,7 +24,7 @@ LONG = 400
 ENGINES = ("ddp", "fsdp", "ddp", *(f"deepspeed strategy.zero={zero}" for zero in (1, 2, 3)), "fsdp")
 # The most that a sharding engine may refuse; DDP may refuse nothing.
 BEYOND_SHARDING = {
-    *("complex", "integer", "experts"),
+    *("complex", "integer", "experts", "skipped"),
     *(
         "testbed.drawn.Centred",
         "testbed.drawn.Normalised",
@@ -39,7 +38,7 @@ COUNTING = {
     *(n for n in drawn.OPTIMIZERS if "Free" in n),
 }
 
-# The settings of each extra. Every step still takes whole epochs, so its batch is the same.
+# The settings of each extra.
 EXTRAS = {
     "ema": ["train.ema=0.6"],
     "slowed": ["param_groups.slow.match=blocks.0.*", "param_groups.slow.lr_scale=0.3"],
@@ -68,6 +67,7 @@ class Case:
     recomputed: bool
     resumed_under: str | None
     extras: tuple = ()
+    norm_batch: int | None = None
 
     @classmethod
     def draw(cls, seed):
@@ -98,15 +98,23 @@ class Case:
             resumed_under=draw.choice([None, engine, engine, "ddp"]),
         )
         case.extras = tuple(name for name in EXTRAS if draw.random() < 0.35 and case.allows(name))
+        chances = {"unused": 0.4, "skipped": 0.1 if "deepspeed" in engine else 0.5}
+        case.features += [name for name in drawn.IDLE if draw.random() < chances[name]]
+        case.norm_batch = draw.choice([None, 7])
         return case
+
+    @property
+    def samples(self):
+        return self.size * (2 if "skipped" in self.features else 1)
+
+    def batch_at(self, step):
+        return self.size * (2 if "stages" in self.extras and step >= 2 else 1)
 
     def allows(self, extra):
         if extra == "ema":
             return "Free" not in self.optimizer
         if extra in ("slowed", "held"):
             return self.optimizer not in (*drawn.TAKE_NO_GROUPS, "testbed.drawn.regrouped")
-        if extra == "stages":
-            return "batch_norm" not in self.features
         return True
 
     def overrides(self, engine):
@@ -117,7 +125,7 @@ class Case:
                 "shape": self.shape,
                 "width": self.width,
             },
-            "data": {"_target_": "testbed.drawn.data", "shape": self.shape, "size": self.size},
+            "data": {"_target_": "testbed.drawn.data", "shape": self.shape, "size": self.samples},
             "task": {"_target_": "testbed.drawn.loss", "name": self.loss},
             "optimizer": {"_target_": self.optimizer, "lr": LR} | drawn.OPTIMIZERS[self.optimizer],
             "schedule": {"decay": "linear", "final_ratio": 0.2},
@@ -135,7 +143,9 @@ class Case:
             settings["train"]["stages"] = f"[{{step: 3, global_batch: {2 * self.size}}}]"
         if "epochs" in self.extras:
             del settings["train"]["steps"]
-            settings["train"]["epochs"] = STEPS + 3 * ("stages" in self.extras)
+            settings["train"]["epochs"] = sum(map(self.batch_at, range(STEPS))) / self.samples
+        if self.norm_batch and "batch_norm" in self.features:
+            settings["train"] |= {"norm_batch": self.norm_batch, "micro_batch": None}
         return [
             *f"strategy={engine}".split(),
             *(override for name in self.extras for override in EXTRAS[name]),
@@ -147,30 +157,11 @@ class Case:
         ]
 
 
-def outputs_of(case, model, inputs, step):
-    """Batch norm sees each micro-batch by itself, and the first rank's statistics are kept."""
-    if "batch_norm" not in case.features:
-        return model(inputs)
-    order = SampleOrder(case.size, derive_seed(0, "train")).indices(
-        step * case.size, (step + 1) * case.size
-    )
-    passes = -(-case.size // (case.ranks * case.micro_batch))
-    outputs = []
-    buffers = dict(model.named_buffers())
-    others = copy.deepcopy(buffers)
-    for rank, share in enumerate(np.array_split(order, case.ranks)):
-        for part in np.array_split(share, passes):
-            outputs.append(
-                torch.func.functional_call(model, others if rank else buffers, inputs[part])
-            )
-    return torch.cat(outputs)[order.argsort()]
-
-
-def plain_loop(case):
+def plain_loop(case, norm_batch):
     """The losses, the validation loss and the weights."""
     model = drawn.Net(case.features, case.shape, case.width)
     criterion = drawn.loss(case.loss)
-    train, val = (split.tensors for split in drawn.data(case.shape, case.size))
+    train, val = (split.tensors for split in drawn.data(case.shape, case.samples))
     has = case.extras.__contains__
     model.stem.weight.requires_grad_(not has("held"))
     trainable = [p for p in model.parameters() if p.requires_grad]
@@ -200,9 +191,14 @@ def plain_loop(case):
 
     getattr(optimizer, "train", lambda: None)()
     losses = []
+    order = SampleOrder(case.samples, derive_seed(0, "train"))
+    position = 0
     for step in range(STEPS):
         optimizer.zero_grad()
-        loss = loss_of(outputs_of(case, model, train[0], step), train[1])
+        batch = torch.from_numpy(order.indices(position, position + case.batch_at(step)))
+        position += len(batch)
+        outputs = [model(train[0][group]) for group in batch.split(norm_batch or len(batch))]
+        loss = loss_of(torch.cat(outputs), train[1][batch])
         loss.backward()
         if case.clip:
             torch.nn.utils.clip_grad_norm_(trainable, case.clip)
@@ -245,15 +241,19 @@ def test_a_drawn_run_is_right_or_refused(seed, new_run, capsys):
         assert not run.rows()
         return
     assert (code, run.failures()) == (0, [])
+    norm_batch = run.config()["train"]["norm_batch"]
+    assert bool(norm_batch) == ("batch_norm" in case.features)
+    # The groups have to stay as they are on another number of ranks.
+    ranks = 3 - case.ranks if norm_batch and case.resumed_under == "ddp" else case.ranks
     earlier = []
     if case.resumed_under and "fork" in case.extras:
         earlier = run.column("loss")
         start = f"train.fork_from={run.path}"
-        run = new_run().train(*case.overrides(case.resumed_under), start, ranks=case.ranks)
+        run = new_run().train(*case.overrides(case.resumed_under), start, ranks=ranks)
     elif case.resumed_under:
-        run.train(*case.overrides(case.resumed_under), ranks=case.ranks)
+        run.train(*case.overrides(case.resumed_under), ranks=ranks)
         run.assert_resumed_at(3)
-    losses, val_loss, weights = plain_loop(case)
+    losses, val_loss, weights = plain_loop(case, norm_batch)
     assert earlier + run.column("loss") == pytest.approx(losses, abs=1e-4)
     assert run.column("val_loss")[-1] == pytest.approx(val_loss, abs=1e-4)
     state = run.state()

@@ -1,5 +1,6 @@
 """Users' data sets, whose items are `(input, target)` pairs."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ class MapSource:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
+        self.collate = functools.partial(collate, dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -31,7 +33,7 @@ class MapSource:
             # A sample's augmentation must not depend on which rank or process loads it.
             seed_all(derive_seed(seed, "sample", position + offset))
             samples.append(self.dataset[index])
-        return collate(self.dataset, samples)
+        return self.collate(samples)
 
 
 def adapt(splits: Any) -> Data:

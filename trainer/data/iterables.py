@@ -1,5 +1,6 @@
 """Users' iterable data sets, which have no length and cannot seek."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ class IterableSource:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
+        self.collate = functools.partial(collate, dataset)
         first = list(itertools.islice(self.epoch(0, 0), _COMPARED))
         # A sample to fill a batch where a rank has none. It may come from another rank.
         self.filler = first[:1]
@@ -54,7 +56,7 @@ class IterableSource:
 
     def batch(self, indices: np.ndarray, seed: int, position: int) -> tuple[Any, Any]:
         """A batch of the filler sample, repeated, for trial passes."""
-        return collate(self.dataset, self.filler * len(indices))
+        return self.collate(self.filler * len(indices))
 
 
 def _digest(samples: list[Any]) -> str:
@@ -172,14 +174,15 @@ class IterableLoader(Loader):
 
     def _next_batch(self, samples: Iterator[Any], start: int, size: int) -> Batch:
         taken = list(itertools.islice(samples, self._samples_to_read(size)))
-        parts = self.batch_split.ranges(size)
-        # Where `taken` begins in the global batch.
-        offset = 0 if self._same_stream else parts[0].start
+        own = iter(taken)
         micro_batches = []
-        for part in parts:
-            local = taken[part.start - offset :][: len(part)]
-            rows = local or self.source.filler * min(2, self.batch_split.micro_batch)
-            tensors = collate(self.source.dataset, rows)
+        for part in self.batch_split.ranges(size):
+            shared = taken[part.start : part.stop]
+            local = shared if self._same_stream else list(itertools.islice(own, len(part)))
+            # A sample from outside of the batch might use a parameter that the batch does not.
+            filler = taken[:1] or self.source.filler
+            rows = local or filler * min(2, self.batch_split.micro_batch)
+            tensors = self.source.collate(rows)
             micro_batches.append(
                 self.micro_batch(tensors, len(local), len(rows), start + part.start)
             )

@@ -1,5 +1,6 @@
 """What is known of the architectures of `transformers`, beyond what that library declares."""
 
+import inspect
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -24,6 +25,8 @@ ARCHITECTURES = {
     **dict.fromkeys(("gpt_neox", "olmo", "olmo2", "starcoder2", "cohere", "granite"), Known()),
     "glm4": Known(),
 }
+# The settings with which a model adds a term to its cross-entropy.
+_PENALTY_KEYS = ("output_router_logits", "z_loss_coefficient")
 
 
 def known(settings: Any) -> Known:
@@ -35,6 +38,30 @@ def depends_on_length(settings: Any) -> bool:
     """Whether a sequence's length changes its result, as under LongRoPE, or has to be fixed."""
     rope = getattr(settings.get_text_config(), "rope_parameters", None) or {}
     return rope.get("rope_type") == "longrope" or settings.model_type == "reformer"
+
+
+def facts_of(model: Any) -> dict[str, Any]:
+    """The fields of a `ModelSpec` that any `transformers` model declares, also under `peft`."""
+    facts = {"layerdrop": _layerdrop(model.config)}
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not hasattr(model, "can_generate"):  # A user's module, which only keeps such a config.
+        return facts
+    text = model.config.get_text_config()
+    return facts | {
+        "computes_loss": "labels" in inspect.signature(model.forward).parameters,
+        "decoder_only": model.can_generate() and not model.config.is_encoder_decoder,
+        "has_penalty": any(getattr(text, key, None) for key in _PENALTY_KEYS),
+    }
+
+
+def _layerdrop(settings: Any) -> str | None:
+    """The key, with its value, by which a `transformers` config skips layers at random."""
+    for key, value in vars(settings).items():
+        if key.endswith("layerdrop") and value:
+            return f"{key}={value}"
+        if key in settings.sub_configs and value and (nested := _layerdrop(value)):
+            return f"{key}.{nested}"
+    return None
 
 
 def is_causal_by_class(model: nn.Module) -> bool:

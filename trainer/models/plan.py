@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from trainer.models import call
-from trainer.models.meta_copy import meta_copy
+from trainer.models.copies import meta_copy
 from trainer.utils.errors import InputError, suggest
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.models.architectures import depends_on_length, is_causal_by_class
+from trainer.models.architectures import depends_on_length, facts_of, is_causal_by_class
 from trainer.models.plan import SplitPlan
 
 _ATTRIBUTE = "_pitstop_spec"
@@ -40,6 +40,8 @@ class ModelSpec:
     # Without that: a plan that only cuts the blocks, and the blocks that `train.blocks` has named.
     block_plan: SplitPlan | None = None
     blocks: list[str] = field(default_factory=list)
+    # The setting by which each pass skips some blocks at random.
+    layerdrop: str | None = None
     # The layer that turns each position into logits by itself, and whose output the model returns.
     head: str | None = None
     # A transformer's layers and width, from which it is sized without a trace.
@@ -58,8 +60,12 @@ class ModelSpec:
     # The modules that stack their experts as `Experts` does, and how many each token goes to.
     experts: list[str] = field(default_factory=list)
     active_experts: int = 0
-    # Whether it returns `Penalised`, with a router's balance loss.
+    # Whether its loss has a term of its own, such as a router's balance loss. Unless it
+    # `computes_loss`, it returns that in `Penalised`.
     has_penalty: bool = False
+    # Whether it returns its own loss when given `labels`, and whether it shifts those by itself.
+    computes_loss: bool = False
+    decoder_only: bool = False
 
     # Where parameters on the meta device get their values; see `trainer.models.initial`.
     initial_values: Callable[[str, Tensor, torch.Generator], None] | None = None
@@ -100,12 +106,25 @@ def spec_of(model: nn.Module) -> ModelSpec:
         return spec
     plan = getattr(model, "split_plan", None)
     settings: Any = getattr(model, "config", None)
+    declares = hasattr(settings, "get_text_config")
     return ModelSpec(
         plan=plan if isinstance(plan, SplitPlan) else None,
         causal=is_causal_by_class(model),
-        depends_on_length=hasattr(settings, "get_text_config") and depends_on_length(settings),
+        depends_on_length=declares and depends_on_length(settings),
         initial_values=getattr(model, "initial_values", None),
         users_code=True,
+        refusal=_why_not_lightning(model),
+        **facts_of(model) if declares else {},
+    )
+
+
+def _why_not_lightning(model: nn.Module) -> str | None:
+    if not any(kind.__name__ == "LightningModule" for kind in type(model).__mro__):
+        return None
+    return (
+        f"{type(model).__name__} is a LightningModule, whose training_step and "
+        "configure_optimizers Pitstop does not call. Give it the nn.Module inside, with the loss "
+        "as task and the optimizer in the config, or run your script under pitstop exec"
     )
 
 

@@ -30,6 +30,8 @@ class WeightUse:
     irregular: set[str] = field(default_factory=set)
     # Blocks, and modules outside of them, that one batch was seen to use and another not.
     conditional: set[str] = field(default_factory=set)
+    # What makes them so, if that is known, to follow a name in a message.
+    cause: str = ""
     # Parameters that the forward pass changes.
     written: set[str] = field(default_factory=set)
     # Whether it is a user's model, which may do other things in other batches.

@@ -56,7 +56,7 @@ class Muon(Optimizer):
         members = [(group, p) for group in self.param_groups for p in group["params"]]
         moving = [(group, p) for group, p in members if p.grad is not None]
         momenta = {p: self._momentum(group, p).to(self.dtype or p.dtype) for group, p in moving}
-        updates = self.on_whole(momenta, self._direction)
+        updates = self.on_whole(momenta, self._direction) if momenta else {}
         for group, parameter in moving:
             rate = self._unless_skipped(group["lr"], parameter)
             parameter.mul_(1 - rate * group["weight_decay"]).addcmul_(updates[parameter], -rate)

@@ -85,7 +85,8 @@ def _instantiate(
     factory = locate(section, config.target)
     arguments = _arguments(section, config, factory)
     can_fuse = factory in _WITH_FUSED_KERNEL and not any(p.is_complex() for p in in_order)
-    if can_fuse and not {"fused", "foreach"} & set(arguments):
+    # Dampening treats a parameter's first step apart, which the kernel does only for all at once.
+    if can_fuse and not arguments.get("dampening") and not {"fused", "foreach"} & set(arguments):
         arguments["fused"] = True
     scaled = any("lr" in group for group in groups)
     decayed = any(group.get("weight_decay") for group in groups)

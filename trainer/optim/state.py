@@ -26,6 +26,8 @@ class OptimizerState:
             for name, inner in vars(optimizer).items()
             if isinstance(inner, Optimizer) and inner.state is not optimizer.state
         }
+        # Adagrad, for one, makes its state in its constructor.
+        self._begun = {key for key, state in optimizer.state.items() if state}
         self._initial_group_numbers = copy.deepcopy(self._group_numbers())
         self._initial_shared = {
             name: description for name, description, _ in self._shared_entries()
@@ -43,6 +45,11 @@ class OptimizerState:
         by_store = state if len(self._stores) > 1 and "" in state else {"": state}
         for name, values in by_store.items():
             self._stores[name][parameter].update(values)
+
+    def forget(self, parameter: Tensor) -> None:
+        """Drops the state that steps have made for one parameter."""
+        for store in self._stores.values() if parameter not in self._begun else ():
+            store.pop(parameter, None)
 
     def in_groups(self) -> dict[tuple[str, str], Any]:
         """The state kept in `param_groups`, by the group's name and the key.

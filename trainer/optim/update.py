@@ -82,6 +82,15 @@ def _has_fused_kernel(optimizer: Optimizer) -> bool:
     )
 
 
+def _start_late_momenta(optimizer: Optimizer) -> None:
+    """Fused SGD fails unless all of a group's parameters have momentum, or none."""
+    for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD else ():
+        moving = [parameter for parameter in group["params"] if parameter.grad is not None]
+        late = [p for p in moving if optimizer.state.get(p, {}).get("momentum_buffer") is None]
+        for parameter in late if group["fused"] and len(late) < len(moving) else ():
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
 class Updater:
     """Unscales and clips the gradients and steps the optimizer, unless they are not finite.
 
@@ -100,8 +109,12 @@ class Updater:
         self.clip = clip
         self.loss_scale = loss_scale
         self._parameters = list(parameters)
-        self._stepped = False
+        self._stepped: set[Tensor] = set()
         self._fused = all(map(_has_fused_kernel, parts_of(optimizer)))
+
+    def state_replaced(self) -> None:
+        """Notes that a load may have taken some parameters' state away."""
+        self._stepped.clear()
 
     def apply(self, gradients: list[Tensor], scaled_norm: Tensor, lr: float) -> Tensor:
         """Steps with `gradients`, which still carry the loss scale. Returns their true norm."""
@@ -110,12 +123,16 @@ class Updater:
         divisor = self.loss_scale.value
         if self.clip:
             divisor = divisor * ((norm + 1e-6) / self.clip).clamp(min=1)
-        divisor = divisor.to(gradients[0].device)  # With offload, that is the host.
+        divisor = divisor.to(self._parameters[0].device)  # With offload, that is the host.
         set_lr(self.optimizer, lr)
-        # Fused SGD would keep uninitialised momentum from a first step that its kernel skipped.
-        kernel_skips = self._fused and divisor.is_cuda and self._stepped
-        if kernel_skips or not found_inf.item():
+        # A first step that its kernel skipped would leave state behind, in SGD uninitialised.
+        new = [p for p in self._parameters if p.grad is not None and p not in self._stepped]
+        kernel_skips = self._fused and divisor.is_cuda and not new
+        if gradients and (kernel_skips or not found_inf.item()):
+            for part in parts_of(self.optimizer) if new else ():
+                _start_late_momenta(part)
             self._step(gradients, divisor, found_inf.float() if kernel_skips else None)
+            self._stepped.update(new)
         for parameter in self._parameters:
             parameter.grad = None
         self.loss_scale.update(found_inf)
@@ -130,4 +147,3 @@ class Updater:
         else:
             torch._foreach_div_(gradients, divisor)
         optimizer.step()
-        self._stepped = True

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from trainer.models import CustomCall, call
-from trainer.models.meta_copy import meta_copy
+from trainer.models.copies import meta_copy
 from trainer.models.spec import ModelSpec, experts_of, spec_of
 from trainer.models.splits import tensor_parallel_layers
 from trainer.planning import fakes
@@ -57,6 +57,12 @@ class _Trace(TorchDispatchMode):
         return tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A task's own frozen model has real weights, and must not run on this many samples.
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if any(
+            one.is_meta or (type(one) is Tensor and self.samples in one.shape) for one in tensors
+        ):
+            args, kwargs = tree_map_only(Tensor, lambda one: one.to("meta"), (args, kwargs))
         result = func(*args, **kwargs or {})
         sums = self.sums[self.place]
         output_bytes = 0 if func.is_view else self._bytes(result)

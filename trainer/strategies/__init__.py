@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.schema.training import OptimizerConfig, TrainConfig
+from trainer.data.batching.loader import NormGroups
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
 from trainer.models.attention.kernel import AttentionKernel
@@ -30,6 +31,7 @@ class StrategyInputs:
     dims: ParallelDims
     dtype: torch.dtype
     micro_batch: int
+    norm_groups: NormGroups | None
     loss_scale: LossScale
     step_timer: StepTimer
     pass_counter: PassCounter

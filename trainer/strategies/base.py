@@ -63,8 +63,10 @@ class Strategy(abc.ABC):
     def weights_changed(self) -> None:  # noqa: B027
         """Makes the model compute with what has been written into the shards of `weights`."""
 
-    def close(self) -> None:  # noqa: B027
-        """Removes the hooks that would keep the model alive."""
+    def close(self) -> None:
+        """Undoes its changes to the model's modules."""
+        for objective in self.objectives:
+            objective.batch_norms.close()
 
     def replica(self) -> Replica | None:
         """The complete state, if this rank is known to hold it without any other rank.
@@ -84,6 +86,8 @@ class Strategy(abc.ABC):
         self.set_mode(training=True)
         if self.setup.task.whole_batch:
             self._prepare_whole_batch(batch)
+        for objective in self.objectives:
+            objective.batch_norms.begin_step()
         result = self._step(batch, global_count(batch, self.setup), lr, logged)
         if self.average:
             self.average.update()
@@ -164,8 +168,13 @@ class Strategy(abc.ABC):
             if weight.name in self.average.shards
         }
 
-    def _rebalance_experts(self) -> dict[str, Tensor]:
-        """Call it before the buffers are synchronised, which undoes it if the step is skipped."""
+    def _update_buffers(self) -> dict[str, Tensor]:
+        """Merges the running statistics and rebalances the experts, whose load it returns.
+
+        Call it before the buffers are synchronised, which undoes it if the step is skipped.
+        """
+        for objective in self.objectives:
+            objective.batch_norms.merge(self.buffers.group)
         return rebalance([objective.expert_load for objective in self.objectives], self.setup)
 
     def _mean_losses(self, count: Tensor, logged: bool) -> tuple[Tensor, dict[str, Tensor]]:

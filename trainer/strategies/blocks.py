@@ -20,6 +20,7 @@ from torch.utils.checkpoint import (
 from trainer.models.experts import routes_by_itself
 from trainer.models.spec import declare, spec_of
 from trainer.strategies import StrategyInputs
+from trainer.strategies.passes.batch_norm import SHARE
 from trainer.utils.errors import InputError, suggest
 
 # Selective recomputation saves these collectives' results, and the routing that they follow.
@@ -145,7 +146,7 @@ def _checkpointed_forward(selective: bool) -> Callable[..., Any]:
     def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
         options: dict[str, Any] = {"context_fn": _selective_contexts} if selective else {}
         # A compiled graph changes each buffer once by itself.
-        if not torch.compiler.is_compiling() and (buffers := _persistent_buffers(block)):
+        if not torch.compiler.is_compiling() and (buffers := _changing_buffers(block)):
             options = {"context_fn": functools.partial(_contexts_with_buffers, buffers, selective)}
         return checkpoint(
             block._uncheckpointed_forward, *args, use_reentrant=False, **options, **kwargs
@@ -154,12 +155,12 @@ def _checkpointed_forward(selective: bool) -> Callable[..., Any]:
     return forward
 
 
-def _persistent_buffers(block: nn.Module) -> list[tuple[nn.Module, str]]:
+def _changing_buffers(block: nn.Module) -> list[tuple[nn.Module, str]]:
     return [
         (module, name)
         for module in block.modules()
         for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
+        if buffer is not None and (name == SHARE or name not in module._non_persistent_buffers_set)
     ]
 
 

@@ -58,7 +58,7 @@ class ContextSplit:
         if not self.cuts_targets:
             return replace(cut, full_shape=(rows, time), non_padding_mask=shard(mask))
         targets = micro.targets.view_as(mask).masked_fill(~mask, IGNORE)
-        return replace(cut, targets=shard(targets, IGNORE), padded=False)
+        return replace(cut, targets=shard(targets, IGNORE), padded=0)
 
 
 def non_padding_mask(micro: MicroBatch) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainer.checkpoint.format import MODEL
 from trainer.checkpoint.saved import SavedState
 from trainer.config.schema.strategy import DDPConfig
-from trainer.data.batching.loader import Batch, BatchSplit
+from trainer.data.batching.loader import Batch
 from trainer.distributed import devices
 from trainer.distributed.shards import Sharding
 from trainer.models import initial
@@ -26,9 +26,9 @@ from trainer.strategies.buffers import BufferSync, BufferValues
 from trainer.strategies.compiling import wants_compile
 from trainer.strategies.muon_exchange import share_muon
 from trainer.strategies.passes.objective import Objective
-from trainer.strategies.split import hold_base_in_16_bits
+from trainer.strategies.split import batch_split, hold_base_in_16_bits
 from trainer.strategies.state import StateMapper
-from trainer.strategies.unused import UnusedParameters
+from trainer.strategies.unused import Usage, may_leave_unused
 
 
 class _FinishedStep(NamedTuple):
@@ -46,7 +46,7 @@ class DDP(Strategy):
         super().__init__(setup)
         self.model = setup.model
         world = setup.world
-        self.batch_split = BatchSplit(world.rank, world.size, setup.micro_batch)
+        self.batch_split = batch_split(setup)
         hold_base_in_16_bits(setup)
         if setup.resuming:
             initial.allocate(self.model, world.device)
@@ -62,7 +62,13 @@ class DDP(Strategy):
         self.updater = Updater(optimizer, self.named.values(), setup.train.clip, setup.loss_scale)
         self.mapper = StateMapper.of_whole(self.model, optimizer)
         self.buffers = BufferSync(self.model, None)
-        self.unused = UnusedParameters(self.named.values())
+        self.usage = Usage(self.trainable_shapes, world.device)
+        for name, parameter in self.named.items():
+            self.usage.watch(name, parameter)
+        # Its gradient carries the ranks' usage in DDP's last bucket.
+        self._flags = None
+        if world.size > 1 and may_leave_unused(setup):
+            self._flags = nn.Parameter(torch.zeros(len(self.trainable_shapes), device=world.device))
         self.engine = self.replicate() if world.size > 1 else None
         # Ranks with different hardware or thread counts would round the norm differently, and
         # clipping would then drive their replicas apart.
@@ -93,7 +99,7 @@ class DDP(Strategy):
             # torch 2.11 lacks the argument that replaces broadcast_buffers.
             warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
             engine = DistributedDataParallel(
-                _Primable(self.objective),
+                _Primable(self.objective, self._flags),
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
                 init_sync=not self.setup.resuming,  # Each rank will read the same weights.
@@ -106,21 +112,22 @@ class DDP(Strategy):
         buffers = self._last_step.buffers if self._last_step else self.buffers.snapshot()
         # DDP averages gradients, and we want their sum.
         self.objective.weight = self.setup.loss_scale.value * self.batch_split.ranks / count
+        self.usage.begin_step()
         for micro in batch.micro_batches:
             self.objective.micro = micro
             last = micro is batch.micro_batches[-1]
             with self.engine.no_sync() if self.engine and not last else contextlib.nullcontext():
-                self.unused.watch()
+                self.usage.begin_pass()
                 forward = self.engine or self.objective
                 self.setup.step_timer.through_backward(forward()).backward()
-        self.unused.fill()
+        self._finish_backward()
         gradients = [p.grad for p in self.named.values() if p.grad is not None]
         scaled_norm = squared_norm(gradients, count.device).sqrt()
         # These collectives come first, so that a peer's death leaves this rank's state intact.
         if self._mixed_hardware:
             dist.broadcast(scaled_norm, 0)
         loss, other_losses = self._mean_losses(count, logged)
-        load = self._rebalance_experts()
+        load = self._update_buffers()
         self.buffers.sync_after_step(buffers, scaled_norm)
         with self._update_lock:
             self._last_step = None
@@ -129,6 +136,26 @@ class DDP(Strategy):
             )
             self._last_step = _FinishedStep(batch.stop, result, self.buffers.snapshot())
         return result
+
+    def _finish_backward(self) -> None:
+        """Completes the reduction, and leaves the parameters that no rank has used no gradient.
+
+        DDP waits for every parameter. Its own `find_unused_parameters` walks the graph, and adds
+        a collective.
+        """
+        usage = self.usage
+        missed = self.trainable_shapes.keys() - usage.in_step
+        if self.engine:
+            late = [self.named[name] for name in self.trainable_shapes if name not in usage.in_pass]
+            gradients = {parameter: torch.zeros_like(parameter) for parameter in late}
+            if self._flags is not None:
+                gradients[self._flags] = usage.flags()
+            if gradients:
+                torch.autograd.backward(list(gradients), list(gradients.values()))
+        if self._flags is not None:
+            summed, self._flags.grad = self._flags.grad, None
+            for name in usage.unused(missed, summed):
+                self.named[name].grad = None
 
     def _forward(self, batch: Batch) -> None:
         for micro in batch.micro_batches:
@@ -140,10 +167,12 @@ class DDP(Strategy):
         with self._update_lock:
             self._last_step = None
         super().load(saved)
+        self.updater.state_replaced()
 
     def close(self) -> None:
-        """Removes the gradient hooks, which would keep the model alive."""
-        self.unused.close()
+        """Also removes the gradient hooks."""
+        super().close()
+        self.usage.close()
 
     def replica(self) -> Replica | None:
         """The state after the last finished step, or None if it may not be intact.
@@ -166,8 +195,9 @@ class DDP(Strategy):
 class _Primable(nn.Module):
     """Wraps the objective, so that `_fix_buckets` can run a backward pass without data."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, flags: nn.Parameter | None) -> None:
         super().__init__()
+        self.flags = flags
         self.objective = objective
 
     def forward(self, priming: bool = False) -> Tensor:

@@ -1,5 +1,8 @@
 """Applies a split plan to a layout, and checks that a model can be sharded."""
 
+import math
+from dataclasses import replace
+
 import torch
 from torch import nn
 
@@ -26,6 +29,11 @@ def stage_layers(setup: StrategyInputs, stages: int, key: str) -> list[list[nn.M
     assert plan
     if spec.users_code:
         check_chain(setup.model, plan, setup.example)
+    elif not isinstance(setup.example, torch.Tensor):
+        raise InputError(
+            "strategy.pp and FSDP's strategy.tp run this model layer by layer, on tokens alone; "
+            "let the data set give (input_ids, labels) pairs, padded on the right"
+        )
     chain = plan.chain(setup.model)
     blocks = len(plan.block_list(setup.model))
     size, extra = divmod(blocks, stages)
@@ -63,10 +71,14 @@ def batch_split(setup: StrategyInputs) -> BatchSplit:
     """How this rank takes its part of each batch. A pipeline needs equal micro-batches."""
     dims = setup.dims
     rank = dims.dp_rank(setup.world.rank)
+    batch = setup.train.largest_batch
+    if groups := setup.norm_groups:
+        split = BatchSplit(rank, dims.dp, math.ceil(groups.size / groups.team), groups=groups)
+        passes = dims.pp * math.ceil(batch / (split.capacity * dims.pp))
+        return replace(split, passes=passes) if dims.pp > 1 else split
     if dims.pp == 1:
         return BatchSplit(rank, dims.dp, setup.micro_batch)
-    equal = dims.equal_micro_batches(setup.train.largest_batch, setup.micro_batch)
-    return BatchSplit(rank, dims.dp, *equal)
+    return BatchSplit(rank, dims.dp, *dims.equal_micro_batches(batch, setup.micro_batch))
 
 
 def require_one_dtype(

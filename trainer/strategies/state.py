@@ -53,8 +53,10 @@ class StateMapper:
         held: nn.Module,
         optimizer: Any,
         master_weights: list[MasterWeight],
+        shares_masters: bool = False,
     ) -> None:
         """`held` contains the modules of the unwrapped `model` that run on this rank."""
+        self._shares_masters = shares_masters
         self.model = model
         self.optimizer = optimizer
         self.master_weights = master_weights
@@ -66,6 +68,11 @@ class StateMapper:
             local_modules |= set(model.modules()) - set(nn.ModuleList(plan.chain(model)).modules())
         self._optimizer_state = OptimizerState(optimizer) if optimizer else None
         self._buffer_shapes = {name: buffer.shape for name, buffer in model.named_buffers()}
+        # Under ZeRO, weights share a master and with it one count of steps. These are the counts
+        # that were loaded, 0 for a weight without state, and the weights that no step uses.
+        self._loaded_counts: dict[str, Any] = {}
+        self._idle: set[str] = set()
+        self.awaits_usage = True
         self._owners = {
             n for n, m in model.named_modules(remove_duplicate=False) if m in local_modules
         }
@@ -79,6 +86,26 @@ class StateMapper:
     def weights(self) -> dict[str, LocalShards]:
         """This rank's shards of each parameter, by name, as views of the live memory."""
         return _shards_by_name(self.master_weights)
+
+    def per_weight_state(self, weight: MasterWeight) -> dict[str, Tensor]:
+        """The optimizer's tensors that have a value for each element of this weight's master."""
+        assert self._optimizer_state
+        state = self._optimizer_state.of(weight.master)
+        return {key: value for key, value in state.items() if _has_shape_of(weight, key, value)}
+
+    def set_idle(self, names: set[str]) -> None:
+        """Names the weights that no step uses, and refuses any other that lags its master."""
+        self._idle = names
+        self.awaits_usage = False
+        counts = self._loaded_counts
+        for weights in _by_master(self._saved_weights) if counts else ():
+            steps = {w.name: 1 if counts[w.name] is None else counts[w.name] for w in weights}
+            most = max(steps.values())
+            for name in sorted(steps.keys() - names):
+                if steps[name] < most:
+                    past = "was frozen or unused for some steps"
+                    past = past if steps[name] else "has not been trained before"
+                    raise InputError(f"{name} {past}, {_ONE_COUNT}")
 
     def collect(self) -> dict[str, Any]:
         """This rank's state by checkpoint key. Its tensors are the live ones, not copies."""
@@ -95,9 +122,13 @@ class StateMapper:
         if base := spec_of(self.model).base:
             state[BASE] = base.record()
         assert self._optimizer_state
-        for weight in master_weights:
-            for key, value in self._optimizer_state.of(weight.master).items():
-                per_weight = key != "step" and getattr(value, "shape", None) == weight.master.shape
+        for weight, live in zip(master_weights, self._saved_weights, strict=True):
+            own = self._optimizer_state.of(weight.master)
+            if live.name in self._idle:
+                count = self._loaded_counts.get(live.name, 0)
+                own = own if count is None else own | {"step": count} if count else {}
+            for key, value in own.items():
+                per_weight = _has_shape_of(weight, key, value)
                 state[optimizer_key(weight.name, key)] = (
                     weight.select(value) if per_weight else value
                 )
@@ -121,11 +152,30 @@ class StateMapper:
                 self._optimizer_state, master_weights, saved
             )
         saved.read(destinations)
-        _require_one_count(master_weights, saved.values | destinations)
+        if self._optimizer_state:
+            self._keep_counts(master_weights, saved, saved.values | destinations)
         # For what `state_dict` returns as a copy, such as a module's extra state.
         others = {name: saved.values.get(MODEL + name, value) for name, value in others.items()}
         if others:
             self.model.load_state_dict(others, strict=False)
+
+    def _keep_counts(self, weights: list[MasterWeight], saved: SavedState, state: Flat) -> None:
+        """Notes each weight's own count of steps, and gives a shared master the greatest."""
+        assert self._optimizer_state
+        self.awaits_usage = True
+        counts = self._loaded_counts = {}
+        if not self._shares_masters:
+            return
+        for weight, live in zip(weights, self._saved_weights, strict=True):
+            count = state.get(optimizer_key(weight.name, "step"))
+            count = count.to("cpu", copy=True) if isinstance(count, Tensor) else count
+            counts[live.name] = count if saved.optimizer_keys(weight.name) else 0
+        for some in _by_master(self._saved_weights):
+            own = self._optimizer_state.of(some[0].master)
+            most = max(counts[weight.name] or 0 for weight in some)
+            if most and "step" in own:
+                step = own["step"].fill_(most) if isinstance(own["step"], Tensor) else most
+                self._optimizer_state.put(some[0].master, own | {"step": step})
 
     def _resize_buffers(self, saved: SavedState) -> None:
         """Gives each buffer the shape that it has in `saved`, and registers any that is missing."""
@@ -162,8 +212,8 @@ class StateMapper:
                 destination = weight.select(state[key]) if per_weight else state[key]
                 destinations[optimizer_key(weight.name, key)] = destination
         for weight in master_weights:
-            if weight.master in states and not saved.optimizer_keys(weight.name):
-                raise InputError(f"{weight.name} has not been trained before, {_ONE_COUNT}")
+            if weight.master not in states:  # After a rollback, it may have been used since.
+                optimizer_state.forget(weight.master)
         for master, state in states.items():
             optimizer_state.put(master, state)
 
@@ -218,16 +268,15 @@ class StateMapper:
         return torch.empty(shape, dtype=dtype, device=weight.master.device if on_device else None)
 
 
-def _require_one_count(master_weights: list[MasterWeight], state: dict[str, Any]) -> None:
-    """Refuses weights that share a master, and have been trained for different numbers of steps."""
-    sharing: dict[Tensor, dict[str, Any]] = {}
+def _by_master(master_weights: list[MasterWeight]) -> list[list[MasterWeight]]:
+    sharing: dict[Tensor, list[MasterWeight]] = {}
     for weight in master_weights:
-        if (count := state.get(optimizer_key(weight.name, "step"))) is not None:
-            sharing.setdefault(weight.master, {})[weight.name] = count
-    for counts in sharing.values():
-        if len(counts) > 1 and len({float(count) for count in counts.values()}) > 1:
-            latest = min(counts, key=lambda name: float(counts[name]))
-            raise InputError(f"{latest} was frozen for some steps, {_ONE_COUNT}")
+        sharing.setdefault(weight.master, []).append(weight)
+    return list(sharing.values())
+
+
+def _has_shape_of(weight: MasterWeight, key: str, value: Any) -> bool:
+    return key != "step" and getattr(value, "shape", None) == weight.master.shape
 
 
 def _is_per_weight(weight: MasterWeight, key: str, saved: SavedState) -> bool:

@@ -69,12 +69,13 @@ def adapt(loss: Any, device: torch.device, classes_last: bool = False, **declare
                 "the task has trainable parameters; move them into the model, or freeze them"
             )
         loss = copy.deepcopy(loss).to(device)
-    is_mean = declared.get("reduction", getattr(loss, "reduction", None)) == "mean"
+    reduction = declared.get("reduction", getattr(loss, "reduction", None))
+    is_mean = reduction == "mean"
     whole_batch = bool(declared.get("whole_batch", getattr(loss, "whole_batch", False)))
     if hasattr(loss, "loss") and hasattr(loss, "count"):
         if isinstance(loss, _TorchLoss):  # Its constructor sets the attribute by default.
             is_mean = declared.get("reduction", getattr(type(loss), "reduction", None)) == "mean"
-        return Task(name, loss.loss, loss.count, loss, is_mean, whole_batch)
+        return Task(name, loss.loss, loss.count, loss, is_mean, whole_batch, bool(reduction))
     if not callable(loss):
         raise InputError(
             f"the task is a {type(loss).__name__}; it must be a loss function, "
@@ -87,9 +88,12 @@ def adapt(loss: Any, device: torch.device, classes_last: bool = False, **declare
         if isinstance(loss, _TorchLoss) or not is_mean:
             loss.reduction = "sum"  # type: ignore[assignment]
             is_mean = False
-        if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
-            loss.register_forward_pre_hook(_ClassAxis(-1 if classes_last else None))
-    return Task(name, loss, count, None, is_mean, whole_batch)
+    task = Task(name, loss, count, None, is_mean, whole_batch, bool(reduction))
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+        loss.register_forward_pre_hook(_ClassAxis(-1 if classes_last else None))
+    if type(loss) is nn.CrossEntropyLoss:
+        task.ignore_index = loss.ignore_index
+    return task
 
 
 class _ClassAxis:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainer.config.targets import parameters
+from trainer.data import IGNORE
 from trainer.models import CustomCall
 from trainer.tasks.cross_entropy import CrossEntropy
 from trainer.utils.errors import InputError, blaming
@@ -46,12 +47,21 @@ class Task:
         hooks: Any = None,
         is_mean: bool = False,
         whole_batch: bool = False,
+        declared: bool = False,
     ) -> None:
-        """`hooks` is the object that may have `forward`, `correct`, `metrics` and `summarize`."""
+        """`hooks` is the object that may have `forward`, `correct`, `metrics` and `summarize`.
+
+        If it is `declared`, its author has said whether it is a mean or a sum.
+        """
         self.name = name
         self.is_mean = is_mean
         self.whole_batch = whole_batch
         self.is_default = False
+        self.is_built_in = False
+        # Set for a cross-entropy: the target that it leaves out.
+        self.ignore_index: int | None = None
+        self._declared = declared
+        self._why_untried: str | None = None
         self._loss = loss
         self._count = count
         self._hooks = {
@@ -70,13 +80,19 @@ class Task:
         """Cross-entropy, which strategies may compile, chunk and shard."""
         source = CrossEntropy()
         task = cls("cross_entropy", source.loss, source.count, source)
-        task.is_default = True
+        task.is_default = task.is_built_in = True
+        task.ignore_index = IGNORE
         return task
 
     @property
     def calls_the_model(self) -> bool:
         """Whether it has a `forward` of its own."""
         return "forward" in self._hooks
+
+    def check_in_first_step(self, why_untried: str | None) -> None:
+        """Stands in for a trial. Given a reason, a loss is refused if that step cannot tell."""
+        self.may_couple = self._checked = False
+        self._why_untried = None if self._declared else why_untried
 
     def compile(self, dynamic: bool | None) -> None:
         """Compiles the default loss, which saves a copy of the logits in fp32."""
@@ -107,8 +123,9 @@ class Task:
     def scores(self, outputs: Any, targets: Any, count: float) -> dict[str, Any]:
         """The sums of an evaluation on one batch, to be added up and then summarized."""
         sums: dict[str, Any] = {"count": count, **self.losses(outputs, targets, count).reported}
-        if "correct" in self._hooks:
-            sums["correct"] = self._run("correct", outputs, targets)
+        correct = self._run("correct", outputs, targets) if "correct" in self._hooks else None
+        if correct is not None:
+            sums["correct"] = correct
         if "metrics" in self._hooks:
             outputs = tree_map_only(Tensor, _upcast, outputs)
             metrics = self._run("metrics", outputs, targets)
@@ -194,6 +211,12 @@ class Task:
             outputs, targets = _doubled((outputs, targets), self.whole_batch)
             twice = float(self._summed(outputs, targets, 2 * count).total)
         except (RuntimeError, ValueError, IndexError, InputError):  # They lack a row a sample.
+            if self._why_untried:
+                raise InputError(
+                    f"Pitstop cannot tell whether the loss of {self.name} is a sum or a mean: in "
+                    f"a trial on a few samples {self._why_untried}. Say which, with "
+                    "task.reduction=sum or task.reduction=mean"
+                ) from None
             return
         if not abs(twice - 2 * once) > 0.1 * abs(once) > 0:
             return

@@ -12,7 +12,6 @@ from trainer.distributed import devices
 from trainer.distributed.world import init_world
 from trainer.health.heartbeat import Heartbeat, ending_on_a_hang
 from trainer.planning import auto
-from trainer.strategies.split import has_batch_norm
 from trainer.training import loop
 from trainer.training.setup.components import build_components
 from trainer.training.setup.epochs import with_steps
@@ -27,7 +26,7 @@ class Trial:
     grad_norm: list[float]
     step_ms: float
     peak_gib: float
-    batch_norm: bool
+    norm_batch: int | None
 
 
 def run(config: Config, steps: int) -> Trial:
@@ -67,5 +66,5 @@ def _run(config: Config, steps: int, heartbeat: Heartbeat) -> Trial:
         seconds.append(time.perf_counter() - step_start)
         step_start += seconds[-1]
     peak = max(world.all_gather_object(devices.peak_memory(world.device)))
-    batch_norm = has_batch_norm(state.model)
-    return Trial(losses, norms, 1e3 * statistics.median(seconds), peak / 2**30, batch_norm)
+    step_ms = 1e3 * statistics.median(seconds)
+    return Trial(losses, norms, step_ms, peak / 2**30, state.train.norm_batch)

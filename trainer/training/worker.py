@@ -150,6 +150,7 @@ def _attempt(
     callbacks, text_generator = _checked_extras(config, given, components, world)
     build = _model_builder(config, given, data.info)
     state = _build_state(config, components, callbacks, fit, start, supervision)
+    config = replace(config, train=state.train)
     code = user_code.digests(user_code.loaded())
     require_same_code(code, world, supervision.has_trained)
     _load(start, state, supervision)

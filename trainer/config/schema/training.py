@@ -77,6 +77,12 @@ class TrainConfig:
         "Most samples per forward pass; null derives it from memory, in tokens for records.",
         at_least=1,
     )
+    norm_batch: int | None = option(
+        None,
+        "How many consecutive samples batch norm, or a router's balance loss, takes together; null "
+        "is as many as one pass holds at the run's first start.",
+        at_least=1,
+    )
     seed: int = option(0, "Decides weights, sample order, augmentation and dropout.", at_least=0)
     clip: float | None = option(1.0, "Largest gradient norm; 0 or null for none.", at_least=0)
     ema: float | None = option(

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,15 @@ from trainer.utils.seeds import derive_seed
 from trainer.utils.signals import heed_only_the_parent
 
 
+class NormGroups(NamedTuple):
+    """Each `size` consecutive samples go through the model together, on a `team` of ranks."""
+
+    size: int
+    team: int
+    # The smallest micro-batch that any team could do with.
+    least_micro_batch: int
+
+
 @dataclass(frozen=True)
 class BatchSplit:
     """How a strategy wants its batches: as one of `ranks` data-parallel ranks."""
@@ -29,13 +38,15 @@ class BatchSplit:
     micro_batch: int
     # For a pipeline: always this many micro-batches, each padded to `micro_batch` samples.
     passes: int | None = None
+    groups: NormGroups | None = None
     # Under context parallelism: gives this rank's sequence shard of a micro-batch.
     cut: Callable[["MicroBatch"], "MicroBatch"] | None = None
 
     @property
     def capacity(self) -> int:
         """The most samples in a batch for which no rank needs an extra pass."""
-        return self.ranks * self.micro_batch * (self.passes or 1)
+        size, team, *_ = self.groups or (self.micro_batch, 1)
+        return self.ranks // team * size * (self.passes or 1)
 
     def ranges(self, samples: int) -> list[range]:
         """The samples of each of this rank's micro-batches, in a global batch of `samples`.
@@ -43,7 +54,13 @@ class BatchSplit:
         Every rank gets equally many micro-batches, so some may be empty.
         """
         passes = self.passes or math.ceil(samples / self.capacity)
-        return _divide(_divide(range(samples), self.ranks)[self.rank], passes)
+        if not self.groups:
+            return _divide(_divide(range(samples), self.ranks)[self.rank], passes)
+        size, members, _ = self.groups
+        team, member = divmod(self.rank, members)
+        firsts = [*_divide(range(0, samples, size), self.ranks // members), range(0)][team]
+        parts = [_divide(range(samples)[first:][:size], members)[member] for first in firsts]
+        return parts + [range(0)] * (passes - len(parts))
 
 
 def _divide(whole: range, parts: int) -> list[range]:
@@ -64,7 +81,8 @@ class MicroBatch:
     count: float
     # The seed for dropout.
     seed: int
-    padded: bool = False
+    # If samples were added as padding: how many rows there are with those.
+    padded: int = 0
     # Set if the model has to keep the documents in `inputs` apart.
     boundaries: Boundaries | None = None
     # Set if `targets` are only those at these places of the flattened inputs.
@@ -196,7 +214,7 @@ class Loader:
         """
         if rows < self.batch_split.micro_batch:
             repeated = torch.arange(self.batch_split.micro_batch) % rows
-            micro = replace(micro.map(lambda tensor: tensor[repeated]), padded=True)
+            micro = replace(micro.map(lambda tensor: tensor[repeated]), padded=len(repeated))
         shapes = sample_shapes(micro.inputs)
         if self.input_shapes not in (None, shapes):
             raise InputError(

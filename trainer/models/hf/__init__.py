@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from trainer.config.schema.model import HFModelConfig
 from trainer.data import IGNORE, DataInfo, auto_classes, hub
 from trainer.models import Penalised
-from trainer.models.architectures import depends_on_length, known
-from trainer.models.hf import attention, llama, lora, weights
+from trainer.models.architectures import depends_on_length, facts_of, known
+from trainer.models.hf import attention, llama, lora, penalty, weights
 from trainer.models.hf import settings as hf_settings
 from trainer.models.hf.tensor_plan import shipped_plan
 from trainer.models.initial import empty_parameters
@@ -46,6 +46,7 @@ def build(config: HFModelConfig, info: DataInfo) -> nn.Module:
         spec.shape = (getattr(text, "num_hidden_layers", 0), getattr(text, "hidden_size", 0))
     spec.head_size = getattr(text, "head_dim", None)
     spec.block_plan = shipped_plan(model)
+    vars(spec).update(facts_of(model))
     if known(settings).experts:
         spec.experts = [name for name, _ in model.named_modules() if name.endswith(".experts")]
         spec.active_experts = settings.num_experts_per_tok
@@ -83,16 +84,18 @@ def _adapt_other(model: Any, config: HFModelConfig, info: DataInfo) -> None:
 
 def _adapt_causal(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
     """Lets a causal language model take flat sequences and be split, as far as it can."""
+    spec.computes_loss = False  # Pitstop's cross-entropy is the same, and takes less memory.
     head = model.get_output_embeddings()
     spec.head = next((name for name, one in model.named_modules() if one is head), None)
     attention.allow_boundaries(model, spec)
     if llama.make_splittable(model, config, spec):
         return
-    coefficient = hf_settings.balance_coefficient(config, model.config.get_text_config())
-    spec.has_penalty = bool(coefficient)
+    hf_settings.require_router_logits(config, model.config.get_text_config())
+    if spec.has_penalty:
+        penalty.ask_for_penalty(model)
     # Not on the model itself, which hands its own mask to a router's balance loss.
     model.base_model.register_forward_pre_hook(attention.add_positions, with_kwargs=True)
-    model.register_forward_hook(functools.partial(_logits, coefficient))
+    model.register_forward_hook(functools.partial(_logits, spec.has_penalty))
 
 
 def _model(config: HFModelConfig, settings: Any, auto: Any, spec: ModelSpec) -> Any:
@@ -169,9 +172,6 @@ def _logits_if_any(model: nn.Module, inputs: Any, outputs: Any) -> Any:
     return outputs if has_loss else getattr(outputs, "logits", outputs)
 
 
-def _logits(coefficient: float, model: nn.Module, inputs: Any, outputs: Any) -> Any:
-    """A forward hook that returns the logits, with the router's balance loss as a penalty."""
-    balance = getattr(outputs, "aux_loss", None) if coefficient else None
-    if balance is None:
-        return outputs.logits
-    return Penalised(outputs.logits, coefficient * torch.as_tensor(balance))
+def _logits(has_penalty: bool, model: nn.Module, inputs: Any, outputs: Any) -> Any:
+    """A forward hook that returns the logits, with the model's auxiliary terms as a penalty."""
+    return Penalised(outputs.logits, outputs.loss) if has_penalty else outputs.logits

@@ -34,8 +34,10 @@ class _Attention:
 
     angles: Any
 
-    def forward(self, x: Tensor, boundaries: Boundaries | None = None) -> Tensor:
+    def forward(self, x: Any = None, boundaries: Boundaries | None = None, **others: Any) -> Any:
         """Calls the library's attention with the rotary tables and no mask."""
+        if others:
+            return super().forward(**others)  # type: ignore[misc]
         tables = (self.angles.cos, self.angles.sin)
         if boundaries is None:
             angles = [table[:, : x.shape[1]].to(x.dtype) for table in tables]
@@ -47,8 +49,10 @@ class _Attention:
 class _Layer:
     """A mixin that lets the library's decoder layer take and return one tensor."""
 
-    def forward(self: Any, x: Tensor, boundaries: Boundaries | None = None) -> Tensor:
+    def forward(self: Any, x: Tensor, boundaries: Boundaries | None = None, **others: Any) -> Any:
         """Adds the attention's output to the residual stream, and then the MLP's."""
+        if others:
+            return super().forward(x, **others)  # type: ignore[misc]
         x = x + self.self_attn(self.input_layernorm(x), boundaries)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -56,8 +60,15 @@ class _Layer:
 class _Model:
     """A mixin that makes the model's forward pass a plain chain of its modules."""
 
-    def forward(self: Any, input_ids: Tensor, boundaries: Boundaries | None = None) -> Tensor:
-        """Maps tokens `[batch, time]` to logits `[batch, time, vocabulary]`."""
+    def forward(
+        self: Any, input_ids: Any = None, *, boundaries: Boundaries | None = None, **others: Any
+    ) -> Tensor:
+        """Maps tokens `[batch, time]` to logits `[batch, time, vocabulary]`.
+
+        With `others`, such as an attention mask, it runs the library's own forward pass.
+        """
+        if others:
+            return super().forward(input_ids, **others).logits  # type: ignore[misc]
         x = self.model.embed_tokens(input_ids)
         for layer in self.model.layers:
             x = layer(x, boundaries)

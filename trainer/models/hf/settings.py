@@ -91,16 +91,11 @@ def set_classes(config: HFModelConfig, settings: Any, info: DataInfo) -> None:
 
 
 def why_not_causal(config: HFModelConfig, settings: Any, transformers: Any) -> str | None:
-    """Why the model cannot train as a causal one: it adds a z-loss, or is not causal.
+    """Why the model cannot train as a causal one, if its config says so.
 
     `AutoModelForCausalLM` also builds encoders, whose positions see their own answers.
     """
     text = settings.get_text_config()
-    if getattr(text, "z_loss_coefficient", 0):
-        return (
-            f"model.path={config.path} adds a z-loss, which is not supported; "
-            "set model.options.z_loss_coefficient=0 to train without it"
-        )
     masked = transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     # An encoder and decoder in one gives its decoder alone.
     encoder = settings.model_type in masked and not settings.is_encoder_decoder
@@ -145,14 +140,10 @@ def untie(settings: Any) -> None:
     settings.get_text_config().tie_word_embeddings = False
 
 
-def balance_coefficient(config: HFModelConfig, settings: Any) -> float:
-    """What `transformers` multiplies a router's balance loss by, if it adds that to the loss."""
-    names = [name for name in _BALANCE_KEYS if getattr(settings, name, None)]
-    if getattr(settings, "output_router_logits", False):
-        return getattr(settings, names[0]) if names else 0.0
-    if names and names[0] in config.options:
+def require_router_logits(config: HFModelConfig, settings: Any) -> None:
+    """Refuses a coefficient for a balance loss that `transformers` would not compute."""
+    name = next((name for name in _BALANCE_KEYS if config.options.get(name)), None)
+    if name and not getattr(settings, "output_router_logits", False):
         raise InputError(
-            f"model.options.{names[0]} has no effect without "
-            "model.options.output_router_logits=true"
+            f"model.options.{name} has no effect without model.options.output_router_logits=true"
         )
-    return 0.0

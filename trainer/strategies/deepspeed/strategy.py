@@ -8,6 +8,7 @@ import torch
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from torch import Tensor, nn
 
+from trainer.checkpoint.saved import SavedState
 from trainer.config.schema.strategy import DeepSpeedConfig
 from trainer.data.batching.loader import Batch
 from trainer.distributed.shards import TensorShard
@@ -23,10 +24,11 @@ from trainer.strategies.buffers import BufferSync
 from trainer.strategies.compiling import wants_compile
 from trainer.strategies.deepspeed import settings, tensor, zero
 from trainer.strategies.deepspeed.grid import groups_made_at_once, transfer_within_the_pipeline
+from trainer.strategies.deepspeed.idle import IdleWeights
 from trainer.strategies.deepspeed.pipeline import Pipeline
 from trainer.strategies.passes.objective import Objective
 from trainer.strategies.state import StateMapper
-from trainer.strategies.unused import UnusedParameters
+from trainer.strategies.unused import Usage, may_leave_unused
 from trainer.utils.errors import InputError
 
 
@@ -36,6 +38,8 @@ class DeepSpeed(Strategy):
     def __init__(self, config: DeepSpeedConfig, setup: StrategyInputs) -> None:
         super().__init__(setup)
         self.config = config
+        self.usage = Usage(self.trainable_shapes, setup.world.device)
+        self.idle: IdleWeights | None = None
         self._check_supported()
         settings.start()
         with groups_made_at_once(setup.dims):
@@ -48,11 +52,10 @@ class DeepSpeed(Strategy):
             require_elementwise(
                 setup.optimizer, "strategy=deepspeed", self.trainable_shapes, self.config.zero
             )
-        conditional = setup.weight_use.conditional
-        if conditional and setup.dims.dp > 1:
+        if conditional := setup.weight_use.conditional:
             raise InputError(
-                f"only some batches call {min(conditional)}, and ZeRO needs all ranks to use the "
-                "same parameters; use strategy=ddp or strategy=fsdp"
+                f"only some batches call {min(conditional)}{setup.weight_use.cause}, and ZeRO "
+                "needs all to use the same parameters; use strategy=ddp or strategy=fsdp"
             )
         split.require_one_dtype(
             setup.model, key, (torch.float32,), frozen_too=self.config.zero == 3
@@ -130,13 +133,18 @@ class DeepSpeed(Strategy):
         for name, parameter in named.items():
             if weight := zero.master_weight_of(self.zero, name, parameter, shards[parameter]):
                 master_weights.append(replace(weight, second_copy=name in second_copies))
-        self.mapper = StateMapper(model, self.objective, self.zero.optimizer, master_weights)
+        self.mapper = StateMapper(
+            model, self.objective, self.zero.optimizer, master_weights, shares_masters=True
+        )
         if not setup.resuming:
             for name, local_shards in self.mapper.weights().items():
                 initial.fill(model, setup.train.seed, name, local_shards, initial_values.get(name))
             zero.push_masters(self.zero)
         self.buffers = BufferSync(self.objective, grid.get_data_parallel_group())
-        self.unused = UnusedParameters(named.values() if setup.dims.dp > 1 else [])
+        if may_leave_unused(setup):
+            for name, parameter in named.items():
+                self.usage.watch(name, parameter)
+            self.idle = IdleWeights(self.usage, self.mapper, named.keys() & self.trainable_shapes)
 
     def _one_of_each_group(self) -> dict[str, int]:
         """A parameter's name for each group of the optimizer, with 2 for a matrix, or else 1."""
@@ -194,19 +202,23 @@ class DeepSpeed(Strategy):
         if scale.dynamic:
             self.zero.loss_scaler.cur_scale = scale.value.item()
         set_lr(self.zero.optimizer, lr)
+        self.usage.begin_step()
         if self.pipeline:
             self.pipeline.run(self.engine, batch, training=True)
         else:
             for micro in batch.micro_batches:
                 self.objective.micro = micro
-                self.unused.watch()
+                self.usage.begin_pass()
                 self.engine.backward(self.engine())
-                self.unused.require_unchanged()
+                if self.idle:
+                    self.idle.require_unchanged()
                 self.engine.step()
+        if self.idle:
+            self.idle.after_step(self.setup.world)
         norm = torch.nan if self.zero.overflow else self.engine.get_global_grad_norm()
         norm = torch.as_tensor(norm, dtype=torch.float32, device=count.device)
         scale.update(~norm.isfinite())
-        load = self._rebalance_experts()
+        load = self._update_buffers()
         self.buffers.sync_after_step(buffers, norm)
         loss, other_losses = self._mean_losses(count, logged)
         return StepResult(loss, norm, other_losses | load)
@@ -229,10 +241,17 @@ class DeepSpeed(Strategy):
     def _forward_stage(self, objective: Objective, x: Any) -> Any:
         return objective(x) if self.pipeline else self.engine()
 
+    def load(self, saved: SavedState) -> None:
+        """Also refuses counts of steps that ZeRO cannot keep, if it is known what will train."""
+        super().load(saved)
+        if not self.idle:
+            self.mapper.set_idle(set())
+
     def weights_changed(self) -> None:
         """Copies the fp32 masters into the weights that the model computes with."""
         zero.push_masters(self.zero)
 
     def close(self) -> None:
-        """Removes the gradient hooks, which would keep the model alive."""
-        self.unused.close()
+        """Also removes the gradient hooks."""
+        super().close()
+        self.usage.close()

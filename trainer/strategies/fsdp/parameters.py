@@ -17,6 +17,7 @@ from trainer.distributed.shards import Sharding
 from trainer.distributed.world import World
 from trainer.optim.update import squared_norm
 from trainer.strategies.state import MasterWeight
+from trainer.strategies.unused import Usage
 
 
 @dataclass
@@ -119,9 +120,8 @@ class LocalParameters:
         for shard in self._shards.values():
             shard.local.data = local_tensor(shard.sharded)
 
-    def take_gradients(self) -> list[Tensor]:
-        """Moves the gradients to the local parameters, sums the partial ones, and returns all."""
-        gradients = []
+    def take_gradients(self) -> None:
+        """Moves the gradients to the local parameters, and sums the partial ones."""
         for shard in self._trainable:
             gradient = shard.sharded.grad
             shard.sharded.grad = None
@@ -133,7 +133,6 @@ class LocalParameters:
             if shard.expert_parallel:  # Summed over all ranks' tokens, averaged over fewer.
                 local_gradient /= self._ep
             shard.local.grad = local_gradient
-            gradients.append(local_gradient)
         for parameters, group in self._reductions:
             partials: Any = [parameter.grad for parameter in parameters]
             flat = torch.cat([partial.flatten() for partial in partials]).to(self.world.device)
@@ -143,13 +142,21 @@ class LocalParameters:
                 partials, flat.split([p.numel() for p in partials]), strict=True
             ):
                 partial.copy_(summed.view_as(partial))
-        return gradients
 
-    def gradient_norm(self) -> Tensor:
-        """The norm over all stages and shards. `clip_grad_norm_` would see only this stage."""
-        gradients: Any = [shard.local.grad for shard in self._trainable if shard.counted]
-        squares = squared_norm(gradients, gradients[0].device if gradients else self.world.device)
-        return self.world.all_reduce_sum(squares.to(self.world.device)).sqrt()
+    def used_gradients(self, usage: Usage | None) -> tuple[list[Tensor], Tensor]:
+        """Drops the gradients of what no rank has used, and returns the others with their norm.
+
+        That is the norm over all stages and shards. `clip_grad_norm_` would see only this stage.
+        """
+        counted: Any = [shard.local.grad for shard in self._trainable if shard.counted]
+        squares = squared_norm(counted, counted[0].device if counted else self.world.device)
+        sums = squares.to(self.world.device)[None]
+        sums = self.world.all_reduce_sum(torch.cat([sums, usage.flags()]) if usage else sums)
+        if usage:
+            trainable = {name for name, parameter in self.named.items() if parameter.requires_grad}
+            for name in usage.unused(trainable - usage.in_step, sums[1:]):
+                self.named[name].grad = None
+        return [p.grad for p in self.named.values() if p.grad is not None], sums[0].sqrt()
 
 
 def local_tensor(tensor: Tensor) -> Tensor:

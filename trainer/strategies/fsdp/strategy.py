@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor.parallel import loss_parallel
 
+from trainer.checkpoint.saved import SavedState
 from trainer.config.schema.strategy import FSDPConfig
 from trainer.data.batching.loader import Batch
 from trainer.distributed.mesh import Mesh
@@ -26,10 +27,11 @@ from trainer.strategies.context import ContextSplit
 from trainer.strategies.fsdp import experts, tensor
 from trainer.strategies.fsdp.parameters import LocalParameters, local_tensor
 from trainer.strategies.fsdp.pipeline import Pipeline
-from trainer.strategies.fsdp.units import Units
+from trainer.strategies.fsdp.units import Units, watch_gathered
 from trainer.strategies.muon_exchange import share_muon
 from trainer.strategies.passes.objective import NO_INPUT, Objective
 from trainer.strategies.state import StateMapper
+from trainer.strategies.unused import Usage, may_leave_unused
 
 
 class FSDP(Strategy):
@@ -96,6 +98,9 @@ class FSDP(Strategy):
         self.shards = LocalParameters(
             named, mesh, data_group, world, partial, tied, expert_parallel_params
         )
+        self.usage = Usage(shapes, world.device) if may_leave_unused(setup) else None
+        if self.usage:
+            watch_gathered(self.objectives, named, self.usage)
         optimizer = build_optimizer(setup.optimizer, self.shards.named)
         with world.sync_errors():
             require_same_groups(
@@ -170,17 +175,30 @@ class FSDP(Strategy):
         # FSDP averages gradients, and we want their sum.
         ranks = self.batch_split.ranks * self.config.cp
         self.objectives[-1].weight = self.setup.loss_scale.value * ranks / count
+        if self.usage:
+            self.usage.begin_step()
         with loss_parallel() if self.loss_parallel else contextlib.nullcontext():
             self._run(batch, training=True)
         if self.units.agreement:
             self.units.agreement.count_step()
         self.shards.rebind()
-        gradients = self.shards.take_gradients()
-        norm = self.updater.apply(gradients, self.shards.gradient_norm(), lr)
-        load = self._rebalance_experts()
+        self.shards.take_gradients()
+        norm = self.updater.apply(*self.shards.used_gradients(self.usage), lr)
+        load = self._update_buffers()
         self.buffers.sync_after_step(buffers, norm)
         loss, other_losses = self._mean_losses(count, logged)
         return StepResult(loss, norm, other_losses | load)
+
+    def load(self, saved: SavedState) -> None:
+        """Replaces the weights and the optimizer state with those of `saved`."""
+        super().load(saved)
+        self.updater.state_replaced()
+
+    def close(self) -> None:
+        """Also removes the gradient hooks."""
+        super().close()
+        if self.usage:
+            self.usage.close()
 
     def _forward(self, batch: Batch) -> None:
         self._run(batch, training=False)

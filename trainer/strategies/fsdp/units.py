@@ -4,6 +4,7 @@ import functools
 import itertools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
@@ -14,6 +15,7 @@ from trainer.models.splits import parameter_uses
 from trainer.strategies import StrategyInputs
 from trainer.strategies.fsdp import experts
 from trainer.strategies.fsdp.agreement import BlockAgreement
+from trainer.strategies.unused import Usage
 
 
 class Units:
@@ -68,7 +70,7 @@ class Units:
             fully_shard(modules, reshard_after_forward=False, **options)
             setup.step_timer.pause_in_hooks(modules[:1])
         for stage in stages:
-            _wrap_stage(stage, irregular, options)
+            _wrap_stage(stage, bool(irregular or setup.weight_use.conditional), options)
         # What lies outside the blocks is what the next pass needs first.
         self.kept_between_passes = [*stages, *(modules[0] for modules in ends)]
         if config.keep_gathered:
@@ -96,14 +98,37 @@ class Units:
         return [[model.get_submodule(n) for n in names] for names in (plan.before, plan.after)]
 
 
-def _wrap_stage(stage: Any, irregular: list[nn.Module], options: dict[str, Any]) -> None:
-    # Otherwise ranks whose samples reach different parameters would mix up their gradients.
-    reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
-    if irregular and stage.last and not reduces_unused:
-        stage.register_forward_hook(functools.partial(_touch_parameters, irregular))
+def _wrap_stage(stage: Any, is_irregular: bool, options: dict[str, Any]) -> None:
     fully_shard(stage, **options)
-    if reduces_unused:
+    # Otherwise ranks whose samples reach different parameters would mix up their gradients.
+    if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
         stage.set_reduce_scatter_unused_params(True)
+    elif is_irregular:
+        stage.register_forward_hook(_start_gradients_at_zero)
+
+
+def watch_gathered(stages: list[Any], named: dict[str, Any], usage: Usage) -> None:
+    """Has `usage` watch each parameter, and its gathered copy once a forward pass has made one."""
+    names = {parameter: name for name, parameter in named.items()}
+    # Under `zero_bubble`, torch accumulates the gradients by hand.
+    watch = functools.partial(usage.watch, accumulated=False)
+    for name, parameter in named.items():
+        watch(name, parameter)
+
+    def watch_new(waiting: set[Any], *_: Any) -> None:
+        for one in [one for one in waiting if hasattr(one, "_unsharded_param")]:
+            waiting.remove(one)
+            watch(names[one.sharded_param], one.unsharded_param)
+
+    for stage in stages:
+        units = [module for module in stage.modules() if isinstance(module, FSDPModule)]
+        waiting = {one for unit in units for one in _fsdp_parameters(unit)}
+        stage.register_forward_hook(functools.partial(watch_new, waiting))
+
+
+def _fsdp_parameters(unit: Any) -> list[Any]:
+    group = unit._get_fsdp_state()._fsdp_param_group
+    return group.fsdp_params if group else []
 
 
 def _gather_with(block: nn.Module, unit: Any) -> None:
@@ -137,8 +162,8 @@ def _clone_if_view(module: nn.Module, arguments: Any, output: Any) -> Any:
     return output.clone() if type(output) is Tensor and output._is_view() else output
 
 
-def _touch_parameters(
-    blocks: list[nn.Module], root: nn.Module, arguments: Any, loss: Tensor
-) -> Tensor:
-    """Gives a gradient of zero to the blocks that were not called, as torch 2.11 cannot."""
-    return loss + 0 * sum(p.flatten()[:1].sum() for block in blocks for p in block.parameters())
+def _start_gradients_at_zero(stage: nn.Module, *_: Any) -> None:
+    """A forward hook that has a stage reduce what this rank has not used, as torch 2.11 cannot."""
+    for one in _fsdp_parameters(stage) if torch.is_grad_enabled() else ():
+        if (gathered := one.unsharded_param).requires_grad and gathered.grad is None:
+            gathered.grad = torch.zeros_like(gathered)

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
+from trainer.data import IGNORE
 from trainer.data.batching.loader import Batch, MicroBatch
 from trainer.models import call, without_penalty
 from trainer.models.spec import spec_of
 from trainer.optim.update import weighted
 from trainer.strategies import StrategyInputs, compiling, context
 from trainer.strategies.expert_load import LoadCounter
+from trainer.strategies.passes.batch_norm import BatchNorms
 from trainer.strategies.passes.chunked_head import ChunkedHead
 from trainer.strategies.passes.target_rows import TargetRows
 from trainer.strategies.passes.whole_batch import WholeBatch
@@ -59,6 +61,7 @@ class Objective(nn.Module):
             self.last and not place["tp"] and (self._is_cp_rank_0 or self.task.is_default)
         )
         self.expert_load = LoadCounter(setup, self.layers)
+        self.batch_norms = BatchNorms(setup, self.layers)
         self._reports_whole_batch = not setup.dims.dp_rank(setup.world.rank)
         self.whole_batch: Any = None
         if self.task.whole_batch:
@@ -74,6 +77,9 @@ class Objective(nn.Module):
             self._target_rows = TargetRows(setup.model.get_submodule(spec.head))
         takers = set(map(setup.model.get_submodule, spec.boundary_takers))
         self._takes_boundaries = [layer in takers for layer in layers]
+        self._takes_mask = spec.has_penalty and not (
+            spec.computes_loss or spec.users_code or self.task.calls_the_model
+        )
         self._varying_shapes = setup.varying_shapes
         # By micro-batch, because a pipeline runs one more than once to learn its shapes.
         self._results: dict[int, dict[str, Any]] = {}
@@ -100,7 +106,8 @@ class Objective(nn.Module):
             self._notices.append(f"the samples differ in shape, so {self._attention}")
         if self.training:
             self._step_timer.start()
-        result = self._run(x)
+        with self.batch_norms.counting(None if self.mode == "call" else self.micro):
+            result = self._run(x)
         self._step_timer.stop()
         if self._pipelined and isinstance(result, Tensor) and result.requires_grad:
             result.register_hook(self._pass_counter.mark)  # Many backward passes may come in a row.
@@ -138,28 +145,33 @@ class Objective(nn.Module):
             boundaries = self.micro.boundaries
             for index, layer in enumerate(self.layers):
                 first = not index and not self.stage
-                if boundaries and self._takes_boundaries[index]:
-                    x = layer(self.micro.inputs if first else x, boundaries=boundaries)
-                else:
-                    x = self._call_first(layer) if first else layer(x)
+                takes = boundaries and self._takes_boundaries[index]
+                options = {"boundaries": boundaries} if takes else {}
+                x = self._call_first(layer, options) if first else layer(x, **options)
         if self._awaits_graph and self.training and torch.is_grad_enabled():
             self._awaits_graph = False
             if not compiling.came_from_a_graph(x):
                 self._notices.append(compiling.NO_GRAPH)
         return x
 
-    def _call_first(self, layer: nn.Module) -> Any:
+    def _call_first(self, layer: nn.Module, options: dict[str, Any]) -> Any:
         inputs = self.micro.inputs
+        if self._takes_mask and (mask := _before_padding(inputs, self.micro.targets)) is not None:
+            options = options | {"unpadded": mask}
+        if options:
+            return layer(inputs, **options)
         if self.mode == "call" or not self.task.calls_the_model:
             return call(layer, self._cast(inputs))
         inputs = self.task.model_inputs(inputs, self.micro.targets)
         if not self.cast_inputs:
             return call(layer, inputs)
         # The task gets its inputs unrounded, as some of them may be meant for the loss.
-        with layer.register_forward_pre_hook(
-            lambda _, *arguments: self._cast(arguments), prepend=True, with_kwargs=True
-        ):
+        with layer.register_forward_pre_hook(self._cast_call, prepend=True, with_kwargs=True):
             return call(layer, inputs)
+
+    def _cast_call(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        labels = {"labels": kwargs["labels"]} if "labels" in kwargs else {}
+        return self._cast(args), self._cast(kwargs) | labels
 
     def _cast(self, inputs: Any) -> Any:
         if not self.cast_inputs:
@@ -251,6 +263,14 @@ class Objective(nn.Module):
             yield
         for module, training in modes:
             module.training = training
+
+
+def _before_padding(tokens: Any, targets: Any) -> Tensor | None:
+    """Marks all but each row's padding: one token over and over, which no target is or follows."""
+    if not (isinstance(tokens, Tensor) and getattr(targets, "shape", None) == tokens.shape):
+        return None
+    is_target = F.pad(targets[:, :-1] != IGNORE, (1, 0), value=True) | (targets != IGNORE)
+    return (is_target | (tokens != tokens[:, -1:])).flip(1).cumsum(1).flip(1) > 0
 
 
 def _with_room(x: Any, micro: MicroBatch) -> Any:

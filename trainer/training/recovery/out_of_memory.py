@@ -3,17 +3,16 @@
 import json
 import math
 
-from torch import nn
-
 from trainer.checkpoint.format import checksum
 from trainer.config.schema import Config
 from trainer.config.secrets import redact
+from trainer.data.batching.loader import NormGroups
 from trainer.distributed import devices
 from trainer.distributed.world import World
 from trainer.planning import auto
 from trainer.training.recovery.memory_use import MemoryUse
 from trainer.training.setup.components import Components
-from trainer.training.setup.train_state import TrainState, micro_batch_effects
+from trainer.training.setup.train_state import TrainState
 from trainer.training.supervision import Supervision
 
 _MEMORY_KEYS = ("activation_checkpointing", "precision", "loss_chunk", "float8", "ema")
@@ -35,6 +34,8 @@ class MemoryFit:
         # Whether the user has left `train.micro_batch` to Pitstop.
         self.is_open = not config.train.micro_batch
         self.largest = self._failed.next_micro_batch if self._failed and self.is_open else None
+        # Otherwise the run has no state yet, and a smaller pass can have smaller groups.
+        self._keeps_groups = bool(config.train.norm_batch)
         self.choice = auto.Choice()
 
     def choose_layout(self, config: Config, components: Components) -> Config:
@@ -54,19 +55,21 @@ class MemoryFit:
             state.notices.append(f"a micro-batch of {size} has run out of memory in this run")
         split = state.strategy.batch_split
         size = min(split.micro_batch, math.ceil(state.train.largest_batch / split.ranks))
+        size = split.micro_batch if split.groups else size
         if self.choice.leaner_gib and (size == 1 or not self.is_open):
             self._tell(size, leaner_gib=self.choice.leaner_gib)
         else:
-            self._tell(size, self._advice(size, state.model))
+            self._tell(size, self._advice(size, split.groups if self._keeps_groups else None))
 
-    def _advice(self, size: int, model: nn.Module) -> str:
+    def _advice(self, size: int, groups: NormGroups | None) -> str:
         smaller = f"set train.micro_batch={math.ceil(size / 2)}"
         if size == 1:
             return f"the micro-batch is already 1, so {_REMEDIES}"
+        if groups and size <= groups.least_micro_batch:
+            fewer = f"set train.norm_batch={math.ceil(groups.size / 2)}"
+            return f"{fewer} if you accept that this changes the loss curve, or {_REMEDIES}"
         if not self.is_open:
             return f"{smaller}, or null to let Pitstop find a size"
-        if effects := micro_batch_effects(model):
-            return f"{smaller} if you accept that this changes {effects[0]}, or {_REMEDIES}"
         return ""
 
     def _tell(self, size: int, advice: str = "", leaner_gib: float | None = None) -> None:

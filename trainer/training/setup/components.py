@@ -35,6 +35,7 @@ from trainer.optim.groups import freeze
 from trainer.strategies.blocks import name_blocks
 from trainer.tasks import custom
 from trainer.tasks.task import Task
+from trainer.training.setup import default_loss
 from trainer.training.setup.agreement import require_same_data
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all
@@ -65,6 +66,11 @@ class Components:
     def example(self) -> Any:
         """What `trainer.models.call` takes to run the model on that batch, as the task would."""
         return self.task.model_inputs(self.inputs, self.targets)
+
+    def samples(self, first: int, count: int) -> tuple[Any, Any]:
+        """A batch of `count` training samples, for a trial."""
+        source = self.data.train
+        return source.batch(np.arange(first, first + count) % max(1, len(source)), 0, first)
 
 
 def build_components(
@@ -105,6 +111,7 @@ def build_components(
             data = replace(
                 data, notes=data.notes + hf_notes.about(model, config.model, config.data)
             )
+        task = default_loss.fit(task, model, data, config.train.global_batch)
         inputs, targets = data.train.batch(
             np.zeros(PROBE_BATCH_SIZE, dtype=np.int64), config.train.seed, 0
         )

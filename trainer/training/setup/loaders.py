@@ -37,19 +37,24 @@ _GPU_MULTIPLE = 16
 
 
 def loader_class(
-    components: Components, dims: ParallelDims, device: torch.device, dtype: torch.dtype
+    components: Components,
+    dims: ParallelDims,
+    device: torch.device,
+    dtype: torch.dtype,
+    in_groups: bool,
 ) -> type[Loader]:
     """The loader that computes the least padding and still gives the same loss.
 
+    Samples that go through the model `in_groups` cannot be sorted by their lengths.
     It refuses `data.mask_documents` where the documents could not be kept apart.
     """
     data = components.data
     spec = spec_of(components.model)
     task = components.task
     if isinstance(data.train, LabelledSource):
-        return Loader if task.whole_batch else LabelledLoader
-    # A user's task, and a router's balance loss, see the padding. Their results must not change.
-    sees_padding = not task.is_default or spec.has_penalty
+        return Loader if task.whole_batch or in_groups else LabelledLoader
+    # A user's task sees the padding, and its result must not change.
+    sees_padding = not task.is_default or in_groups
     if not data.has_documents:
         if not data.is_text or data.targets_per_sample or sees_padding:
             return Loader
@@ -74,7 +79,7 @@ def loader_class(
         return BoundariesLoader if sees_padding else FlatLoader
     obstacles = {
         f"the task {task.name}, which expects whole samples": not task.is_default,
-        "the router's balance loss": sees_padding,
+        "train.norm_batch, for batch norm or a router's balance loss": in_groups,
         f"strategy.pp={dims.pp}, which needs rows of one length": dims.pp > 1,
         "a result that depends on the length, as under LongRoPE": spec.depends_on_length,
     }

@@ -34,11 +34,11 @@ from trainer.planning.sizing import Sizing, size_run
 from trainer.strategies import StrategyInputs, float8
 from trainer.strategies.base import Strategy
 from trainer.strategies.muon_exchange import block_matrices
-from trainer.strategies.split import has_batch_norm
 from trainer.tasks.task import Task
-from trainer.training.setup import loaders, preflight
+from trainer.training.setup import loaders, norm_batch, preflight
 from trainer.training.setup.callback_state import CallbackState
 from trainer.training.setup.components import Components
+from trainer.training.setup.loss_check import check_loss
 from trainer.utils.errors import InputError
 from trainer.utils.pass_counter import PassCounter
 from trainer.utils.step_timer import StepTimer
@@ -80,8 +80,10 @@ class TrainState:
         return self.strategy.state() | self.callback_state.collect()
 
     def saved_progress(self) -> Progress:
-        """The progress as a checkpoint has it, with the loss scale."""
-        return replace(self.progress, loss_scale=self.loss_scale.state())
+        """The progress as a checkpoint has it, with the loss scale and `train.norm_batch`."""
+        chosen = {"train": {"norm_batch": self.train.norm_batch}} if self.train.norm_batch else {}
+        choices = self.progress.choices | chosen
+        return replace(self.progress, loss_scale=self.loss_scale.state(), choices=choices)
 
     def load(self, saved: SavedState, fork: bool = False) -> None:
         """Restores all of it and the progress. With `fork`, `saved` is another run's."""
@@ -126,21 +128,31 @@ def build_train_state(
     optimizer = with_groups(config.optimizer, config.param_groups, model)
     if uses_muon(config):
         optimizer = with_muon(optimizer, block_matrices(model))
-    loader_class = loaders.loader_class(components, dims, world.device, dtype)
+    in_groups = norm_batch.takes_groups(config.train, components)
+    loader_class = loaders.loader_class(components, dims, world.device, dtype, in_groups)
     unpadded = issubclass(loader_class, BalancedLoader)
     filled = (data.tokens_per_sample or 1) / (config.context or 1) if unpadded else 1
     sizing = sizing or size_run(config, world, model, inputs, filled, _attended_share(data))
     if largest_micro_batch and sizing.micro_batch > largest_micro_batch:
         sizing = replace(sizing, micro_batch=largest_micro_batch)
-    unsplit = dims.dp == 1 and sizing.micro_batch >= config.train.largest_batch and not unpadded
-    notices = [] if unsplit else _micro_batch_notices(model, sizing.micro_batch)
+    weight_use = world.broadcast_object(preflight.observe_weights(config, components, dims))
+    train = config.train
+    notices = []
+    groups = None
+    unsplit = dims.dp == 1 and sizing.micro_batch >= train.largest_batch and not unpadded
+    if in_groups:
+        may_grow = continues or skip_preflight or planned_micro_batch or not train.micro_batch
+        groups = norm_batch.choose(train, model, weight_use, dims, sizing.micro_batch, may_grow)
+        unsplit = unsplit or (
+            groups.team == 1 and (bool(train.norm_batch) or spec_of(model).has_penalty)
+        )
+        train = replace(train, norm_batch=train.norm_batch or groups.size)
     if skip_preflight:
-        preflight.trust_the_loss(components, True)
+        task.may_couple = True
     else:
         notices += _check_model(config, optimizer, world, components, continues)
         whole = unsplit and dims.pp == 1
-        preflight.check_loss(config, world, components, sizing.flops_per_sample, whole)
-    weight_use = world.broadcast_object(preflight.observe_weights(config, components))
+        check_loss(config, world, components, whole, continues)
 
     if config.train.float8:
         float8.convert(model, world.device)
@@ -152,11 +164,12 @@ def build_train_state(
         model=model,
         task=task,
         optimizer=optimizer,
-        train=config.train,
+        train=train,
         world=world,
         dims=dims,
         dtype=dtype,
         micro_batch=sizing.micro_batch,
+        norm_groups=groups,
         loss_scale=loss_scale,
         step_timer=step_timer,
         pass_counter=PassCounter(world.device),
@@ -179,7 +192,7 @@ def build_train_state(
         config, world, components, loader_class, strategy.batch_split, limits
     )
     return TrainState(
-        train=config.train,
+        train=train,
         stages=stages,
         learning_rate=learning_rate,
         epoch_size=data.epoch_size,
@@ -235,20 +248,3 @@ def _attended_share(data: Data) -> float | None:
     starts = source.document_starts(indices, 0)
     lengths = np.diff(np.flatnonzero(starts), append=starts.size)
     return float(np.square(lengths, dtype=float).sum() / starts.size / starts.shape[1])
-
-
-def micro_batch_effects(model: nn.Module) -> list[str]:
-    """The parts of the model that make the loss depend on the size of a micro-batch."""
-    causes = {
-        "batch norm's statistics": has_batch_norm(model),
-        "the router's balance loss": spec_of(model).has_penalty,
-    }
-    return [what for what, present in causes.items() if present]
-
-
-def _micro_batch_notices(model: nn.Module, micro_batch: int) -> list[str]:
-    return [
-        f"each micro-batch of up to {micro_batch} samples has its own value of {what}, so another "
-        "train.micro_batch or number of ranks gives another curve"
-        for what in micro_batch_effects(model)
-    ]
