@@ -12,13 +12,13 @@ from launch.report import charts, wording
 from trainer.config.tree import flatten, with_defaults
 from trainer.run import ledger
 from trainer.run.directory import RunDir
-from trainer.run.records import Row
+from trainer.run.records import Row, has_evaluation
 from trainer.utils.durations import format_duration
 
 _MOST_ALERTS = 100
 _COLUMNS = 240
-_MOST_SETS = 8
-_CURVES = ("loss", "val_loss", "tokens_per_s", "samples_per_s")
+_MOST_METRICS = 16
+_CURVES = ("loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "samples_per_s")
 _MAPS = {
     "own_ms": "Own work a step, over the median rank's",
     "celsius": "GPU temperature (°C)",
@@ -29,7 +29,7 @@ _MAPS = {
 def render(runs: list[RunDir]) -> str:
     """Returns the HTML page about the runs."""
     columns = [_columns(run) for run in runs]
-    named = sorted({key for some in columns for key in some if key.startswith("val_loss/")})
+    metrics = sorted({key for some in columns for key in some}.difference(_CURVES))[:_MOST_METRICS]
     rate = (
         "tokens_per_s"
         if all(run_columns["tokens_per_s"] for run_columns in columns)
@@ -46,7 +46,9 @@ def render(runs: list[RunDir]) -> str:
 
     drawn = [
         chart("Loss by step; dots are validation", "loss", "val_loss", from_zero=False),
-        *(chart(key, key, from_zero=False) for key in named[:_MOST_SETS]),
+        *(chart(key, key, from_zero=False) for key in metrics),
+        chart("Gradient norm, before clipping", "grad_norm"),
+        chart("Learning rate", "lr"),
         chart(f"{rate.partition('_')[0].capitalize()} a second", rate),
     ]
     names = [run.path.resolve().name for run in runs]
@@ -61,6 +63,7 @@ def render(runs: list[RunDir]) -> str:
     )
     page = environment.get_template("page.html.j2").render(
         runs=pages,
+        metrics=metrics,
         differences=_config_differences(runs),
         charts=list(filter(None, drawn)),
         layout=charts,
@@ -91,8 +94,9 @@ def _columns(run: RunDir) -> dict[str, dict[int, float]]:
     """Returns each curve's values by step. Of a replayed step, the last row counts."""
     columns: dict[str, dict[int, float]] = {key: {} for key in _CURVES}
     for row, _ in run.metrics.read():
-        if "loss" not in row:
-            columns |= {k: {} for k in row.keys() - columns.keys() if k.startswith("val_loss/")}
+        if has_evaluation(row):
+            scores = row.keys() - columns.keys() - {"step", "time"}
+            columns |= {key: {} for key in scores if not key.startswith("val_count")}
         for key in row.keys() & columns.keys():
             if isinstance(value := row[key], int | float) and math.isfinite(value):
                 columns[key][row["step"]] = value
@@ -110,7 +114,7 @@ def _run_section(run: RunDir, columns: dict[str, dict[int, float]]) -> dict[str,
     alerts = [event for event in events if event["event"] in wording.ALERTS]
     latest = {key: value for row in run.metrics.recent() for key, value in row.items()}
     figures = {"step": f"{latest.get('step', 0):,}"}
-    for key in ("loss", "val_loss"):
+    for key in ("loss", "val_loss", *columns.keys() - _CURVES):
         if key in latest or columns[key]:
             value = latest[key] if key in latest else columns[key][max(columns[key])]
             figures[key] = "not finite" if value is None else f"{value:.4f}"

@@ -272,7 +272,7 @@ def test_fsdp_keeps_the_curve_of_an_unusual_model(one_process, new_run, model):
 
 def test_zero_refuses_a_model_whose_parameters_come_and_go(new_run, capsys):
     train(new_run(), "zero2", *REGRESSION, "model._target_=testbed.user_code.Alternating", code=2)
-    assert "from batch to batch" in the_error(capsys)
+    assert "only some batches" in the_error(capsys)
 
 
 def test_a_pipeline_saves_a_buffer_that_lies_in_no_stage(new_run):

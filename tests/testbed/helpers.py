@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import yaml
 
 from launch import cli
 
@@ -39,6 +40,9 @@ class Run:
     def arguments(self, *overrides, ranks=1):
         own = [f"launch.nproc={ranks}", f"run.dir={self.path}"]
         return ["train", *DEFAULTS, *own, *map(str, overrides)]
+
+    def config(self):
+        return yaml.safe_load((self.path / "config.yaml").read_text())
 
     def lines(self, name):
         file = self.path / name

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import trainer
+
 
 class Samples(TensorDataset):
     def __init__(self, *shape):
@@ -210,7 +212,28 @@ class Sleeping(Net):
         self.passes = 0
 
     def forward(self, x):
-        self.passes += self.training == self.in_training
+        self.passes += self.training == self.in_training == torch.is_grad_enabled()
         if self.passes == 4:
             time.sleep(600)
         return super().forward(x)
+
+
+class Tied(nn.Module):
+    """Its first and last layers share a weight."""
+
+    split_plan = trainer.SplitPlan(before=["stem"], blocks="blocks", after=["head"])
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem = nn.Linear(8, 8)
+        self.blocks = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+        self.head = nn.Linear(8, 8)
+        self.head.weight = self.stem.weight
+
+    def forward(self, x):
+        return self.head(self.blocks(self.stem(x)))
+
+
+def one_sample():
+    return torch.utils.data.TensorDataset(torch.linspace(-1, 2, 8)[None], torch.tensor([3]))

@@ -208,5 +208,6 @@ def _with_times_as_text(text: str) -> str:
         return text
     for token in reversed(list(yaml.scan(text))):
         if isinstance(token, yaml.ScalarToken) and re.fullmatch(r"\d+(:\d+)+", token.value):
+            assert token.start_mark and token.end_mark
             text = f'{text[: token.start_mark.index]}"{token.value}"{text[token.end_mark.index :]}'
     return text

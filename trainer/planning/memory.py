@@ -61,11 +61,16 @@ def _persistent(layout: Layout, stage: Stage) -> float:
     return weights(layout, stage) + 4 * copies * _trained(layout, stage) * on_device
 
 
+def _accumulated_size(layout: Layout) -> int:
+    """The bytes of a number in ZeRO's gradients, which add up several passes in fp32."""
+    return 4 if layout.passes > 1 else layout.weight_size
+
+
 def _gradients(layout: Layout, stage: Stage) -> float:
     if layout.offload and layout.job.machine.is_gpu:
         return 0
     # ZeRO-1 and 2 keep the reduced gradient beside its flat copy in fp32.
-    reduced = layout.weight_size if layout.zero else 0
+    reduced = _accumulated_size(layout) if layout.zero else 0
     fp32 = 4 if layout.zero < 3 else 0
     size = reduced + fp32
     return size * _trained(layout, stage)
@@ -110,7 +115,7 @@ def peak(layout: Layout, stage: Stage) -> float:
         closing = (size + 4) * trainable * ends + 4 * trainable * block
     elif layout.zero:
         unsharded = layout.zero == 1 or layout.pp > 1
-        held = size * trainable * count / (1 if unsharded else layout.shards)
+        held = _accumulated_size(layout) * trainable * count / (1 if unsharded else layout.shards)
     elif layout.passes > 1 or layout.dp > 1:
         held = gradients
     # Autocast's copies of the weights.

@@ -60,7 +60,7 @@ def _pass(layout: Layout, stage: Stage) -> float:
         sent = layout.samples * profile.stream / (tp if layout.sequence_parallel else 1)
         stride = layout.job.ranks // layout.pp
         work += layout.stages_per_rank * 2 * _ring(layout, 2 * sent, 2, stride)
-    reduced = trainable * (4 if layout.fsdp else size)
+    reduced = 4 * trainable
     if gathers:
         sent = reduced + size * (1 / layout.passes if layout.keeps_gathered else 2)
     elif layout.zero == 2:
@@ -152,7 +152,7 @@ def _closing(layout: Layout, stage: Stage, one_pass: float) -> float:
         else:
             overlapping = replicas
     elif layout.zero < 2:
-        overlapping = 2 * _ring(layout, size * trained, layout.dp, tp, messages)
+        overlapping = 2 * _ring(layout, 4 * trained, layout.dp, tp, messages)
     if layout.zero in (1, 2):
         exposed = _ring(layout, size * trained, layout.shards, tp)
     if layout.zero == 1:  # It reduces only once the last pass has ended.

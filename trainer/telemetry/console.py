@@ -40,7 +40,7 @@ class PlainConsole:
         print(line, flush=True)
 
     def training(self, row: Row) -> None:
-        """Prints a training row's step, loss, speed, memory and time left."""
+        """Prints a training row's step, loss, gradient norm, rate, speed, memory and time left."""
         self.say(f"step {row['step']}/{self.last_step}  {self._figures(row)}")
 
     def advance(self, step: int) -> None:
@@ -54,6 +54,7 @@ class PlainConsole:
         unit = "tokens" if "tokens_per_s" in row else "samples"
         left = self.stages.samples(row["step"], self.last_step) / row["samples_per_s"]
         figures = [f"{key} {row[key]:.4f}" for key in row if key.partition("_")[0] == "loss"]
+        figures += [f"{key} {row[key]:.3g}" for key in ("grad_norm", "lr") if key in row]
         if "epoch" in row:
             figures.append(f"epoch {row['epoch']:.2f}")
         figures.append(f"{row[f'{unit}_per_s']:,.0f} {unit}/s")

@@ -1,5 +1,7 @@
 """Presents our stages to DeepSpeed's pipeline engine."""
 
+import functools
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -51,6 +53,9 @@ class Pipeline:
             self.module = PipelineModule(
                 layers, topology=topology, loss_fn=lambda loss, _: loss, partition_method="uniform"
             )
+        self.module.get_tied_weights_and_groups = functools.partial(
+            _with_accumulated_gradients, self.module.get_tied_weights_and_groups
+        )
         self._placeholder = torch.zeros(1, dtype=torch.long, device=objective.device)
         objective.register_forward_pre_hook(self._set_micro_batch)
 
@@ -67,3 +72,12 @@ class Pipeline:
         """A forward pre-hook that sets the next micro-batch; the engine has placeholders."""
         if objective.mode != "call":  # Otherwise the engine is not running.
             objective.micro = next(self._micro_batches)
+
+
+def _with_accumulated_gradients(tied: Any) -> list[tuple[Any, Any]]:
+    """The engine sums tied weights' `grad`, which is None where ZeRO accumulates in fp32."""
+    pairs = []
+    for weight, group in tied():
+        in_fp32 = getattr(weight, "grad_accum", None)
+        pairs.append((weight if in_fp32 is None else SimpleNamespace(grad=in_fp32), group))
+    return pairs

@@ -53,9 +53,10 @@ def engine_config(
             "device": "cpu",
             "pin_memory": setup.world.device.type == "cuda",
         }
-    fixed = {
+    passes = len(batch_split.ranges(setup.train.largest_batch))
+    fixed: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": batch_split.micro_batch,
-        "gradient_accumulation_steps": len(batch_split.ranges(setup.train.largest_batch)),
+        "gradient_accumulation_steps": passes,
         # Always set, because DeepSpeed's default is not 0.
         "gradient_clipping": setup.train.clip or 0.0,
         # Without the check, ZeRO-1 and 2 apply a bf16 gradient that is not finite.
@@ -66,6 +67,11 @@ def engine_config(
         "zero_force_ds_cpu_optimizer": False,
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
     }
+    # With 8 bits of precision, a sum of many terms stops growing.
+    if bf16 and passes > 1:
+        fixed["data_types"] = {"grad_accum_dtype": "fp32"}
+    if bf16:
+        fixed["communication_data_type"] = "fp32"
     merged: Any = OmegaConf.to_container(OmegaConf.merge(defaults, setup.engine_settings, fixed))
     try:
         deepspeed.DeepSpeedConfig(merged, grid)

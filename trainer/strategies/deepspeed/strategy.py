@@ -42,7 +42,7 @@ class DeepSpeed(Strategy):
         self.idle: IdleWeights | None = None
         self._check_supported()
         settings.start()
-        with groups_made_at_once(setup.dims):
+        with groups_made_at_once(setup.dims), zero.usual_optimizer():
             self._build()
 
     def _check_supported(self) -> None:

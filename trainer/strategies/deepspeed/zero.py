@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch.distributed as dist
@@ -29,6 +30,16 @@ def partition_one_by_one(
             deepspeed.zero.Init(holder, config_dict_or_path=config, dtype=parameter.dtype)
         else:
             first.convert_to_zero_parameters([parameter])
+
+
+def usual_optimizer() -> Any:
+    """A context in which ZeRO-1 keeps its usual optimizer, though it accumulates bf16 in fp32.
+
+    The engine would take `BF16_Optimizer`, which applies a gradient that is not finite.
+    """
+    return mock.patch.object(
+        deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", return_value="zero_optimization"
+    )
 
 
 def require_all_taken(optimizer: Any, named: dict[str, Any]) -> None:

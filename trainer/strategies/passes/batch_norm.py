@@ -135,10 +135,24 @@ def _team_group(setup: StrategyInputs, team: int) -> Any:
     return group if any(setup.world.rank in row for row in rows) else None
 
 
+class _AnyBatchNorm(_BatchNorm):
+    _check_input_dim = nn.SyncBatchNorm._check_input_dim
+
+
+class _Unsynced(nn.SyncBatchNorm):
+    """Comes between `SyncBatchNorm` and a subclass of it."""
+
+    forward = _BatchNorm.forward
+
+
 @functools.cache
 def _grouped(kind: Any) -> type:
     """A subclass that takes its statistics from the team. Its `forward` may do more, as in timm."""
-    plain = _BatchNorm.forward if kind.forward is nn.SyncBatchNorm.forward else kind.forward
+    # `SyncBatchNorm` would take all ranks' rows, and DDP refuses it on a CPU.
+    bases: list[Any] = [] if kind is nn.SyncBatchNorm else [kind]
+    if issubclass(kind, nn.SyncBatchNorm):
+        bases.append(_Unsynced if bases else _AnyBatchNorm)
+    plain = bases[0].forward
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (share := getattr(self, SHARE, None)) is None:
@@ -146,7 +160,7 @@ def _grouped(kind: Any) -> type:
         with _TeamStatistics(share, self.team):
             return plain(self, *args, **kwargs)
 
-    return type(kind.__name__, (kind,), {"forward": forward})
+    return type(kind.__name__, tuple(bases), {"forward": forward})
 
 
 class _TeamStatistics(TorchFunctionMode):

@@ -101,10 +101,10 @@ def _attends_to_later_tokens(config: Config, components: Components) -> bool:
         return embedded[-1].clone()
 
     inputs = components.inputs
-    tokens = (inputs["input_ids"] if isinstance(inputs, dict) else tree_leaves(inputs)[0])[:1, :16]
+    tokens: Any = inputs.get("input_ids") if isinstance(inputs, dict) else tree_leaves(inputs)[0]
     try:
         model.get_input_embeddings().register_forward_hook(keep)
-        logits = without_penalty(model(tokens))[0]
+        logits = without_penalty(model(tokens[:1, :16]))[0]
         (gradient,) = torch.autograd.grad(logits[0, 0].square().sum(), embedded[0])
     except Exception as error:  # Its kernels may need a GPU.
         log.info("could not try whether the model is causal (%r)", error)

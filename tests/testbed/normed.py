@@ -1,0 +1,76 @@
+"""A convolutional model with every kind of batch norm, which a pipeline can split."""
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import trainer
+
+
+class Fused(nn.BatchNorm2d):
+    """Does more in its `forward`, as timm's do."""
+
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+def _block(norm):
+    return nn.Sequential(nn.Conv2d(4, 4, 3, padding=1, bias=False), norm, nn.Tanh())
+
+
+class Net(nn.Module):
+    split_plan = trainer.SplitPlan(before=["stem"], blocks="blocks", after=["head"])
+
+    def __init__(self, synced=True):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem = nn.Conv2d(1, 4, 1)
+        norms = [
+            Fused(4, momentum=0.3),
+            nn.BatchNorm2d(4, momentum=None),
+            (nn.SyncBatchNorm if synced else nn.BatchNorm2d)(4),
+            nn.BatchNorm2d(4, affine=False),
+        ]
+        self.blocks = nn.ModuleList(map(_block, norms))
+        self.head = nn.Sequential(nn.Flatten(), nn.Linear(64, 3))
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def data():
+    generator = torch.Generator().manual_seed(0)
+    images = 3 + torch.randn(40, 1, 4, 4, generator=generator)
+    return TensorDataset(images, torch.randint(3, (40,), generator=generator))
+
+
+RECIPE = (
+    *("model._target_=testbed.normed.Net", "data._target_=testbed.normed.data"),
+    *("optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0", "schedule.decay=constant"),
+    *("train.global_batch=11", "train.steps=4", "train.clip=0"),
+)
+
+
+def assert_as_plain_pytorch(run, norm_batch, tolerance=2e-5):
+    """The loss and the state of `RECIPE` are those of a loop that takes the groups in turn."""
+    from trainer.data.batching.order import SampleOrder
+    from trainer.utils.seeds import derive_seed
+
+    model = Net(synced=False)
+    images, classes = data().tensors
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    losses = []
+    order = SampleOrder(len(images), derive_seed(0, "train")).indices(0, 44)
+    for batch in torch.from_numpy(order).split(11):
+        logits = torch.cat([model(images[group]) for group in batch.split(norm_batch)])
+        losses.append(nn.functional.cross_entropy(logits, classes[batch]))
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    close = {"atol": tolerance, "rtol": tolerance}
+    torch.testing.assert_close(torch.tensor(run.column("loss")), torch.stack(losses), **close)
+    expected = {f"model.{name}": value for name, value in model.state_dict().items()}
+    torch.testing.assert_close(run.state(), expected, **close)
