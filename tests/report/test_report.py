@@ -74,8 +74,12 @@ def test_runs_are_overlaid_and_their_names_stay_text(text, new_run, show, tmp_pa
     second = new_run().train(*text, "train.steps=8").path.rename(tmp_path / HOSTILE[:-4])
     assert cli.main(["report", str(first.path), str(second)]) == 0
     page = show(first.path / "report.html")
-    assert page.locator("h2").all_inner_texts() == ["How the configs differ", "run0", HOSTILE[:-4]]
-    assert page.locator(".chart polyline").count() == 4
+    sections = ["The latest validation metrics", "How the configs differ", "run0", HOSTILE[:-4]]
+    assert page.locator("h2").all_inner_texts() == sections
+    titles = page.locator(".chart h3").all_inner_texts()
+    assert titles[1:4] == ["val_accuracy", "Gradient norm, before clipping", "Learning rate"]
+    assert page.locator(".chart polyline").count() == 8
+    assert f"{first.column('val_accuracy')[-1]:.4f}" in page.locator("table").nth(1).inner_text()
     assert page.locator(".timeline rect.failures").count() == 1
     assert "SIGKILL" in page.locator("table.alerts").inner_text()
     assert page.locator("img").evaluate_all("all => all.map(i => i.naturalHeight)") == [2, 1]

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 import time
 
 import torch
@@ -237,3 +238,80 @@ class Tied(nn.Module):
 
 def one_sample():
     return torch.utils.data.TensorDataset(torch.linspace(-1, 2, 8)[None], torch.tensor([3]))
+
+
+class Centring(Net):
+    """A batch norm of its own making."""
+
+    def forward(self, x):
+        return super().forward(5 * (x - x.mean(0)) if self.training else x)
+
+
+class Detector(Net):
+    """Returns its mean loss in training mode, and predictions otherwise."""
+
+    def forward(self, x, targets):
+        logits = super().forward(x)
+        return {"classes": F.cross_entropy(logits, targets)} if self.training else logits.argmax(1)
+
+
+class Noisy(Detector):
+    def forward(self, x, targets):
+        return super().forward(x + 0.2 * torch.randn_like(x), targets)
+
+
+class Huge(Detector):
+    """Has 600M more parameters, which are never given memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ParameterList(torch.empty(1000, 1000, device="meta") for _ in range(600))
+
+    def initial_values(self, name, block, generator):
+        block.normal_(generator=generator)
+
+
+class Locked(Detector):
+    """Cannot be copied."""
+
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+class Detecting:
+    def forward(self, model, inputs, targets):
+        return model(inputs, targets)
+
+    def loss(self, outputs, targets):
+        return outputs
+
+    def count(self, targets):
+        return len(targets)
+
+
+class Distilling(Detecting):
+    """Notes the sizes of the batches for which its teacher has computed real numbers."""
+
+    def __init__(self):
+        self.teacher = nn.Sequential(nn.Embedding(4, 8), Net()).requires_grad_(False)
+        self.real_batches = []
+
+    def forward(self, model, inputs, targets):
+        wanted = self.teacher(targets)
+        self.real_batches += [len(wanted)] * (not wanted.is_meta)
+        return (model(inputs) - wanted).square().sum(1)
+
+
+def renamed():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = Net()
+    model.head = checkpoint_wrapper(model.head)
+    return model
+
+
+def lit():
+    import lightning
+
+    return type("Lit", (Net, lightning.LightningModule), {})()

@@ -88,7 +88,25 @@ def test_a_loss_that_couples_samples_is_right_on_a_whole_batch(new_run):
             1,
             "head.bias",
         ),
-        ("model._target_=testbed.unusual.Growing", 2, "the buffer table"),
+        ("model._target_=testbed.unusual.Growing train.norm_batch=4", 2, "the buffer table"),
+        ("model._target_=testbed.unusual.Centring", 2, "train.norm_batch=4 or less"),
+        *(
+            (
+                f"model._target_=testbed.unusual.{model} task._target_=testbed.unusual.Detecting",
+                1,
+                message,
+            )
+            for model, message in {
+                "Detector": "is a mean",
+                "Noisy": "is a mean",
+                "Huge": "is a mean",
+                "Locked": "task.reduction=sum or task.reduction=mean",
+            }.items()
+        ),
+        ("model._target_=testbed.unusual.renamed", 1, "disagree about head."),
+        pytest.param(
+            "model._target_=testbed.unusual.lit", 1, "is a LightningModule", marks=pytest.mark.slow
+        ),
         (
             "model._target_=testbed.unusual.Skipping strategy=fsdp train.micro_batch=1",
             2,
@@ -119,6 +137,28 @@ def test_what_cannot_be_right_is_refused_before_a_step(new_run, capsys, override
     run = new_run().train(*PLAIN, *overrides.split(), ranks=ranks, code=2)
     assert message in the_error(capsys)
     assert not run.rows()
+
+
+def test_a_loss_that_cannot_be_tried_trains_once_it_is_declared(new_run):
+    code = ("model._target_=testbed.unusual.Locked", "task._target_=testbed.unusual.Detecting")
+    run = new_run().train(*PLAIN, *code, "task.reduction=mean", "eval.every=0", ranks=2)
+    assert run.column("loss") == pytest.approx(plain_loop(unusual.Net())[:4], abs=1e-5)
+
+
+def test_sizing_never_runs_a_tasks_frozen_model_on_its_made_up_samples(tmp_path):
+    task = unusual.Distilling()
+    overrides = ("train.steps=1", "train.global_batch=8", f"run.dir={tmp_path}/run")
+    trainer.train(*overrides, model=unusual.Net, data=unusual.data(), task=task)
+    assert max(task.real_batches) == 8
+
+
+@pytest.mark.slow
+def test_a_model_in_4_bits_is_refused_before_it_saves_what_it_could_not_load(
+    tiny_llama, new_run, capsys
+):
+    model = ("model._target_=testbed.hf_samples.in_4_bits", f"model.folder={tiny_llama}")
+    new_run().train(*model, "data._target_=testbed.hf_samples.data", "data.kind=text", code=2)
+    assert "If it is quantised" in capsys.readouterr().err
 
 
 def test_torchs_loss_finds_a_decoders_classes_where_sizes_coincide(corpus, new_run):

@@ -137,9 +137,13 @@ class Strategy(abc.ABC):
 
     def set_mode(self, training: bool) -> None:
         """Switches a schedule-free optimizer, which has other weights to train than to evaluate."""
-        if training != self._training and set_mode(self.mapper.optimizer, training):
+        if training != self._training and has_modes(self.mapper.optimizer):
+            self._switch_mode(training)
             self.weights_changed()
         self._training = training
+
+    def _switch_mode(self, training: bool) -> None:
+        set_mode(self.mapper.optimizer, training)
 
     def weights(self) -> dict[str, LocalShards]:
         """This rank's shards of the fp32 weights, by their names in the unwrapped model."""

@@ -107,6 +107,15 @@ class StateMapper:
                     past = past if steps[name] else "has not been trained before"
                     raise InputError(f"{name} {past}, {_ONE_COUNT}")
 
+    def without_state(self) -> set[str]:
+        """The weights that have no optimizer state of their own, though their master has."""
+        counts = self._loaded_counts
+        return {
+            name
+            for name in (counts if self.awaits_usage else self._idle)
+            if counts.get(name, 0) == 0
+        }
+
     def collect(self) -> dict[str, Any]:
         """This rank's state by checkpoint key. Its tensors are the live ones, not copies."""
         master_weights = [weight.stored() for weight in self._saved_weights]

@@ -1,5 +1,7 @@
 """Keeps ZeRO, which steps whole flat buffers, from changing the parameters that nothing uses."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -43,9 +45,18 @@ class IdleWeights:
             with world.sync_errors():
                 self._mapper.set_idle(self._trainable - self._usage.in_step)
 
-    @torch.no_grad()
+    @contextlib.contextmanager
+    def switching_modes(self) -> Iterator[None]:
+        """A schedule-free optimizer moves a weight towards its state, which may be all zeros."""
+        self._keep_named(self._mapper.optimizer, self._mapper.without_state())
+        yield
+        self._restore()
+
     def _keep(self, optimizer: Any, *_: Any) -> None:
-        idle = self._trainable - self._usage.in_step
+        self._keep_named(optimizer, self._trainable - self._usage.in_step)
+
+    @torch.no_grad()
+    def _keep_named(self, optimizer: Any, idle: set[str]) -> None:
         masters = {master for group in optimizer.param_groups for master in group["params"]}
         self._before = [
             (weight, {key: list(map(Tensor.clone, views)) for key, views in self._views(weight)})

@@ -1,5 +1,6 @@
 """Builds the DeepSpeed engine for a layout, and steps it."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -246,6 +247,10 @@ class DeepSpeed(Strategy):
         super().load(saved)
         if not self.idle:
             self.mapper.set_idle(set())
+
+    def _switch_mode(self, training: bool) -> None:
+        with self.idle.switching_modes() if self.idle else contextlib.nullcontext():
+            super()._switch_mode(training)
 
     def weights_changed(self) -> None:
         """Copies the fp32 masters into the weights that the model computes with."""

@@ -187,6 +187,21 @@ def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = Non
     for parameter in model.parameters():
         if parameter.dtype in (torch.float16, torch.bfloat16):
             parameter.data = parameter.data.float()
+    _require_storable(model)
+    return model
+
+
+def _require_storable(model: nn.Module) -> None:
+    """Refuses a model whose checkpoints could not be loaded."""
+    keys = model.state_dict().keys()
+    modules = dict(model.named_modules(remove_duplicate=False))
+    odd = [key for key in keys if key.rpartition(".")[0] not in modules]
+    if odd := odd + [name for name, _ in model.named_parameters() if name not in keys]:
+        raise InputError(
+            f"the model's state_dict and its modules disagree about {odd[0]}, so its checkpoints "
+            "could not be loaded. If it is quantised, load it without that; if a wrapper renames "
+            "its weights, leave that out"
+        )
     try:
         extra_state = [v for v in model_state(model).values() if not isinstance(v, Tensor)]
         round_tripped = json.loads(json.dumps(extra_state))
@@ -194,7 +209,6 @@ def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = Non
         raise InputError(f"the model's extra state must be a tensor or JSON: {error}") from None
     if round_tripped != extra_state and "nan" not in repr(extra_state):
         raise InputError("the model's extra state is stored as JSON: use lists, and text as keys")
-    return model
 
 
 def _check_validation_batch(source: Source, task: Task) -> None:
