@@ -3,6 +3,8 @@
 import functools
 
 import pytest
+import torch
+from testbed import normed
 from testbed.helpers import (
     DEFAULTS,
     Run,
@@ -10,11 +12,20 @@ from testbed.helpers import (
     assert_near_curve,
     assert_same_curve,
     command,
+    on_ranks,
     torchrun,
 )
+from testbed.user_code import REGRESSION
+
+from trainer.config.compose import compose
+from trainer.distributed.world import init_world
+from trainer.training.setup.components import build_components
+from trainer.training.setup.train_state import build_train_state
 
 pytestmark = pytest.mark.gpu(count=2)
 EAGER_FP32 = ("train.device=cuda", "train.compile=false", "train.precision=fp32")
+# Without momentum, torch's own batch norm reads its count on the host.
+NORMED = (*normed.RECIPE, "model.momentum=0.2")
 LAYOUTS = {
     "ddp": "strategy=ddp",
     "fsdp": "strategy=fsdp",
@@ -99,6 +110,43 @@ def test_shakespeare_compiled_recomputed_and_killed_gives_the_cpus_curve(
         assert_compiled(run)
     assert len(run.column("loss")) == steps
     assert_same_curve(run, on_cpu(*recipe), 1e-4)
+
+
+def test_compiled_batch_norm_takes_the_samples_of_both_gpus(new_run):
+    tuned = ("train.device=cuda", "train.precision=fp32", "train.activation_checkpointing=true")
+    run = new_run().train(*NORMED, *tuned, "strategy=fsdp", ranks=2)
+    assert_compiled(run)
+    normed.assert_as_plain_pytorch(run, 11, 1e-4, momentum=0.2)
+
+
+def losses_without_waiting(*recipes):
+    world = init_world("cuda")
+    losses = []
+    for overrides in recipes:
+        config = compose([*overrides, *EAGER_FP32])
+        built = build_train_state(config, world, build_components(config, world))
+        first, *others = built.train_loader.batches(0, 44, 11)
+        results = [built.strategy.step(first, 0.1, True)]
+        torch.cuda.set_sync_debug_mode("error")
+        results += [built.strategy.step(batch, 0.1, True) for batch in others]
+        torch.cuda.set_sync_debug_mode("default")
+        losses.append([result.loss.item() for result in results])
+    return losses
+
+
+def test_neither_batch_norm_nor_the_search_for_unused_parameters_makes_the_host_wait():
+    layouts = {11: "strategy=ddp", 4: "strategy=fsdp"}
+    recipes = [(*NORMED, f"train.norm_batch={n}", one) for n, one in layouts.items()]
+    for losses, size in zip(on_ranks(2, losses_without_waiting, *recipes)[0], layouts, strict=True):
+        assert losses == pytest.approx(normed.plain_loop(size, momentum=0.2)[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_parameters_that_only_some_steps_use_give_the_cpus_state(new_run, on_cpu, layout):
+    recipe = (*REGRESSION, "model._target_=testbed.user_code.Routed", "train.global_batch=2")
+    recipe += ("train.steps=8", "optimizer.weight_decay=0.5")
+    run = new_run().train(*recipe, *EAGER_FP32, LAYOUTS[layout], ranks=2)
+    torch.testing.assert_close(run.state(), on_cpu(*recipe).state(), atol=1e-4, rtol=0)
 
 
 def test_deepspeed_evaluates_a_split_model_without_building_an_extension(

@@ -5,6 +5,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import trainer
+from trainer.data.batching.order import SampleOrder
+from trainer.utils.seeds import derive_seed
 
 
 class Fused(nn.BatchNorm2d):
@@ -21,13 +23,13 @@ def _block(norm):
 class Net(nn.Module):
     split_plan = trainer.SplitPlan(before=["stem"], blocks="blocks", after=["head"])
 
-    def __init__(self, synced=True):
+    def __init__(self, synced=True, momentum=None):
         super().__init__()
         torch.manual_seed(0)
         self.stem = nn.Conv2d(1, 4, 1)
         norms = [
             Fused(4, momentum=0.3),
-            nn.BatchNorm2d(4, momentum=None),
+            nn.BatchNorm2d(4, momentum=momentum),
             (nn.SyncBatchNorm if synced else nn.BatchNorm2d)(4),
             nn.BatchNorm2d(4, affine=False),
         ]
@@ -54,12 +56,9 @@ RECIPE = (
 )
 
 
-def assert_as_plain_pytorch(run, norm_batch, tolerance=2e-5):
-    """The loss and the state of `RECIPE` are those of a loop that takes the groups in turn."""
-    from trainer.data.batching.order import SampleOrder
-    from trainer.utils.seeds import derive_seed
-
-    model = Net(synced=False)
+def plain_loop(norm_batch, **options):
+    """The losses and the state that `RECIPE` gives in a loop that takes the groups in turn."""
+    model = Net(synced=False, **options)
     images, classes = data().tensors
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     losses = []
@@ -70,7 +69,11 @@ def assert_as_plain_pytorch(run, norm_batch, tolerance=2e-5):
         optimizer.zero_grad()
         losses[-1].backward()
         optimizer.step()
+    return [loss.item() for loss in losses], model.state_dict()
+
+
+def assert_as_plain_pytorch(run, norm_batch, tolerance=2e-5, **options):
+    losses, state = plain_loop(norm_batch, **options)
     close = {"atol": tolerance, "rtol": tolerance}
-    torch.testing.assert_close(torch.tensor(run.column("loss")), torch.stack(losses), **close)
-    expected = {f"model.{name}": value for name, value in model.state_dict().items()}
-    torch.testing.assert_close(run.state(), expected, **close)
+    torch.testing.assert_close(run.column("loss"), losses, **close)
+    torch.testing.assert_close(run.state(), {f"model.{k}": v for k, v in state.items()}, **close)

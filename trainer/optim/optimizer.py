@@ -168,16 +168,15 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
             group["lr"] = lr * group[RATE_RATIO]
 
 
-def set_mode(optimizer: Any, training: bool) -> bool:
-    """Calls the optimizer's `train()` or `eval()` if it has them, and returns whether it has.
+def set_mode(optimizer: Any, training: bool) -> None:
+    """Calls the optimizer's `train()` or `eval()`, if it has them.
 
     Schedule-free optimizers keep other weights in the model to train than to evaluate.
     """
     name = "train" if training else "eval"
-    switches = [getattr(part, name) for part in parts_of(optimizer) if hasattr(part, name)]
-    for switch in switches:
-        switch()
-    return bool(switches)
+    for part in parts_of(optimizer):
+        if hasattr(part, name):
+            getattr(part, name)()
 
 
 def has_modes(optimizer: Optimizer) -> bool:
