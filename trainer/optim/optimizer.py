@@ -85,7 +85,8 @@ def _instantiate(
     factory = locate(section, config.target)
     arguments = _arguments(section, config, factory)
     can_fuse = factory in _WITH_FUSED_KERNEL and not any(p.is_complex() for p in in_order)
-    if can_fuse and not {"fused", "foreach"} & set(arguments):
+    # Dampening treats a parameter's first step apart, which the kernel does only for all at once.
+    if can_fuse and not arguments.get("dampening") and not {"fused", "foreach"} & set(arguments):
         arguments["fused"] = True
     scaled = any("lr" in group for group in groups)
     decayed = any(group.get("weight_decay") for group in groups)
@@ -167,16 +168,15 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
             group["lr"] = lr * group[RATE_RATIO]
 
 
-def set_mode(optimizer: Any, training: bool) -> bool:
-    """Calls the optimizer's `train()` or `eval()` if it has them, and returns whether it has.
+def set_mode(optimizer: Any, training: bool) -> None:
+    """Calls the optimizer's `train()` or `eval()`, if it has them.
 
     Schedule-free optimizers keep other weights in the model to train than to evaluate.
     """
     name = "train" if training else "eval"
-    switches = [getattr(part, name) for part in parts_of(optimizer) if hasattr(part, name)]
-    for switch in switches:
-        switch()
-    return bool(switches)
+    for part in parts_of(optimizer):
+        if hasattr(part, name):
+            getattr(part, name)()
 
 
 def has_modes(optimizer: Optimizer) -> bool:

@@ -35,6 +35,7 @@ from trainer.optim.groups import freeze
 from trainer.strategies.blocks import name_blocks
 from trainer.tasks import custom
 from trainer.tasks.task import Task
+from trainer.training.setup import default_loss
 from trainer.training.setup.agreement import require_same_data
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all
@@ -65,6 +66,11 @@ class Components:
     def example(self) -> Any:
         """What `trainer.models.call` takes to run the model on that batch, as the task would."""
         return self.task.model_inputs(self.inputs, self.targets)
+
+    def samples(self, first: int, count: int) -> tuple[Any, Any]:
+        """A batch of `count` training samples, for a trial."""
+        source = self.data.train
+        return source.batch(np.arange(first, first + count) % max(1, len(source)), 0, first)
 
 
 def build_components(
@@ -105,6 +111,7 @@ def build_components(
             data = replace(
                 data, notes=data.notes + hf_notes.about(model, config.model, config.data)
             )
+        task = default_loss.fit(task, model, data, config.train.global_batch)
         inputs, targets = data.train.batch(
             np.zeros(PROBE_BATCH_SIZE, dtype=np.int64), config.train.seed, 0
         )
@@ -180,6 +187,21 @@ def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = Non
     for parameter in model.parameters():
         if parameter.dtype in (torch.float16, torch.bfloat16):
             parameter.data = parameter.data.float()
+    _require_storable(model)
+    return model
+
+
+def _require_storable(model: nn.Module) -> None:
+    """Refuses a model whose checkpoints could not be loaded."""
+    keys = model.state_dict().keys()
+    modules = dict(model.named_modules(remove_duplicate=False))
+    odd = [key for key in keys if key.rpartition(".")[0] not in modules]
+    if odd := odd + [name for name, _ in model.named_parameters() if name not in keys]:
+        raise InputError(
+            f"the model's state_dict and its modules disagree about {odd[0]}, so its checkpoints "
+            "could not be loaded. If it is quantised, load it without that; if a wrapper renames "
+            "its weights, leave that out"
+        )
     try:
         extra_state = [v for v in model_state(model).values() if not isinstance(v, Tensor)]
         round_tripped = json.loads(json.dumps(extra_state))
@@ -187,7 +209,6 @@ def build_model(config: ModelConfig, info: DataInfo, seed: int, given: Any = Non
         raise InputError(f"the model's extra state must be a tensor or JSON: {error}") from None
     if round_tripped != extra_state and "nan" not in repr(extra_state):
         raise InputError("the model's extra state is stored as JSON: use lists, and text as keys")
-    return model
 
 
 def _check_validation_batch(source: Source, task: Task) -> None:
