@@ -32,9 +32,9 @@ test: $(VENV)/installed-test
 test-slow: $(VENV)/installed-test
 	$(PYTEST) -m 'slow and not soak'
 
-# As root, with the packages that .ci/run lists.
+# As root, with the packages that .ci/run lists. These mostly wait, so two cores serve three workers.
 test-cluster: $(VENV)/installed-test $(VENV)/seaweedfs $(VENV)/minio $(VENV)/kubernetes
-	$(PYTEST) -m 'cluster and not soak'
+	$(PYTEST) --numprocesses=3 -m 'cluster and not soak'
 
 # Takes a Python, and the mark of further tests to leave out.
 emulated = $(1) -m tests.testbed.emulated_gpu $(1) -m pytest --numprocesses=2 \

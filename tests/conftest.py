@@ -1,5 +1,6 @@
 """Fixtures for all tests: tiny data, new runs and one fork server."""
 
+import gc
 import gzip
 import itertools
 import os
@@ -31,6 +32,7 @@ hypothesis.settings.register_profile(
     "pitstop", derandomize=True, deadline=None, max_examples=60, database=None
 )
 hypothesis.settings.load_profile("pitstop")
+_LONGEST = ("test_recipes", "test_examples", "test_broken_nodes", "test_lost_shards", "test_nodes")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,8 +43,19 @@ def shared_fork_server(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest first, so that both workers end together."""
-    items.sort(key=lambda item: item.path.name != "test_recipes.py")
+    """The longest first, so that all workers end together."""
+    items.sort(key=lambda item: item.path.stem not in _LONGEST)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the tests makes a million lasting objects, which no collection need look at."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

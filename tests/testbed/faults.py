@@ -14,8 +14,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from testbed.helpers import until
 from testbed.user_code import Points, Regressor
+from testbed.waiting import until
 from trainer.tasks.cross_entropy import CrossEntropy
 
 

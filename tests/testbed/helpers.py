@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +17,7 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 from launch import cli
+from testbed.waiting import until
 
 ROOT = Path(__file__).parents[2]
 PITSTOP = str(Path(sys.executable).with_name("pitstop"))
@@ -141,14 +141,6 @@ class HeldRun(Run):
         assert self.events("finish")[-1]["complete"]
         unbroken = Run(self._release.with_name("unbroken")).train(*self.recipe)
         assert self.column("loss") == pytest.approx(unbroken.column("loss"), abs=1e-4)
-
-
-def until(condition, seconds=180, pause=0.02):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(pause)
-    return value
 
 
 @contextlib.contextmanager
