@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,8 @@ _RESERVED_OPTIONS = {
 }
 # sbatch lets `SBATCH_NAME` override `#SBATCH --name`. For these, the variable is named otherwise.
 _VARIABLES = {"time": ["TIMELIMIT"], "mem": ["MEM_PER_NODE"], "requeue": ["NO_REQUEUE"]}
+# Without it, Enroot shows a container no RDMA adapter.
+_PASS_ADAPTERS_IN = 'export MELLANOX_VISIBLE_DEVICES="${MELLANOX_VISIBLE_DEVICES:-all}"'
 
 
 def run_dir(config: PlacementConfig) -> str:
@@ -109,6 +111,8 @@ def render(submission: Submission) -> str:
     installed = Path(sys.executable).with_name("pitstop")
     program = str(installed) if installed.exists() and not slurm.image else "pitstop"
     command = [*_container(config), program, *submission.arguments]
+    if slurm.image and slurm.runtime == "pyxis" and config.launch.network in ("infiniband", "roce"):
+        slurm = replace(slurm, setup=[_PASS_ADAPTERS_IN, *slurm.setup])
     return _script(slurm, options, command, asdict(config), RunDir(run_dir(config)))
 
 

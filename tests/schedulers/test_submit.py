@@ -164,6 +164,16 @@ def test_a_container_gets_the_working_folder_and_the_run(runtime, flag):
     assert " pitstop train" in script
 
 
+@pytest.mark.parametrize(
+    ("network", "own", "seen"), [("roce", "", "all"), ("infiniband", "0", "0"), ("auto", "", "")]
+)
+def test_pyxis_is_asked_for_the_adapters_that_the_run_needs(network, own, seen, tmp_path):
+    script = render("slurm", "experiment=demo", "slurm.image=a", f"launch.network={network}")
+    srun = 'srun() { printf %s "$MELLANOX_VISIBLE_DEVICES"; }\n'
+    variables = {"MELLANOX_VISIBLE_DEVICES": own}
+    assert command("bash", "-c", srun + script, cwd=tmp_path, env=variables).stdout == seen
+
+
 @pytest.mark.cluster
 def test_shellcheck_passes_on_rendered_scripts(tmp_path):
     full = ("slurm.setup=[module load cuda, export A=1]", "slurm.image=a.sqsh", "slurm.qos=a b")
