@@ -130,3 +130,10 @@ def test_layers_that_are_skipped_at_random_train_under_fsdp_and_zero_names_them(
     capsys.readouterr()
     new_run().train(*recipe, "strategy=deepspeed", code=2)
     assert "encoder_layerdrop=0.5" in the_error(capsys)
+
+
+def test_a_torch_loss_takes_the_logits_of_a_model_that_the_user_has_built(new_run, tmp_path):
+    folder = make_tiny(tmp_path / "model", "bert", "AutoModelForSequenceClassification", **BERT)
+    task = "task._target_=torch.nn.MSELoss"
+    run = new_run().train(*by_hand(folder), *samples("scores"), *STEPS, task)
+    assert_as_transformers(run, folder, "scores")

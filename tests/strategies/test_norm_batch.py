@@ -2,7 +2,7 @@
 
 import pytest
 from testbed.helpers import the_error
-from testbed.normed import RECIPE, assert_as_plain_pytorch
+from testbed.normed import RECIPE, against_the_next, assert_as_plain_pytorch
 
 RECOMPUTED = "train.activation_checkpointing=true"
 
@@ -38,6 +38,12 @@ def test_a_run_that_shrinks_keeps_the_groups_of_its_first_start(new_run):
     assert run.config()["train"]["norm_batch"] == 6
     run.train(*RECIPE, "train.micro_batch=3").assert_resumed_at(2)
     assert_as_plain_pytorch(run, 6)
+
+
+def test_a_loss_over_the_whole_batch_gets_shared_groups_in_their_order(new_run):
+    task = ("task._target_=testbed.normed.against_the_next", "task.whole_batch=true")
+    run = new_run().train(*RECIPE, *task, "train.micro_batch=3", ranks=2)
+    assert_as_plain_pytorch(run, 6, loss=against_the_next)
 
 
 def test_groups_that_the_given_micro_batch_cannot_hold_are_refused(new_run, capsys):

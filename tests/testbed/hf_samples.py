@@ -21,7 +21,7 @@ def batch(kind):
     torch.manual_seed(0)
     text = _tokens(kind == "left_padded")
     others = {
-        "scores": text | {"labels": torch.randn(SIZE)},
+        "scores": text | {"labels": torch.randn(SIZE, 1)},
         "translations": text | {"labels": text["labels"].flip(0)[:, :8].contiguous()},
         "transcripts": {"input_features": torch.randn(SIZE, 8, 16), "labels": text["labels"]},
         "speech": {"input_values": torch.randn(SIZE, 400), "labels": text["labels"]},

@@ -56,7 +56,7 @@ RECIPE = (
 )
 
 
-def plain_loop(norm_batch, **options):
+def plain_loop(norm_batch, loss=None, **options):
     """The losses and the state that `RECIPE` gives in a loop that takes the groups in turn."""
     model = Net(synced=False, **options)
     images, classes = data().tensors
@@ -65,11 +65,11 @@ def plain_loop(norm_batch, **options):
     order = SampleOrder(len(images), derive_seed(0, "train")).indices(0, 44)
     for batch in torch.from_numpy(order).split(11):
         logits = torch.cat([model(images[group]) for group in batch.split(norm_batch)])
-        losses.append(nn.functional.cross_entropy(logits, classes[batch]))
+        losses.append((loss or nn.CrossEntropyLoss(reduction="sum"))(logits, classes[batch]) / 11)
         optimizer.zero_grad()
         losses[-1].backward()
         optimizer.step()
-    return [loss.item() for loss in losses], model.state_dict()
+    return [one.item() for one in losses], model.state_dict()
 
 
 def assert_as_plain_pytorch(run, norm_batch, tolerance=2e-5, **options):
@@ -77,3 +77,8 @@ def assert_as_plain_pytorch(run, norm_batch, tolerance=2e-5, **options):
     close = {"atol": tolerance, "rtol": tolerance}
     torch.testing.assert_close(run.column("loss"), losses, **close)
     torch.testing.assert_close(run.state(), {f"model.{k}": v for k, v in state.items()}, **close)
+
+
+def against_the_next(logits, classes):
+    """Depends on the order of the batch."""
+    return nn.functional.cross_entropy(logits - logits.roll(1, 0), classes, reduction="sum")

@@ -89,11 +89,19 @@ def adapt(loss: Any, device: torch.device, classes_last: bool = False, **declare
             loss.reduction = "sum"  # type: ignore[assignment]
             is_mean = False
     task = Task(name, loss, count, None, is_mean, whole_batch, bool(reduction))
-    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+    takes_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
+    if takes_classes or type(loss).__module__ == _TorchLoss.__module__:
+        loss.register_forward_pre_hook(_on_logits)
+    if takes_classes:
         loss.register_forward_pre_hook(_ClassAxis(-1 if classes_last else None))
     if type(loss) is nn.CrossEntropyLoss:
         task.ignore_index = loss.ignore_index
     return task
+
+
+def _on_logits(loss: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A forward pre-hook that takes the logits out of what a `transformers` model returns."""
+    return getattr(arguments[0], "logits", arguments[0]), *arguments[1:]
 
 
 class _ClassAxis:
@@ -108,7 +116,6 @@ class _ClassAxis:
 
     def __call__(self, loss: nn.Module, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
         logits, targets = arguments
-        logits = getattr(logits, "logits", logits)
         if logits.ndim <= 2 or targets.is_floating_point():
             return logits, targets
         if self.axis is None:

@@ -81,6 +81,8 @@ class MicroBatch:
     count: float
     # The seed for dropout.
     seed: int
+    # Where it begins in the stream, if its samples are consecutive.
+    position: int = 0
     # If samples were added as padding: how many rows there are with those.
     padded: int = 0
     # Set if the model has to keep the documents in `inputs` apart.
@@ -203,7 +205,7 @@ class Loader:
         else:
             count = self.count(targets) if samples else 0
         micro = MicroBatch(
-            inputs, targets, samples, count, derive_seed(self.seed, "dropout", first)
+            inputs, targets, samples, count, derive_seed(self.seed, "dropout", first), first
         )
         return self._padded(micro, rows) if self.batch_split.passes else micro
 

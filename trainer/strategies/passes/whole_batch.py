@@ -20,6 +20,7 @@ from trainer.utils.seeds import derive_seed, seed_all
 class _Piece(NamedTuple):
     """What the other ranks have to know about one micro-batch."""
 
+    position: int
     samples: int
     targets: float
     seed: int
@@ -113,23 +114,22 @@ class WholeBatch:
         local, self._leaves = self._leaves, {}
         real = [micro for micro in micro_batches if micro.samples and id(micro) in local]
         mine = [
-            _Piece(m.samples, m.count, m.seed, list(map(_describe, local[id(m)]))) for m in real
+            _Piece(m.position, m.samples, m.count, m.seed, list(map(_describe, local[id(m)])))
+            for m in real
         ]
         by_rank = self.world.all_gather_object((self.contributes, mine))
         pieces = [piece for contributes, some in by_rank if contributes for piece in some]
         if not pieces:
             return None
+        pieces.sort(key=lambda piece: piece.position)
         by_sample = _by_sample(pieces)
         # Every rank has to compute the same loss, also if that draws random numbers.
         seed_all(derive_seed(pieces[0].seed, "loss"), self.world.device)
         samples = sum(piece.samples for piece in pieces)
-        # A rank that only repeats another's outputs comes after it, before the next contributor.
-        before = [some for contributes, some in by_rank[: self.world.rank + 1] if contributes]
-        row = sum(piece.samples for some in before[:-1] for piece in some)
-        first_rows = {}
-        for micro in real:
-            first_rows[id(micro)] = row
-            row += micro.samples
+        first_rows = {
+            id(micro): sum(piece.samples for piece in pieces if piece.position < micro.position)
+            for micro in real
+        }
         leaves = list(next(iter(local.values()), pieces[0].leaves))
         for index, described in enumerate(pieces[0].leaves):
             if not described:
