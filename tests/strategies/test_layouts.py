@@ -258,7 +258,7 @@ def test_a_users_model_needs_no_plan_and_a_bad_step_is_skipped(one_process, new_
 )
 def test_a_bad_step_in_bf16_reaches_neither_weights_nor_buffers(new_run, layout, extra):
     overrides = (*REGRESSION, "data.poisoned=[17]", "train.steps=5", "train.precision=bf16")
-    run = train(new_run(), layout, *overrides, f"model.{extra}=true")
+    run = train(new_run(), layout, *overrides, f"model.{extra}=true", "train.micro_batch=2")
     assert len(run.events("step_skipped")) == 1
     assert all(tensor.isfinite().all() for tensor in run.state().values())
 

@@ -19,7 +19,10 @@ def reserved(layout: Layout, stage: Stage) -> float:
     block = (layout.block_weights - layout.remote_experts) * layout.profile.weight_skew
     largest = max([block, *(part.weights / layout.tp_at_end(part) for part in stage.ends)])
     gathers = layout.shards > 1 and (layout.fsdp or layout.zero == 3)
-    return (1 + _GAPS) * peak(layout, stage) + 2 * layout.weight_size * largest * gathers
+    widened = 4 if layout.zero == 3 and layout.weight_size < 4 else 0  # To be reduced in fp32.
+    return (1 + _GAPS) * peak(layout, stage) + (
+        2 * layout.weight_size + widened
+    ) * largest * gathers
 
 
 def state(layout: Layout, stage: Stage) -> float:
