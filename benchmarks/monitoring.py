@@ -58,7 +58,7 @@ def main():
     parser.add_argument("text", help="Tiny Shakespeare")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    fork_server.start()
+    fork_server.start("ddp")
     found = {1: [], 2: []}
     for _ in range(options.rounds):
         for ranks, results in found.items():

@@ -9,15 +9,9 @@ from torch import Tensor
 from trainer.utils.errors import InputError
 
 Flat = dict[str, Any]
-
-
 # Nested state is stored as a description under this key, and its tensors as "@0", "@1" and so on.
 _TREE = "@tree"
-
-
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
-
-
 _SCALARS = (bool, int, float, str, type(None))
 
 
