@@ -129,7 +129,9 @@ WITH_CARD = (
 @contextlib.contextmanager
 def node_and_spare(run, overrides, ranks, card=""):
     """Two supervisors on this machine. Only the first one's GPU can be lost, or has sensors."""
-    launch = (*overrides, "launch.spares=1", "launch.check=false")
+    gate = run.path.with_name("spare_is_here")  # Or a quick node would fail before that.
+    task = ("task._target_=testbed.faults.Gated", f"task.gate={gate}")
+    launch = (*task, *overrides, "launch.spares=1", "launch.check=false")
 
     def start(number, card, env):
         arguments = run.arguments(*launch, f"launch.address=127.0.0.{number}", ranks=ranks)
@@ -137,8 +139,11 @@ def node_and_spare(run, overrides, ranks, card=""):
         return started(sys.executable, "-c", WITH_CARD, card, *arguments, log=log, env=env)
 
     with start(1, card, {"EMULATED_GPU_LOST": str(run.path.with_name("lost"))}) as node:
-        until(lambda: run.events("worker_start") or node.poll() is not None)
+        log = run.path.with_name("node1.log")
+        until(lambda: "training on" in log.read_text() or node.poll() is not None)
         with start(2, "", None) as spare:
+            until(lambda: any(one.status == "ESTABLISHED" for one in spare.net_connections()))
+            gate.touch()
             yield node, spare
 
 
@@ -146,7 +151,7 @@ def node_and_spare(run, overrides, ranks, card=""):
 @pytest.mark.newest_torch
 def test_shakespeare_on_the_tuned_path_loses_a_gpu_and_ends_on_a_spare(prose, new_run, tmp_path):
     recipe = ("experiment=shakespeare", f"data.path={prose}", "train.stop_at=20", "eval.samples=48")
-    fault = ("task._target_=testbed.faults.Paced", "task.how=lose_gpu", "task.at=15")
+    fault = ("task.how=lose_gpu", "task.at=15")
     on_gpus = ("train.device=cuda", "strategy=fsdp", *fault, f"task.marker={tmp_path}/struck")
     run = new_run()
     with node_and_spare(run, (*recipe, *on_gpus), ranks=2) as (node, spare):
@@ -165,7 +170,7 @@ def test_shakespeare_on_the_tuned_path_loses_a_gpu_and_ends_on_a_spare(prose, ne
 @pytest.mark.newest_torch
 def test_an_xid_reaches_the_coordinator_without_a_finished_step(text, new_run, tmp_path):
     card = Card(tmp_path / "card.json")
-    stall = ("task._target_=testbed.faults.Paced", "task.how=stall", "task.at=4", "task.rank=0")
+    stall = ("task.how=stall", "task.at=4", "task.rank=0")
     overrides = (*text, *stall, f"task.marker={tmp_path}/struck", "launch.hang_timeout=15")
     overrides += ("train.device=cuda", "train.compile=false", "train.steps=6")
     run = new_run()

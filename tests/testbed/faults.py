@@ -84,6 +84,18 @@ class Held(Paced):
         return super().loss(outputs, targets)
 
 
+class Gated(Paced):
+    """Its first pass waits until the file `gate` exists."""
+
+    def __init__(self, gate, **options):
+        super().__init__(**options)
+        self.gate = Path(gate)
+
+    def loss(self, outputs, targets):
+        until(self.gate.exists)
+        return super().loss(outputs, targets)
+
+
 class Forking(Paced):
     """Its first start forks a process that stays, as a data set's own loader may.
 
