@@ -106,6 +106,9 @@ class DataInfo:
     labels: list[str] | None = field(default=None, compare=False)
     # Set for samples that are padded with this token, and come with an attention mask.
     pad_token: int | None = None
+    # For a Hugging Face image model: the whole `preprocessor_config.json` of an image processor
+    # that prepares images as the run does for validation.
+    pixels: dict[str, Any] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if len(self.files) > 10_000:  # Too many to write into every checkpoint's manifest.
