@@ -15,6 +15,12 @@ def main(argv: list[str]) -> int:
         place=ANY_PLACE,
     )
     parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="model.path or data.tokenizer, if they have moved",
+    )
+    parser.add_argument(
         "--output", "-o", type=Path, help="a file or a folder (default: RUN_DIR, or RUN_DIR/hf)"
     )
     parser.add_argument(
@@ -30,8 +36,9 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help="write no weights, and make the checkpoint itself readable by stock DCP",
     )
-    arguments = parser.parse_args(argv)
-    if arguments.dcp and (arguments.output or arguments.adapter or arguments.dtype != "fp32"):
+    arguments = parser.parse_intermixed_args(argv)
+    others = (arguments.output, arguments.adapter, arguments.overrides, arguments.dtype != "fp32")
+    if arguments.dcp and any(others):
         raise InputError("--dcp leaves the weights where they are; drop the other options")
     from trainer.checkpoint.export import add_dcp_metadata, export_checkpoint
 
@@ -40,7 +47,12 @@ def main(argv: list[str]) -> int:
         line = f"stock DCP can read the {done.tensors} tensors in {done.path}"
     else:
         done = export_checkpoint(
-            arguments.run_dir, arguments.step, arguments.output, arguments.dtype, arguments.adapter
+            arguments.run_dir,
+            arguments.step,
+            arguments.output,
+            arguments.dtype,
+            arguments.adapter,
+            arguments.overrides,
         )
         line = f"wrote {done.tensors} tensors of step {done.step} to {done.path}"
     print(json.dumps(done._asdict()) if arguments.json else line)

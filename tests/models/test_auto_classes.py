@@ -135,9 +135,7 @@ def test_loss_gradients_and_export_are_the_librarys(kind, auto, layout, new_run,
     options = {"t5": T5, "bart": BART}.get(kind, {})
     folder, tokenizer = make_model(tmp_path / "model", kind, auto, **options)
     records, batch = case(auto, tokenizer)
-    # These could also be causal models. The others are what their files say.
-    named = [f"model.auto_class={auto}"] if kind in ("bart", "llama") else []
-    overrides = recipe(folder, write(tmp_path / "d.jsonl", records), *ONE_STEP, *named)
+    overrides = recipe(folder, write(tmp_path / "d.jsonl", records), *ONE_STEP)
     run = new_run().train(*overrides, *f"strategy={layout}".split(), ranks=1 + (layout != "ddp"))
     if kind == "llama":
         del batch["token_type_ids"]

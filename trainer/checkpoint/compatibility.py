@@ -136,8 +136,7 @@ def looking_for_base(saved: SavedState | None) -> Iterator[None]:
             raise
         raise Unavailable(
             f"{saved.name} holds only LoRA adapters, and needs the model that they were trained "
-            f"on: {error}. Put it back or link to it from there; "
-            "to train on, you can also set model.path"
+            f"on: {error}. Put it back, or give its new place in model.path"
         ) from None
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ class _Pins:
     commits: dict[str, str]
     # A folder that all nodes see, if there are several.
     shared: Path | None = None
+    # By config key and value, where the descriptions of a model or a tokenizer are read instead.
+    stand_ins: dict[tuple[str, str], str] = field(default_factory=dict)
 
 
 _pins = _Pins({})
@@ -32,6 +34,16 @@ def pin(commits: dict[str, str], shared: Path | None = None) -> None:
     """Makes `folder` give these commits, and fetch what a node lacks once into `shared`."""
     _pins.commits = commits
     _pins.shared = shared
+
+
+@contextlib.contextmanager
+def standing_in(places: dict[tuple[str, str], str]) -> Iterator[None]:
+    """Within the block, `folder` takes the `DESCRIPTIONS` of these names from other places."""
+    _pins.stand_ins = places
+    try:
+        yield
+    finally:
+        _pins.stand_ins = {}
 
 
 def commits(name: str, revision: str | None, known: str | None = None) -> dict[str, str]:
@@ -44,19 +56,36 @@ def commits(name: str, revision: str | None, known: str | None = None) -> dict[s
     }
 
 
+def pinned(name: str, revision: str | None) -> str | None:
+    """The run's commit of a model on the hub, or else `revision`."""
+    return _pins.commits.get(_label(name, revision), revision)
+
+
+def is_name(name: str) -> bool:
+    """Whether `name` is to be looked for on the hub, and not on this machine."""
+    is_path = name.startswith((".", "/", "~")) or name.count("/") > 1
+    return not is_path and not Path(name).exists()
+
+
 def _label(name: str, revision: str | None) -> str:
     return f"{name}@{revision or 'main'}"
 
 
 def folder(key: str, name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    """The local folder of a model or tokenizer, with the files that match `patterns`.
+    """The local folder of a model or tokenizer, with the files that match `patterns`."""
+    place = _pins.stand_ins.get((key, name), name) if patterns == DESCRIPTIONS else name
+    return original(key, place, revision, patterns)
+
+
+def original(key: str, name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    """As `folder`, but never a stand-in.
 
     The hub is asked only once, so that restarts need no network and all see one version.
     """
     local = Path(name).expanduser()
     if local.exists():
         return local
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if not is_name(name):
         raise Unavailable(f"{key}={name} does not exist")
     hub = extras.require("huggingface_hub", f"{key}={name}")
     commit = _pins.commits.get(_label(name, revision))
@@ -73,7 +102,7 @@ def folder(key: str, name: str, revision: str | None, patterns: tuple[str, ...])
                 hub, name, commit, patterns, _pins.shared
             )
     if patterns != DESCRIPTIONS and not commit:
-        commit = folder(key, name, revision, DESCRIPTIONS).name
+        commit = original(key, name, revision, DESCRIPTIONS).name
     try:
         found = hub.snapshot_download(
             name, revision=commit or revision, allow_patterns=list(patterns)

@@ -33,7 +33,9 @@ def splits_of(model: nn.Module, positions: int | None) -> Splits:
     if spec.has_penalty:
         obstacles["cp"] = "does not go with the router's balance loss"
     if stacks and any(hasattr(module, "parameter_name") for module in model.modules()):
-        obstacles["ep"] = "cannot split experts that have LoRA adapters"
+        obstacles["ep"] = (
+            "cannot split experts that have LoRA adapters; set model.lora_experts=false"
+        )
     sizes = {}
     try:
         sizes = _tp_sizes(model, spec.tensor_plan) if spec.tensor_plan else {}

@@ -48,6 +48,9 @@ class RunDir:
         self.job_file = self.path / "job.json"
         # Files from the Hugging Face hub, for nodes that share no other folder.
         self.hub = self.path / "hub"
+        # The small files of a Hugging Face model, and of a tokenizer that is not the model's.
+        self.kept_model = self.path / "kept" / "model"
+        self.kept_tokenizer = self.path / "kept" / "tokenizer"
         self._identity = self.path / "run.json"
 
     @classmethod

@@ -7,6 +7,7 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.checkpoint.export import kept
 from trainer.checkpoint.owner import Owner
 from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config.schema import Config
@@ -162,6 +163,8 @@ class PreparedAttempt:
         attempt = self.run_dir.begin_attempt(
             config, environment, launch, start.inherited, start.parent, self.hub_commits
         )
+        if config:
+            kept.keep(self.run_dir, config.model, self.data.info)
         if self.config.checkpoint.dir:
             self.store.owner = Owner.of(self.run_dir)
         return attempt

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainer.data import DataInfo
 from trainer.data.text import tokenizers
+from trainer.models.hf.stopping import stop_tokens
 from trainer.utils.errors import InputError
 
 
@@ -34,6 +35,7 @@ class TextGenerator:
                 f"{whose} was trained without a tokenizer; token files need data.tokenizer"
             )
         self.tokenizer = tokenizers.restore(info.tokenizer)
+        self.stop_tokens = stop_tokens(self.tokenizer)
         self.context = info.shape[0]
         self.length_multiple = length_multiple
 
@@ -57,7 +59,7 @@ class TextGenerator:
             best = logits.topk(candidates if sampling.temperature else 1)
             odds = ((best.values - best.values[0]) / (sampling.temperature or 1)).softmax(0)
             token = agree(int(best.indices[torch.multinomial(odds, 1, generator=generator)]))
-            if token in self.tokenizer.closing:
+            if token in self.stop_tokens:
                 break
             token_ids.append(token)
         return self.tokenizer.decode(token_ids[len(self.tokenizer.opening) :])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +13,16 @@ from trainer.checkpoint.compatibility import (
     require_base_files,
     with_choices,
 )
+from trainer.checkpoint.export import kept
+from trainer.checkpoint.format import BASE
 from trainer.checkpoint.locate import Step, choose_step
+from trainer.checkpoint.reading import Checkpoint
 from trainer.checkpoint.saved import SavedState
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.overrides import parse
 from trainer.config.schema import Config
-from trainer.config.tree import from_tree
+from trainer.config.schema.model import HFModelConfig
+from trainer.config.tree import Tree, from_tree
 from trainer.data import History, hub
 from trainer.distributed.world import choose_device, init_world
 from trainer.health.heartbeat import Heartbeat, ending_on_a_hang
@@ -35,7 +40,7 @@ from trainer.utils.errors import InputError
 
 def score(run_dir: str, step: Step, overrides: list[str]) -> dict[str, Any] | None:
     """Evaluates a checkpoint, and returns the scores on rank 0. Overrides may name other data."""
-    config, store = _open_run(run_dir, overrides, needed=("model", "data", "task"))
+    config, tree, store = _open_run(run_dir, overrides, needed=("model", "data", "task"))
     step = choose_step(RunDir(run_dir), store, step)
     heartbeat = Heartbeat(config.launch.fixed_hang_timeout)
 
@@ -46,12 +51,12 @@ def score(run_dir: str, step: Step, overrides: list[str]) -> dict[str, Any] | No
     with ending_on_a_hang(heartbeat):
         world = init_world(config.train.device)
         saved = store.open(step, world)
-        require_base_files(saved, config.model)
-        config = with_choices(config, saved.progress)
         history = History(saved.manifest.data.labels, labels_are_fixed=True)
-        components = build_components(
-            config, world, beat=heartbeat.beat_if_starting, history=history
-        )
+        with kept.in_use(RunDir(run_dir), saved.manifest, tree):
+            config = _for_loading(config, saved, RunDir(run_dir))
+            components = build_components(
+                config, world, beat=heartbeat.beat_if_starting, history=history
+            )
         check_vocabulary(saved.manifest, components.data.info)
         saved.check_fits(components.model)
         weights = _evaluation_weights(saved, config)
@@ -83,14 +88,15 @@ def sample(
         raise InputError(
             "--tokens, --top-k and --temperature must be 0 or more, --prompt not empty"
         )
-    config, store = _open_run(run_dir, overrides, needed=("model",))
+    config, tree, store = _open_run(run_dir, overrides, needed=("model",))
     saved = store.open(choose_step(RunDir(run_dir), store, step))
-    require_base_files(saved, config.model)
     info = saved.manifest.data
-    generator = TextGenerator(info, run_dir)
-    generator.encode(prompt)
-    device = choose_device(config.train.device, 0)
-    model = build_model(with_choices(config, saved.progress).model, info, config.train.seed)
+    with kept.in_use(RunDir(run_dir), saved.manifest, tree):
+        config = _for_loading(config, saved, RunDir(run_dir))
+        generator = TextGenerator(info, run_dir)
+        generator.encode(prompt)
+        device = choose_device(config.train.device, 0)
+        model = build_model(config.model, info, config.train.seed)
     load_whole(model, _evaluation_weights(saved, config), device)
     sampling = Sampling(tokens, temperature, top_k, seed)
     return generator.generate(lambda token_ids: model(token_ids.to(device)), prompt, sampling)
@@ -106,6 +112,20 @@ def load_whole(model: nn.Module, weights: SavedState, device: torch.device) -> N
     model.eval()
 
 
+def _for_loading(config: Config, saved: Checkpoint, run: RunDir) -> Config:
+    """The config that builds the checkpoint's model. Only LoRA cannot do without `model.path`."""
+    require_base_files(saved, config.model)
+    config = with_choices(config, saved.progress)
+    model = config.model
+    if not isinstance(model, HFModelConfig) or BASE in saved.values:
+        return config
+    # Pretrained weights are the quicker way, since they spare the random ones.
+    if run.hub_commits() or Path(model.path).expanduser().exists():
+        return config
+    untied = {} if saved.manifest.aliases else {"tie_word_embeddings": False}
+    return replace(config, model=replace(model, pretrained=False, options=model.options | untied))
+
+
 def _evaluation_weights(saved: SavedState, config: Config) -> SavedState:
     """The averaged weights, unless the run has none or an override says `train.ema=null`."""
     return (saved.averaged() if config.train.ema else saved).weights_only()
@@ -113,8 +133,11 @@ def _evaluation_weights(saved: SavedState, config: Config) -> SavedState:
 
 def _open_run(
     run_dir: str, overrides: list[str], needed: tuple[str, ...]
-) -> tuple[Config, CheckpointStore]:
-    """The run's config with `overrides`, and its store. The `needed` sections must be trusted."""
+) -> tuple[Config, Tree, CheckpointStore]:
+    """The run's config with `overrides`, also as a tree, and its store.
+
+    The `needed` sections must be trusted.
+    """
     run = RunDir(run_dir)
     tree = run.config()
     hub.pin(run.hub_commits())
@@ -129,4 +152,4 @@ def _open_run(
         {name: tree.get(name) for name in needed}, [override.key for override in parsed]
     )
     config = from_tree(tree)
-    return config, CheckpointStore(run.checkpoints(config.checkpoint.dir))
+    return config, tree, CheckpointStore(run.checkpoints(config.checkpoint.dir))

@@ -1,7 +1,7 @@
 """Writes the files that a folder needs beside the weights for `transformers` to load it."""
 
+import copy
 import json
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -9,86 +9,123 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoint.export.weights import Adapters
+from trainer.checkpoint.export import preprocessing
 from trainer.checkpoint.format import Manifest
 from trainer.config.schema.model import HFModelConfig
-from trainer.data import auto_classes, cache, hub
+from trainer.data import DataInfo, auto_classes, hub
 from trainer.data.text import tokenizers
 from trainer.models.hf import describe
-from trainer.models.hf.notes import PROCESSOR
-from trainer.models.hf.settings import untie
+from trainer.models.hf.settings import PROBLEM_TYPES, untie
+from trainer.models.hf.stopping import stop_tokens
 from trainer.models.initial import empty_parameters
 
-_SIDE_FILES = (
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-    "chat_template.json",
-)
+_GENERATION = "generation_config.json"
 
 
-def empty_model(config: HFModelConfig, manifest: Manifest) -> Any:
-    """The run's model as `transformers` builds it, without adapters or values."""
-    with hub.transformers("model.path", config.path) as transformers, empty_parameters():
-        auto_class, settings = describe(config, manifest.data, transformers)
-        if auto_class == auto_classes.CAUSAL and not manifest.aliases:
-            untie(settings)
-        model = getattr(transformers, auto_class).from_config(settings, trust_remote_code=False)
-    text = model.config.get_text_config()
-    if manifest.data.pad_token is not None and getattr(text, "pad_token_id", None) is None:
-        text.pad_token_id = manifest.data.pad_token
-    return model
+class Description:
+    """A run's model as `transformers` describes it, with all that the run has changed or learnt."""
+
+    def __init__(self, config: HFModelConfig, manifest: Manifest) -> None:
+        self.config = config
+        self._info = info = manifest.data
+        self._source = hub.folder("model.path", config.path, config.revision, hub.DESCRIPTIONS)
+        with hub.transformers("model.path", config.path) as transformers:
+            self._transformers = transformers
+            self.auto_class, self.settings = describe(config, info, transformers)
+            self.builder = auto_classes.builder(config, transformers, self.settings)
+            _add_learnt(self.settings, self.auto_class, config, manifest)
+            model = self.empty_model()
+            stored = _stored_generation(self._source, transformers) if model.can_generate() else {}
+        self._generation_changes = stored and _generation_changes(config, info, model, stored)
+        self._generation = stored | self._generation_changes
+
+    def empty_model(self) -> Any:
+        """The model without adapters or values."""
+        auto = getattr(self._transformers, self.builder)
+        with empty_parameters():
+            return auto.from_config(copy.deepcopy(self.settings), trust_remote_code=False)
+
+    def differs_from_source(self) -> bool:
+        """Whether the files in `model.path` would give other settings or other preprocessing."""
+        stored = auto_classes.stored_settings(self.config, self._transformers)
+        return (
+            stored.to_dict() != self.settings.to_dict()
+            or bool(self._generation_changes)
+            or not preprocessing.is_that_of(self._source, self._info)
+        )
+
+    def write(self, folder: Path) -> None:
+        """Writes the model's settings, and its preprocessing."""
+        self.settings.save_pretrained(folder)
+        if self._generation:
+            (folder / _GENERATION).write_text(json.dumps(self._generation, indent=2) + "\n")
+        self.write_preprocessing(folder)
+
+    def write_preprocessing(self, folder: Path) -> None:
+        """Writes the tokenizer and the processors."""
+        preprocessing.write(self._info, self.auto_class, self._source, folder)
 
 
-def adapters(config: HFModelConfig, manifest: Manifest) -> Adapters | None:
-    """Describes how to merge the model's LoRA adapters, or returns None if it has none."""
-    if not config.lora_rank:
-        return None
-    model = empty_model(config, manifest)
-    transposed = {
-        name for name, module in model.named_modules() if type(module).__name__ == "Conv1D"
-    }
-    return Adapters(config.lora_scale, transposed)
+def _add_learnt(settings: Any, auto_class: str, config: HFModelConfig, manifest: Manifest) -> None:
+    """Adds what only the run has shown: an untied head, the padding and a classifier's kind."""
+    info = manifest.data
+    is_tied = getattr(settings, "tie_word_embeddings", False)
+    if is_tied and auto_class == auto_classes.CAUSAL and not manifest.aliases:
+        untie(settings)
+    text = settings.get_text_config()
+    if info.pad_token is not None and getattr(text, "pad_token_id", None) is None:
+        text.pad_token_id = info.pad_token
+    if auto_class in auto_classes.OF_WHOLE_SAMPLES and "problem_type" not in config.options:
+        # A manifest that has no record of it may still name the loss.
+        loss = manifest.config["task"].get("_target_", "").rpartition(".")[2]
+        found = info.problem_type or PROBLEM_TYPES.get(loss)
+        settings.problem_type = found or settings.problem_type
 
 
-def finish(config: HFModelConfig, manifest: Manifest, weights: Path, dtype: torch.dtype) -> None:
+def _stored_generation(source: Path, transformers: Any) -> dict[str, Any]:
+    """The model's own settings for `generate`, which older files keep in `config.json`."""
+    if (source / _GENERATION).is_file():
+        return json.loads((source / _GENERATION).read_bytes())
+    stored = json.loads((source / "config.json").read_bytes())
+    return transformers.GenerationConfig.from_model_config(stored).to_diff_dict()
+
+
+def _generation_changes(
+    config: HFModelConfig, info: DataInfo, model: Any, stored: dict[str, Any]
+) -> dict[str, Any]:
+    """Makes `generate` follow `model.options`, and stop where the run's samples have ended."""
+    known = model.generation_config.to_dict()
+    changes = {key: value for key, value in config.options.items() if key in known}
+    if not info.tokenizer:
+        return changes
+    tokenizer = tokenizers.restore(info.tokenizer)
+    ends = (stored | changes).get("eos_token_id")
+    ends = [ends] if isinstance(ends, int) else ends or []
+    # In another tokenizer than the model's own, these numbers may be ordinary words.
+    is_hf = isinstance(tokenizer, tokenizers.HFTokenizer)
+    added = tokenizer.library.added_tokens_decoder if is_hf else {}
+    wanted = [token for token in ends if token in added or "eos_token_id" in changes]
+    wanted += [token for token in stop_tokens(tokenizer) if token not in wanted]
+    return changes if wanted == ends else changes | {"eos_token_id": wanted or None}
+
+
+def finish(description: Description, weights: Path, dtype: torch.dtype) -> None:
     """Completes the folder around `weights` to what `save_pretrained` would have written."""
-    folder = weights.parent
-    model = empty_model(config, manifest)
-    with hub.transformers("model.path", config.path):
-        model.config.dtype = dtype
-        model.config.architectures = [type(model).__name__]
-        model.config.save_pretrained(folder)
-        if model.can_generate():
-            model.generation_config.save_pretrained(folder)
+    model = description.empty_model()
+    description.settings.dtype = dtype
+    description.settings.architectures = [type(model).__name__]
+    description.write(weights.parent)
+    with hub.transformers("model.path", description.config.path):
         if _saves_other_names(model, weights):
             _save_converted(type(model), weights, dtype)
-    source = hub.folder("model.path", config.path, config.revision, hub.DESCRIPTIONS)
-    for name in _SIDE_FILES:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, folder / name)
-    _describe_pixels(manifest.config["data"], folder / PROCESSOR)
-    save_tokenizer(manifest, folder)
 
 
-def save_tokenizer(manifest: Manifest, folder: Path) -> None:
-    """Writes the run's tokenizer, if it is one of Hugging Face's."""
-    state = manifest.data.tokenizer
-    tokenizer = tokenizers.restore(state) if state else None
-    if isinstance(tokenizer, tokenizers.HFTokenizer):
-        tokenizer.library.save_pretrained(folder)
+def names_in(weights: Path) -> set[str]:
+    """The names of the tensors in a safetensors file."""
+    from safetensors import safe_open
 
-
-def _describe_pixels(data: dict[str, Any], file: Path) -> None:
-    """Makes the model's image processor normalise as the run has."""
-    processor = cache.try_read_json(file)
-    if processor and "_target_" not in data and {"mean", "std"} <= data.keys():
-        for key in ("mean", "std"):
-            processor[f"image_{key}"] = (
-                data[key] if isinstance(data[key], list) else [data[key]] * 3
-            )
-        file.write_text(json.dumps(processor | {"do_normalize": True}, indent=2))
+    with safe_open(weights, "pt") as file:
+        return set(file.keys())
 
 
 def _saves_other_names(model: Any, weights: Path) -> bool:
@@ -96,11 +133,9 @@ def _saves_other_names(model: Any, weights: Path) -> bool:
 
     Some models have other names on disk than in memory, such as Mixtral's experts.
     """
-    from safetensors import safe_open
     from transformers.core_model_loading import revert_weight_conversion
 
-    with safe_open(weights, "pt") as file:
-        written = set(file.keys())
+    written = names_in(weights)
     state = {k: v.to("meta") for k, v in model.state_dict().items() if k in written}
     left_out = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
     return set(revert_weight_conversion(model, state)) != written or bool(left_out & written)

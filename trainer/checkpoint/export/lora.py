@@ -1,25 +1,32 @@
 """Exports a LoRA run: its adapters alone for peft, or with the weights that checkpoints omit."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from trainer.checkpoint.compatibility import require_base_files
-from trainer.checkpoint.export import hf_files
+from trainer.checkpoint.compatibility import looking_for_base, require_base_files
+from trainer.checkpoint.export import linked_base
+from trainer.checkpoint.export.hf_files import Description
+from trainer.checkpoint.export.weights import Factors
 from trainer.checkpoint.format import BASE, MODEL
 from trainer.checkpoint.reading import Checkpoint
 from trainer.config.schema.model import HFModelConfig
 from trainer.data import auto_classes, hub
 from trainer.distributed.shards import sharded_tensors
 from trainer.models import hf, initial
-from trainer.models.spec import spec_of
+from trainer.models.hf.lora import add_adapters
+from trainer.models.hf.weights import digest, plain_name
+from trainer.models.spec import Base, ModelSpec, declare, spec_of
 from trainer.utils import extras
 from trainer.utils.errors import InputError
 from trainer.utils.files import write_atomically
 
 WEIGHTS = "adapter_model.safetensors"
+_NAME = "default"
 _TASKS = {
     auto_classes.CAUSAL: "CAUSAL_LM",
     auto_classes.SEQUENCES: "SEQ_CLS",
@@ -50,62 +57,110 @@ def with_base(checkpoint: Checkpoint, config: HFModelConfig) -> Checkpoint:
     return view
 
 
+def factors(checkpoint: Checkpoint, description: Description) -> dict[str, Factors]:
+    """The factors of each adapter's product, by the plain name of the weight that it changes."""
+    found = {}
+    for name, layer in _adapted_layers(_with_adapters(description), checkpoint).items():
+        own = nn.ModuleDict({"lora_A": layer.lora_A, "lora_B": layer.lora_B}).requires_grad_(False)
+        initial.allocate(own, torch.device("cpu"))
+        checkpoint.read({f"{MODEL}{name}.{key}": value for key, value in own.state_dict().items()})
+        weight = getattr(layer, "parameter_name", "weight")
+        if getattr(layer.get_base_layer(), weight).ndim == 3:
+            left, right, scale = layer.get_delta_factors(_NAME)
+        else:
+            left, right = layer.lora_B[_NAME].weight, layer.lora_A[_NAME].weight
+            left, right = (right.T, left.T) if layer.fan_in_fan_out else (left, right)
+            scale = layer.scaling[_NAME]
+        found[f"{plain_name(name)}.{weight}"] = (left * scale, right)
+    return found
+
+
 def write_adapter(
-    checkpoint: Checkpoint, config: HFModelConfig, path: Path, dtype: torch.dtype
-) -> int:
-    """Writes the trained weights under peft's names, and returns their number."""
+    checkpoint: Checkpoint, config: HFModelConfig, path: Path, dtype: torch.dtype, whole: bool
+) -> None:
+    """Writes the trained weights under peft's names, and if `whole` the files around them."""
     safetensors = extras.require("safetensors.torch", "--adapter")
+    with looking_for_base(checkpoint):
+        hub.original("model.path", config.path, config.revision, hub.DESCRIPTIONS)
+    # Dropout has no effect on inference, and is no reason to part from the base's own settings.
+    description = Description(replace(config, dropout=None, dropout_keys=None), checkpoint.manifest)
+    is_linked = whole and description.differs_from_source()
+    if is_linked or not hub.is_name(config.path):  # Else the hub's commit vouches for it.
+        _require_same_base(checkpoint, config)
+    head = _head(checkpoint, description)
+    adapters = [key for key in checkpoint.tensors if key.startswith(MODEL) and ".lora_" in key]
     tensors = {
-        key: torch.empty(checkpoint.tensors[key][0], dtype=dtype)
-        for key in (*_adapter_keys(checkpoint), *_head(checkpoint, config))
+        key: torch.empty(checkpoint.tensors[key][0], dtype=dtype) for key in (*adapters, *head)
     }
     checkpoint.read(tensors)
     named = {
-        "base_model.model." + key.removeprefix(MODEL).replace(".default.", "."): tensor
+        "base_model.model." + key.removeprefix(MODEL).replace(f".{_NAME}.", "."): tensor
         for key, tensor in tensors.items()
     }
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, safetensors.save(named, {"format": "pt"}))
-    return len(named)
+    if whole:
+        description.write_preprocessing(path.parent)
+        base = str(linked_base.write(description, path.parent)) if is_linked else config.path
+        _peft_settings(checkpoint, description, base, set(head.values())).save_pretrained(
+            path.parent
+        )
 
 
-def write_settings(
-    checkpoint: Checkpoint, config: HFModelConfig, commits: dict[str, str], folder: Path
-) -> None:
-    """Writes peft's description of the adapters, and the tokenizer."""
-    peft = extras.require("peft", "--adapter")
-    manifest = checkpoint.manifest
-    layers = {key.removeprefix(MODEL).partition(".lora_")[0] for key in _adapter_keys(checkpoint)}
-    heads = set(_head(checkpoint, config).values())
-    with hub.transformers("model.path", config.path) as transformers:
-        auto_class, _ = hf.describe(config, manifest.data, transformers)
-    adapters = hf_files.adapters(config, manifest)
-    local = Path(config.path).expanduser()
-    peft.LoraConfig(
-        base_model_name_or_path=str(local.absolute()) if local.exists() else config.path,
-        revision=next(iter(commits.values()), config.revision),
-        task_type=_TASKS.get(auto_class),
-        r=config.lora_rank,
-        lora_alpha=config.lora_scale * config.lora_rank,
-        lora_dropout=config.lora_dropout,
-        target_modules=sorted(layers),
-        modules_to_save=sorted(heads) or None,
-        fan_in_fan_out=bool(adapters and adapters.transposed & layers),
-        inference_mode=True,
-    ).save_pretrained(folder)
-    hf_files.save_tokenizer(manifest, folder)
+def _require_same_base(checkpoint: Checkpoint, config: HFModelConfig) -> None:
+    """Refuses a `model.path` that is not the model under the adapters."""
+    require_base_files(checkpoint, config)
+    holder = nn.Module()  # The model itself may take long to build, and only its digest counts.
+    declare(holder, ModelSpec(base=Base(frozenset(), digest(config), config.path)))
+    checkpoint.match_base(holder)
 
 
-def _adapter_keys(checkpoint: Checkpoint) -> list[str]:
-    return [key for key in checkpoint.tensors if key.startswith(MODEL) and ".lora_" in key]
+def _peft_settings(
+    checkpoint: Checkpoint, description: Description, base: str, heads: set[str]
+) -> Any:
+    """The `LoraConfig` with which peft puts the adapters on the model in `base`."""
+    model = _with_adapters(description)
+    settings = model.peft_config[_NAME]
+    layers = _adapted_layers(model, checkpoint)
+    settings.target_modules = sorted(n for n in layers if not hasattr(layers[n], "parameter_name"))
+    settings.target_parameters = sorted(settings.target_parameters or ()) or None
+    settings.modules_to_save = sorted(heads) or None
+    settings.inference_mode = True
+    settings.task_type = _TASKS.get(description.builder)
+    if not settings.task_type:
+        names = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
+        settings.auto_mapping = names
+    if hub.is_name(base):
+        settings.revision = hub.pinned(base, description.config.revision)
+    else:
+        base = str(Path(base).expanduser().absolute())
+    settings.base_model_name_or_path = base
+    return settings
 
 
-def _head(checkpoint: Checkpoint, config: HFModelConfig) -> dict[str, str]:
+def _with_adapters(description: Description) -> Any:
+    """The model as the run has built it, without values."""
+    model = description.empty_model()
+    with initial.empty_parameters():
+        add_adapters(model, replace(description.config, pretrained=False), ModelSpec())
+    return model
+
+
+def _adapted_layers(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Those of peft's layers that the run had. A layer that was new there has trained whole."""
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if f"{MODEL}{name}.lora_A.{_NAME}.weight" in checkpoint.tensors
+    }
+
+
+def _head(checkpoint: Checkpoint, description: Description) -> dict[str, str]:
     """The keys of the weights that train whole, each with the module that peft saves for it."""
     if BASE not in checkpoint.values:  # It holds the frozen weights too, and has no such head.
         return {}
-    model = hf_files.empty_model(config, checkpoint.manifest)
     head = {}
-    for name, _ in model.named_parameters():
+    for name, _ in description.empty_model().named_parameters():
         outermost = name.partition(".")[0]
         if MODEL + name in checkpoint.tensors:
             # peft wraps a classifier as a whole, and must not find its parts named too.

@@ -7,13 +7,14 @@ import json
 import math
 import struct
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import torch
 
 from trainer.checkpoint.format import MODEL
 from trainer.checkpoint.reading import Checkpoint
 from trainer.distributed.shards import TensorShard
+from trainer.models.hf.weights import plain_name
 from trainer.utils.errors import InputError
 from trainer.utils.files import replacing
 
@@ -34,18 +35,20 @@ _SAFETENSORS_DTYPES = {
 }
 
 
-class Adapters(NamedTuple):
-    """How to merge LoRA adapters, which are stored under peft's names, into their layers."""
-
-    scale: float
-    # The layers whose weight is `[inputs, outputs]`.
-    transposed: set[str]
+# Two matrices, or two stacks of them, whose product is added to a weight.
+Factors = tuple[torch.Tensor, torch.Tensor]
 
 
 def write_safetensors(
-    checkpoint: Checkpoint, path: Path, dtype: torch.dtype, adapters: Adapters | None = None
+    checkpoint: Checkpoint,
+    path: Path,
+    dtype: torch.dtype,
+    adapters: dict[str, Factors] | None = None,
 ) -> int:
-    """Writes the model's tensors to `path`, those in fp32 as `dtype`, and returns their number."""
+    """Writes the model's tensors to `path`, those in fp32 as `dtype`, and returns their number.
+
+    `adapters` are LoRA's, by the plain name of the weight that they are merged into.
+    """
     dtypes = {
         key: dtype if stored_dtype == torch.float32 else stored_dtype
         for key, (_, stored_dtype) in sorted(checkpoint.tensors.items())
@@ -68,30 +71,15 @@ def write_safetensors(
             "data_offsets": [start, end],
         }
         name = key.removeprefix(MODEL)
-        header[name.replace(".base_layer.", ".") if adapters else name] = entry
+        header[plain_name(name) if adapters else name] = entry
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with replacing(path) as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for key in keys:
-            factors = _lora_factors(checkpoint, key, adapters)
+            factors = (adapters or {}).get(plain_name(key.removeprefix(MODEL)))
             _write_tensor(file, checkpoint, key, dtypes[key], factors)
     return len(keys)
-
-
-def _lora_factors(
-    checkpoint: Checkpoint, key: str, adapters: Adapters | None
-) -> list[torch.Tensor]:
-    """Returns the two matrices whose product is to be added to the tensor `key`, if any."""
-    layer = key.removesuffix(".base_layer.weight")
-    if not adapters or layer == key:
-        return []
-    names = [f"{layer}.lora_{side}.default.weight" for side in "BA"]
-    factors = {name: torch.empty(checkpoint.tensors[name][0]) for name in names}
-    checkpoint.read(factors)
-    b, a = factors.values()
-    transposed = layer.removeprefix(MODEL) in adapters.transposed
-    return [a.T, b.T * adapters.scale] if transposed else [b * adapters.scale, a]
 
 
 def _write_tensor(
@@ -99,7 +87,7 @@ def _write_tensor(
     checkpoint: Checkpoint,
     key: str,
     dtype: torch.dtype,
-    factors: list[torch.Tensor],
+    factors: Factors | None,
 ) -> None:
     shape, _ = checkpoint.tensors[key]
     if not shape.numel():
@@ -112,5 +100,6 @@ def _write_tensor(
         checkpoint.read({key: TensorShard(tuple(shape), offset, size).holding(slab)})
         if factors:
             left, right = factors
-            slab = slab.addmm_(left[first : first + rows], right).to(dtype)
+            part = slice(first, first + rows)
+            slab = slab.add_(left[part] @ (right[part] if right.ndim == 3 else right)).to(dtype)
         file.write(slab.reshape(-1).view(torch.uint8).numpy().data)

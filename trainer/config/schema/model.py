@@ -1,6 +1,7 @@
 """The section `model`."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -144,13 +145,18 @@ class HFModelConfig:
     auto_class: str | None = option(
         None,
         "The class that builds it, such as `AutoModelForSequenceClassification`; null is "
-        "`AutoModelForCausalLM` for a decoder, else the one that it was saved with.",
+        "the one that it was saved with.",
     )
     revision: str | None = option(None, "A branch, tag or commit on the hub.")
     pretrained: bool = option(True, "Load the model's weights; false takes only its architecture.")
     context: int = option(1024, "Tokens in a sample.", at_least=1)
     dropout: float | None = option(
         None, "Dropout probability; null keeps the model's own.", at_least=0, below=1
+    )
+    dropout_keys: str | None = option(
+        None,
+        "A regular expression for the keys of `config.json` that `model.dropout` sets, such as "
+        "`text_config.*dropout`; null is all but LayerDrop and stochastic depth.",
     )
     options: dict[str, Any] = option({}, "Changes to the model's `config.json`.")
     lora_rank: int = option(0, "Above 0, train only LoRA adapters of this rank.", at_least=0)
@@ -163,6 +169,15 @@ class HFModelConfig:
     lora_targets: list[str] = option(
         [], "The linear layers that get adapters, such as `q_proj`; empty is all of them."
     )
+    lora_experts: bool | None = option(
+        None, "Whether a mixture's stacked experts count as linear layers for LoRA; null is true."
+    )
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.dropout_keys or "")
+        except re.error as error:
+            raise InputError(f"model.dropout_keys is no regular expression: {error}") from None
 
     @property
     def lora_scale(self) -> float:

@@ -26,7 +26,7 @@ def build(config: HFModelConfig, info: DataInfo) -> nn.Module:
     """
     with hub.transformers("model.path", config.path) as transformers:
         auto_class, settings = describe(config, info, transformers)
-        auto = getattr(transformers, auto_class)
+        auto = getattr(transformers, auto_classes.builder(config, transformers, settings))
         is_causal = auto_class == auto_classes.CAUSAL
         spec = ModelSpec(causal=is_causal, depends_on_length=depends_on_length(settings))
         if is_causal:
@@ -47,7 +47,7 @@ def build(config: HFModelConfig, info: DataInfo) -> nn.Module:
     spec.head_size = getattr(text, "head_dim", None)
     spec.block_plan = shipped_plan(model)
     if known(settings).experts:
-        spec.experts = [name for name, _ in model.named_modules() if name.endswith(".experts")]
+        spec.experts = [name for name, one in model.named_modules() if lora.stacked_weights(one)]
         spec.active_experts = settings.num_experts_per_tok
     if is_causal:
         _adapt_causal(model, config, spec)

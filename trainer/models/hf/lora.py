@@ -1,5 +1,6 @@
 """Adds peft's LoRA adapters to a Hugging Face model."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -24,24 +25,16 @@ def add_adapters(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
         and f"{name}.weight" not in head
         and (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
     }
-    # Mamba's kernels read the weights of these directly, so an adapter would never run.
-    unreached = [n for n in linear if _is_mamba(model, n) and n.endswith((".out_proj", ".dt_proj"))]
-    targets = [] if config.lora_targets else [name for name in linear if name not in unreached]
-    for wanted in config.lora_targets:
-        if not (found := [name for name in linear if f".{name}".endswith(f".{wanted}")]):
-            hint = suggest(wanted, {name.rpartition(".")[2] for name in linear})
-            raise InputError(f"model.lora_targets: there is no linear layer {wanted}; {hint}")
-        if set(found) & set(unreached):
-            spec.refusal = f"model.lora_targets: Mamba's {wanted} cannot take an adapter"
-        targets += found
     lora = peft.LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_scale * config.lora_rank,
         lora_dropout=config.lora_dropout,
-        target_modules=targets,
-        fan_in_fan_out=any(linear[name] for name in targets),
+        target_modules=config.lora_targets or "all-linear",
     )
     try:
+        of_experts = [] if config.lora_experts is False else _target_experts(model, config, lora)
+        lora.target_modules = _linear_targets(model, config, spec, list(linear), of_experts)
+        lora.fan_in_fan_out = any(linear[name] for name in lora.target_modules)
         peft.inject_adapter_in_model(lora, model)
     except ValueError as error:
         reason = f"peft refuses these layers; set model.lora_targets: {brief(error)}"
@@ -51,6 +44,60 @@ def add_adapters(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
     if config.pretrained:
         frozen = frozenset(name for name, p in model.named_parameters() if not p.requires_grad)
         spec.base = Base(frozen, weights.digest(config), config.path)
+
+
+def stacked_weights(module: nn.Module) -> list[str]:
+    """The names of the module's own parameters that hold one matrix for each expert."""
+    experts = getattr(module, "num_experts", None)
+    own = module.named_parameters(recurse=False)
+    return [name for name, weight in own if weight.ndim == 3 and len(weight) == experts]
+
+
+def _target_experts(model: Any, config: HFModelConfig, lora: Any) -> list[str]:
+    """Adds a mixture's stacked weights to `lora`, and returns the names that stand for them."""
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    stacks = [
+        f"{path}.{name}" for path, one in model.named_modules() for name in stacked_weights(one)
+    ]
+    if not stacks:
+        return []
+    # Where peft knows the layers that were fused, it takes their names, adds their ranks up, and
+    # under "all-linear" adapts the router too.
+    convert_peft_config_for_transformers(lora, model, None)
+    fused = [name for name in config.lora_targets if name not in lora.target_modules]
+    wanted = [*(lora.target_parameters or ()), *config.lora_targets]
+    routers = _matching([name for name, _ in model.named_parameters()], lora.target_parameters)
+    chosen = _matching(stacks, wanted) if config.lora_targets else stacks
+    lora.target_parameters = sorted({*routers, *chosen})
+    if lora.target_parameters and config.lora_dropout:
+        raise InputError(
+            "peft has no dropout for adapters on stacked experts; "
+            "set model.lora_dropout=0, or model.lora_experts=false"
+        )
+    return [*stacks, *fused]
+
+
+def _linear_targets(
+    model: Any, config: HFModelConfig, spec: ModelSpec, linear: list[str], of_experts: list[str]
+) -> set[str]:
+    """The linear layers that get adapters. It refuses a target that names nothing."""
+    # Mamba's kernels read the weights of these directly, so an adapter would never run.
+    unreached = {n for n in _matching(linear, ["out_proj", "dt_proj"]) if _is_mamba(model, n)}
+    for wanted in config.lora_targets:
+        if not (found := _matching([*linear, *of_experts], [wanted])):
+            hint = suggest(wanted, {name.rpartition(".")[2] for name in (*linear, *of_experts)})
+            raise InputError(f"model.lora_targets: there is no linear layer {wanted}; {hint}")
+        if unreached.intersection(found):
+            spec.refusal = f"model.lora_targets: Mamba's {wanted} cannot take an adapter"
+    if config.lora_targets:
+        return set(_matching(linear, config.lora_targets))
+    return set(linear) - unreached
+
+
+def _matching(names: list[str], endings: Iterable[str] | None) -> list[str]:
+    dotted = tuple(f".{ending}" for ending in endings or ())
+    return [name for name in names if f".{name}".endswith(dotted)]
 
 
 def _is_mamba(model: nn.Module, layer: str) -> bool:

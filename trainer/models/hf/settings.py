@@ -4,6 +4,8 @@ import functools
 import re
 from typing import Any
 
+from torch import Tensor
+
 from trainer.config.schema.model import HFModelConfig
 from trainer.data import DataInfo, auto_classes, hub
 from trainer.models.hf.weights import ties_differ
@@ -11,6 +13,19 @@ from trainer.models.initial import empty_parameters
 from trainer.utils.errors import InputError, suggest
 
 _BALANCE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
+# `transformers` declares a dropout only by its name. LayerDrop and stochastic depth have other
+# names, and the three that are excluded here drop whole tokens, branches and codebooks.
+_DROPOUT_KEYS = (
+    r"(?!.*(token|path|\bquantizer)_dropout).*(dropout(_p|_prob|_rate)?|pdrop|drop_rate)"
+)
+_SINGLE_LABEL = "single_label_classification"
+_MULTI_LABEL = "multi_label_classification"
+# What torch's losses make of a classifier's outputs, as a `problem_type`.
+PROBLEM_TYPES = {
+    **dict.fromkeys(("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss"), "regression"),
+    **dict.fromkeys(("BCEWithLogitsLoss", "MultiLabelSoftMarginLoss"), _MULTI_LABEL),
+    "CrossEntropyLoss": _SINGLE_LABEL,
+}
 
 
 def architecture(config: HFModelConfig, transformers: Any) -> Any:
@@ -21,15 +36,25 @@ def architecture(config: HFModelConfig, transformers: Any) -> Any:
         if key not in known:
             hint = suggest(key, known, "model.options.")
             raise InputError(f"unknown key model.options.{key}; {hint}")
-    dropout_keys = [
-        k for k, v in known.items() if re.search("drop(out)?(_prob|_rate)?$", k) and _is_number(v)
-    ]
-    changes: dict[str, Any] = (
-        dict.fromkeys(dropout_keys, config.dropout) if config.dropout is not None else {}
-    )
-    for key, value in config.options.items():
-        changes[key] = _merged(known[key], value)
-    return load(**changes)
+    if config.dropout_keys and config.dropout is None:
+        raise InputError("model.dropout_keys has no effect without model.dropout")
+    dropouts = {} if config.dropout is None else _dropouts(config, known)
+    if config.dropout and not dropouts and not config.dropout_keys:
+        raise InputError(f"model.dropout has no effect: model.path={config.path} has no dropout")
+    changes = _merged(dropouts, config.options)
+    return load(**{key: _merged(known[key], value) for key, value in changes.items()})
+
+
+def _dropouts(config: HFModelConfig, values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The changes that `model.dropout` makes to `values`, and to the configs nested in them."""
+    changes: dict[str, Any] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, dict) and (nested := _dropouts(config, value, f"{name}.")):
+            changes[key] = nested
+        elif _is_number(value) and re.fullmatch(config.dropout_keys or _DROPOUT_KEYS, name):
+            changes[key] = value if value == config.dropout else config.dropout
+    return changes
 
 
 def _merged(known: Any, given: Any) -> Any:
@@ -86,8 +111,26 @@ def set_classes(config: HFModelConfig, settings: Any, info: DataInfo) -> None:
         labels = info.labels or [f"LABEL_{number}" for number in range(info.classes or 0)]
     else:
         return
+    if settings.id2label != dict(enumerate(labels)):  # That of the files was for other classes.
+        settings.problem_type = config.options.get("problem_type")
     settings.id2label = dict(enumerate(labels))
     settings.label2id = {name: number for number, name in enumerate(labels)}
+
+
+def problem_type(settings: Any, loss: str | None, targets: Any) -> str | None:
+    """What a classifier's outputs mean. `loss` is the name of the user's loss, if there is one.
+
+    Where neither that nor the model says, the targets do, much as in `transformers`.
+    """
+    declared = PROBLEM_TYPES.get(loss) if loss else getattr(settings, "problem_type", None)
+    if declared or not isinstance(targets, Tensor):
+        return declared
+    if not targets.is_floating_point() and targets.numel() == len(targets):
+        return _SINGLE_LABEL
+    are_scores = targets.numel() == len(targets) or (
+        loss and not targets.clamp(0, 1).equal(targets)
+    )
+    return "regression" if are_scores else _MULTI_LABEL
 
 
 def why_not_causal(config: HFModelConfig, settings: Any, transformers: Any) -> str | None:

@@ -71,11 +71,16 @@ class PretrainedWeights:
         return [name for name, _ in model.named_parameters() if name not in self._locations]
 
     def __call__(self, name: str, first: int, last: int) -> Tensor | None:
-        if not (location := self._locations.get(name.replace(".base_layer.", "."))):
+        if not (location := self._locations.get(plain_name(name))):
             return None
         file, key = location
         with _open(file) as tensors:
             return tensors.get_slice(key)[first:last].to(torch.float32)
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the wrappers that peft has put around its module."""
+    return name.replace(".base_layer", "")
 
 
 def _names_in_memory(model: Any, keys: list[str]) -> dict[str, str] | None:
@@ -112,14 +117,19 @@ def weights_folder(config: HFModelConfig) -> Path:
     return folder
 
 
+def weight_files(config: HFModelConfig) -> list[Path]:
+    """The files that hold the model's tensors."""
+    folder = weights_folder(config)
+    return _files(folder) or sorted(folder.glob(f"{_PICKLED}.bin"))
+
+
 def digest(config: HFModelConfig) -> str:
     """A hash of the model's tensors and `config.json`. Each file is read once, by one rank."""
-    folder = weights_folder(config)
-    found = _files(folder) or sorted(folder.glob(f"{_PICKLED}.bin"))
+    found = weight_files(config)
 
     def hash_tensors(number: int, _: Path, progress: ProgressBar) -> dict[str, Any]:
         hashes = {}
-        for key, tensor in _tensors(found[number]):
+        for key, tensor in tensors_in(found[number]):
             content = tensor.contiguous().flatten().view(torch.uint8).numpy().data
             hashes[key] = (
                 f"{tensor.dtype} {list(tensor.shape)} {xxhash.xxh3_128_hexdigest(content)}"
@@ -131,13 +141,14 @@ def digest(config: HFModelConfig) -> str:
     sizes = [files.stat(file).st_size for file in found]
     parts = cache.build(entries, sizes, hash_tensors, f"reading {config.path}", lambda: None)
     hashes = sorted(item for _, summary in parts for item in summary["hashes"].items())
-    folder = hub.folder("model.path", config.path, config.revision, hub.DESCRIPTIONS)
+    folder = hub.original("model.path", config.path, config.revision, hub.DESCRIPTIONS)
     stored = json.loads((folder / "config.json").read_bytes())
     settings = {key: value for key, value in stored.items() if key not in _HOW_IT_WAS_SAVED}
     return xxhash.xxh3_128_hexdigest(json.dumps([hashes, settings], sort_keys=True).encode())
 
 
-def _tensors(file: Path) -> Iterator[tuple[str, Tensor]]:
+def tensors_in(file: Path) -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor of a file of weights, with its name."""
     if file.suffix != ".safetensors":
         yield from torch.load(file, "cpu", weights_only=True).items()
         return
@@ -146,6 +157,14 @@ def _tensors(file: Path) -> Iterator[tuple[str, Tensor]]:
     for key in keys:  # Opened anew, or all that has been read would stay in memory.
         with _open(file) as tensors:
             yield key, tensors.get_tensor(key)
+
+
+def shapes_in(file: Path) -> dict[str, tuple[int, ...]]:
+    """The shape of each tensor in a file of weights."""
+    if file.suffix != ".safetensors":
+        return {key: tuple(tensor.shape) for key, tensor in tensors_in(file)}
+    with _open(file) as tensors:
+        return {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
 
 
 def ties_differ(folder: Path, model: Any) -> bool:
@@ -167,12 +186,11 @@ def ties_differ(folder: Path, model: Any) -> bool:
 
 def _stored(folder: Path) -> dict[str, _StoredTensor]:
     """Each tensor's file and shape."""
-    stored = {}
-    for file in _files(folder):
-        with _open(file) as tensors:
-            for key in tensors.keys():  # noqa: SIM118
-                stored[key] = _StoredTensor(file, tuple(tensors.get_slice(key).get_shape()))
-    return stored
+    return {
+        key: _StoredTensor(file, shape)
+        for file in _files(folder)
+        for key, shape in shapes_in(file).items()
+    }
 
 
 def _files(folder: Path) -> list[Path]:
