@@ -20,7 +20,8 @@ from launch import cli
 from trainer.config.compose import compose
 from trainer.data.formats import registry
 
-WORDS = "<pad> <s> </s> <unk> <turn> <over> box this lap soft hard wet user assistant".split()
+WORDS = ["<pad>", "<s>", "</s>", "<unk>", "<turn>", "<over>", "box", "this", "lap", "soft"]
+WORDS += ["hard", "wet", "user", "assistant"]
 TEMPLATE = (
     "{% for m in messages %}<turn> {{ m.role }} {{ m.content }} <over> {% endfor %}"
     "{% if add_generation_prompt %}<turn> assistant {% endif %}"
@@ -76,7 +77,7 @@ def exports(*overrides):
     """The merged folder, and the adapter's."""
     assert cli.main(["export", "run", *overrides]) == 0
     assert cli.main(["export", "run", "--adapter", *overrides]) == 0
-    return "run/hf", "run/adapter"
+    return "./run/hf", "./run/adapter"  # So that no library takes them for names on the hub.
 
 
 @torch.no_grad()
@@ -93,7 +94,7 @@ def qwen_3_5():
     text |= {"layer_types": ["full_attention"], "num_attention_heads": 2, "head_dim": 32}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     config = transformers.Qwen3_5Config(
-        text_config=text | {"num_key_value_heads": 2},
+        text_config=text | {"num_key_value_heads": 2, "eos_token_id": 256},
         vision_config=vision | {"out_hidden_size": 32, "num_position_embeddings": 4},
     )
     transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained("base")
@@ -226,6 +227,7 @@ SINGLE = (["soft", "hard", "wet", "soft"], None, ["hard", "soft", "wet"], lambda
         ("bert", *SINGLE),
         ("gpt2", *SINGLE),
         ("bert", TAGS, "torch.nn.BCEWithLogitsLoss", NUMBERED, torch.sigmoid),
+        ("roberta", TAGS, None, NUMBERED, torch.sigmoid),
         ("roberta", TAGS, f"{__name__}.own_loss", NUMBERED, torch.sigmoid),
         ("distilbert", [0.5, 3.0, -1.0, 2.5], "torch.nn.MSELoss", NUMBERED[:1], torch.clone),
     ],

@@ -1,4 +1,4 @@
-"""Keeps a model's settings and its tokenizer with the run, which can then do without their source."""
+"""Keeps a model's settings and its tokenizer with the run, which then needs no other files."""
 
 import contextlib
 from collections.abc import Iterator
@@ -52,18 +52,15 @@ def _mirror(source: Path, copy: Path) -> None:
 def in_use(run: RunDir | None, manifest: Manifest, config: Tree) -> Iterator[None]:
     """Within the block, the run's copies are read, unless `config` names other places than it."""
     stored = run.config() if run else manifest.config
-    model, tokenizer = stored["model"].get("path"), stored["data"].get("tokenizer")
-    model_place = config["model"].get("path")
+    model, model_place = stored["model"].get("path"), config["model"].get("path")
     if run and model_place == model and run.kept_model.exists():
         model_place = str(run.kept_model.absolute())
     places = {(_MODEL, model): model_place}
-    if (place := config["data"].get("tokenizer")) == tokenizer:
-        if run and run.kept_tokenizer.exists():
-            place = str(run.kept_tokenizer.absolute())
-        else:
-            place = model_place if tokenizer in (None, model) and model_place != model else None
-    if place and (path := (manifest.data.tokenizer or {}).get("path")):
-        places |= {(_TOKENIZER, name): place for name in (path, tokenizer or model)}
+    if path := (manifest.data.tokenizer or {}).get("path"):
+        name, named_now = stored["data"].get("tokenizer"), config["data"].get("tokenizer")
+        place = named_now if named_now != name else None
+        place = place or _tokenizer_place(run, path, name, model, model_place)
+        places |= {(_TOKENIZER, one): place for one in (path, name or model)}
     try:
         with hub.standing_in(places):
             yield
@@ -71,3 +68,15 @@ def in_use(run: RunDir | None, manifest: Manifest, config: Tree) -> Iterator[Non
         if (key := str(error).partition("=")[0]) not in (_MODEL, _TOKENIZER):
             raise
         raise Unavailable(f"{error}; if it has moved, add {key}=ITS_NEW_PLACE") from None
+
+
+def _tokenizer_place(
+    run: RunDir | None, path: str, name: str | None, model: str | None, model_place: str
+) -> str:
+    """Where to read the tokenizer that the config has called `name`, and that lay in `path`."""
+    if run and run.kept_tokenizer.exists():
+        return str(run.kept_tokenizer.absolute())
+    has_copies = run and run.kept_model.exists()
+    if has_copies or (model and name in (None, model) and Path(model).name == Path(path).name):
+        return model_place
+    return name if name and not Path(path).exists() else path
