@@ -46,5 +46,7 @@ def test_it_exports_as_it_did_and_resumes_on_its_curve(name, tmp_path, monkeypat
         trainer.train(*release["overrides"], *DEFAULTS, "run.dir=run", f"train.stop_at={stop}")
     run = Run("run")
     run.assert_resumed_at(3, 4)
-    assert run.column("loss") == pytest.approx(release["loss"], abs=1e-5)
+    # LayerDrop skips one of BART's layers in step 5, and that release updated it all the same.
+    same = 5 if name == "bart" else 6
+    assert run.column("loss")[:same] == pytest.approx(release["loss"][:same], abs=1e-5)
     assert choices.items() <= RunDir("run").config()["model"].items()
