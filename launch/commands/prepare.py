@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     )
     arguments = parser.parse_intermixed_args(argv)
     config = compose(arguments.overrides, *config_sources(arguments))
-    from trainer.data import preview
+    from trainer.data import classes, preview
     from trainer.data.formats import registry
     from trainer.training.setup import components
 
@@ -28,6 +28,7 @@ def main(argv: list[str]) -> int:
         "train_samples": len(data.train),
         "val_samples": sum(map(len, data.val_sets.values())),
         "steps_per_epoch": len(data.train) / config.train.global_batch,
+        "class_counts": classes.listing(data),
         "skipped": data.skipped,
         "notes": data.notes,
         "sample": preview.first_sample(data),
@@ -40,7 +41,7 @@ def main(argv: list[str]) -> int:
         f"{found['train_samples']:,} training and {found['val_samples']:,} validation samples of "
         f"shape {found['shape']}; an epoch is {found['steps_per_epoch']:,.1f} steps"
     )
-    shown = []
+    shown = classes.describe(data)
     if found["sample"]:
         shown.append(f"the first sample, with its targets in [[ ]]: {found['sample']}")
     print(json.dumps(found) if arguments.json else "\n".join([*data.notes, *shown, summary]))

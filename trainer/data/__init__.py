@@ -6,8 +6,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trainer.utils.errors import InputError, suggest
-
 # A target with this value is left out of the loss, as in torch's cross-entropy.
 IGNORE = -100
 
@@ -16,8 +14,8 @@ IGNORE = -100
 class History:
     """What a run has learnt of its data so far. The default is that of a new run."""
 
-    # The names of the classes that a Hugging Face classifier has learnt, and whether it is only
-    # being evaluated, so that there can be no others.
+    # The names of the classes that the model has learnt, and whether it is only being evaluated,
+    # so that there can be no others.
     labels: list[str] | None = None
     labels_are_fixed: bool = False
 
@@ -36,17 +34,13 @@ class HeadFacts:
     has_token_types: bool
     # Whether the data may have no other classes than `labels`.
     labels_are_fixed: bool = False
-
-    def classes_for(self, names: set[str]) -> list[str]:
-        """The classes in their order, for data with these `names`: the model's if they fit."""
-        if not (unknown := names - set(self.labels)):
-            return self.labels
-        if self.labels_are_fixed:
-            raise InputError(
-                f"the data has the class {min(unknown)}, which the model lacks; "
-                f"{suggest(min(unknown), self.labels)}"
-            )
-        return sorted(names)
+    # Whether a label that is text stands for a number. None leaves that to how the labels look.
+    takes_scores: bool | None = False
+    # Of an image model: the side and the channels in its config, and whether it is one of timm's.
+    image_size: int | None = None
+    image_size_is_chosen: bool = False
+    channels: int = 3
+    is_timm: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +59,11 @@ class LoadContext:
     # Takes a line for the console, about a file or a folder that is left out.
     note: Callable[[str], None] = lambda line: None
     head: HeadFacts | None = None
+
+    @property
+    def known_classes(self) -> History:
+        """The classes that the model has already, from the run or from its own files."""
+        return History(self.head.labels, self.head.labels_are_fixed) if self.head else self.history
 
 
 class Source(Protocol):
@@ -138,6 +137,8 @@ class Data:
     # Whether the splits are `TokenSource`s, and whether `data.mask_documents` divides a sample.
     is_text: bool = False
     has_documents: bool = False
+    # For each class, how many training and how many validation targets have it.
+    class_counts: np.ndarray | None = None
 
     @property
     def val_sets(self) -> dict[str, Source]:

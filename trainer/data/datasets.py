@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainer.data import Data, DataInfo, Source
 from trainer.data.batching.collate import PROBE_BATCH_SIZE, collate
 from trainer.data.broken import first_few
+from trainer.data.classes import are_distinct
 from trainer.data.iterables import IterableSource
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all
@@ -52,6 +53,7 @@ def adapt(splits: Any) -> Data:
         fingerprint="a stream" if isinstance(source, IterableSource) else f"{len(train)} samples",
         vocab_size=getattr(train, "vocab_size", None),
         classes=len(classes) if isinstance(classes, list | tuple) else classes,
+        labels=list(classes or ()) if are_distinct(classes) else None,
     )
     if not source:
         raise InputError("the training data set is empty")

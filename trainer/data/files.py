@@ -15,12 +15,12 @@ from typing import Any
 from trainer.config.schema.data import FilesConfig
 from trainer.data import LoadContext
 from trainer.data.broken import first_few
+from trainer.data.splits import by_name
 from trainer.utils import extras
 from trainer.utils.errors import InputError, Unavailable
 from trainer.utils.textfile import encoding_of
 
 _SYSTEM = ("__macosx", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini")
-VALIDATION_NAMES = ("val", "valid", "validation", "eval", "dev")
 _MAX_NUMBERED = 1_000_000
 
 
@@ -127,23 +127,23 @@ def splits(
     config: FilesConfig,
     load_context: LoadContext,
     patterns: tuple[str, ...],
-    by_name: bool = True,
     otherwise: tuple[str, ...] = (),
 ) -> list[list[Path]]:
     """Lists the training files and the validation files.
 
-    With `by_name`, a `val.bin` beside a `train.bin` is not for training.
+    A `val.bin` beside a `train.bin` is not for training.
     """
     train = find("data.path", config.path, patterns, load_context, otherwise)
-    val = list[Path]()
     all_files = train
-    words = [set(re.findall("[a-z]+", name.lower())) for name in names(train)]
-    if by_name and any("train" in found for found in words):
-        others = [(f, found) for f, found in zip(train, words, strict=True) if "train" not in found]
-        named_val = [file for file, found in others if found.intersection(VALIDATION_NAMES)]
-        named_test = [file for file, found in others if "test" in found]
-        train = sorted(set(train).difference(named_val, named_test))
-        val = named_val or named_test
+    paths = dict(zip(names(train), train, strict=True))
+    named = by_name(list(paths), config.split_names)
+    val = [paths[name] for name in named["val"]]
+    if apart := {*val, *(paths[name] for name in named["test"])}:
+        train = sorted(set(train) - apart)
+    if not train:
+        raise InputError("data.split_names leaves no file of data.path to train on")
+    if val and not config.val_path:
+        load_context.note(f"for validation, by name: {first_few(named['val'])}")
     if config.val_path:
         val = find("data.val_path", config.val_path, patterns, load_context, otherwise)
         taken = {file.resolve() for file in val}

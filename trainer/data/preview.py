@@ -22,7 +22,10 @@ def first_sample(data: Data) -> str | None:
     if not isinstance(inputs, Tensor) or not isinstance(targets, Tensor):
         return None
     if data.info.classes and targets.ndim == 1:
-        return f"{' x '.join(map(str, inputs.shape[1:]))} values of [[class {targets[0].item()}]]"
+        number = targets[0].item()
+        is_named = data.info.labels and number in range(len(data.info.labels))
+        name = data.info.labels[int(number)] if data.info.labels and is_named else number
+        return f"{' x '.join(map(str, inputs.shape[1:]))} values of [[class {name}]]"
     if not data.info.vocab_size or inputs.ndim != 2 or inputs.shape != targets.shape:
         return None
     state = data.info.tokenizer

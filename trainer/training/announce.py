@@ -10,17 +10,20 @@ from trainer.config.schema import Config
 from trainer.config.schema.training import ScheduleConfig
 from trainer.config.secrets import public_tree, redact_config
 from trainer.config.tree import Tree, flatten, section_from, with_defaults
-from trainer.data import Data
+from trainer.data import Data, classes
 from trainer.data.batching.loader import Loader
 from trainer.data.batching.unpadded import BalancedLoader
 from trainer.distributed import devices, transport
 from trainer.distributed.world import World
+from trainer.optim.combined import parts_of
 from trainer.optim.schedule import LearningRate
 from trainer.run import environment, user_code
 from trainer.run.directory import RunDir
 from trainer.telemetry.reporter import Reporter
 from trainer.training.recovery.resume import ResumePoint, set_aside_damaged
 from trainer.training.setup.train_state import TrainState
+
+_MAIN_SETTINGS = ("lr", "weight_decay", "betas", "momentum")
 
 
 def describe_environment(
@@ -55,7 +58,7 @@ def announce(
     reporter: Reporter,
     workers: list[dict[str, Any]],
 ) -> None:
-    """Reports the workers, the model and the layout."""
+    """Reports the workers, the model, the layout and how the weights are updated."""
     world = state.world
     for worker in workers:
         reporter.event("worker_start", **worker)
@@ -70,6 +73,7 @@ def announce(
         f"{devices.describe(world.device)}, {str(state.dtype).removeprefix('torch.')}, "
         f"batch {batch}, {_describe_micro_batch(state.train_loader)}"
     )
+    reporter.say(_describe_update(config, state.strategy.mapper.optimizer))
     if world.device.type == "cuda":
         reporter.say(str(state.strategy.setup.attention))
 
@@ -98,6 +102,35 @@ def announce_start(
         reporter.say(f"starting from the weights of {config.train.init_from}")
     if isinstance(config.schedule, ScheduleConfig) and config.schedule.warmup > config.train.steps:
         reporter.say("schedule.warmup is past train.steps, so the rate never reaches optimizer.lr")
+
+
+def _describe_update(config: Config, optimizer: torch.optim.Optimizer) -> str:
+    """Names the optimizer with the settings that it has in fact, the schedule and the clipping."""
+    optimizers = []
+    for part in parts_of(optimizer):
+        values = {key: part.defaults.get(key) for key in _MAIN_SETTINGS}
+        settings = [
+            f"{key} {list(value) if isinstance(value, tuple) else value!s}"
+            for key, value in values.items()
+            if value is not None
+        ]
+        optimizers.append(f"{type(part).__name__} ({', '.join(settings)})")
+    clip = config.train.clip
+    clipping = f"gradient norm clipped to {clip:g}" if clip else "no gradient clipping"
+    return f"{' and '.join(optimizers)}; {_describe_schedule(config)}; {clipping}"
+
+
+def _describe_schedule(config: Config) -> str:
+    schedule = config.schedule
+    if not isinstance(schedule, ScheduleConfig):
+        return f"schedule {schedule.target}"
+    warmup = f"{schedule.warmup:,} warm-up steps" if schedule.warmup else "no warm-up"
+    if schedule.decay == "constant":
+        return f"{warmup}, constant rate"
+    span = f" over the last {schedule.decay_steps:,} steps" if schedule.decay_steps else ""
+    return (
+        f"{warmup}, {schedule.decay} decay to {config.optimizer.lr * schedule.final_ratio:g}{span}"
+    )
 
 
 def _describe_micro_batch(loader: Loader) -> str:
@@ -167,7 +200,7 @@ def announce_code_changes(
 def announce_data(data: Data, start: ResumePoint, config: Config, reporter: Reporter) -> None:
     """Reports what the user should know about the data, such as skipped records."""
     reporter.say(_describe_size(data, config))
-    for note in (*data.notes, *start.notes):
+    for note in (*classes.describe(data), *data.notes, *start.notes):
         reporter.say(note)
     if data.skipped:
         reporter.event("records_skipped", count=data.skipped)

@@ -1,6 +1,7 @@
 """The section `data`."""
 
 import difflib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -8,6 +9,26 @@ from typing import Any, ClassVar, Literal
 from trainer.config.schema.custom import Custom
 from trainer.config.schema.fields import option
 from trainer.utils.errors import InputError
+
+
+@dataclass
+class HoldoutConfig:
+    """The key of every data format that can hold a part of its samples out for validation."""
+
+    val_from: Literal["spread", "stride", "end"] | None = option(
+        None,
+        "Which samples are held out if there is no validation data: `spread` over the data and its "
+        "classes, `stride` or `end`; null is `spread`, or `end` for running text.",
+    )
+
+
+@dataclass
+class NamedClassesConfig:
+    """The key of every data format that declares the names of its classes."""
+
+    ignore_class_names: bool = option(
+        False, "Keep the data's own numbers for its classes, whatever their names are."
+    )
 
 
 @dataclass
@@ -22,6 +43,22 @@ class FilesConfig:
     cache: str | None = option(
         None, "The cache's folder; null is `PITSTOP_CACHE`, else `~/.cache/pitstop`."
     )
+    split_names: dict[str, Any] = option(
+        {},
+        "Regular expressions for the names of `train`, `val` and `test`, in place of the usual "
+        "words; `{train: .}` trains on every file.",
+    )
+
+    def __post_init__(self) -> None:
+        for split, pattern in self.split_names.items():
+            if split not in ("train", "val", "test"):
+                raise InputError(f"data.split_names.{split} is no split; use train, val or test")
+            try:
+                re.compile(pattern)
+            except (re.error, TypeError):
+                raise InputError(
+                    f"data.split_names.{split}={pattern} is no regular expression"
+                ) from None
 
 
 @dataclass
@@ -37,6 +74,7 @@ class SequenceConfig(FilesConfig):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         name = self.tokenizer or "byte"
         near = difflib.get_close_matches(name.lower(), ["byte", "char"], cutoff=0.7)
         if near and name not in near and not Path(name).exists():
@@ -57,7 +95,7 @@ class TokensConfig(SequenceConfig):
 
 
 @dataclass
-class DocumentsConfig(SequenceConfig):
+class DocumentsConfig(HoldoutConfig, SequenceConfig):
     """The keys of every data format whose documents are tokenised and packed into samples."""
 
     packing: Literal["auto", "concat", "whole", "none"] = option(
@@ -77,10 +115,14 @@ class TextConfig(DocumentsConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        try:
-            "a".encode(self.encoding)
-        except LookupError:
-            raise InputError(f"data.encoding={self.encoding} is not a known encoding") from None
+        _check_encoding(self.encoding)
+
+
+def _check_encoding(encoding: str) -> None:
+    try:
+        "a".encode(encoding)
+    except LookupError:
+        raise InputError(f"data.encoding={encoding} is not a known encoding") from None
 
 
 @dataclass
@@ -113,14 +155,35 @@ class JsonlConfig(RecordsConfig):
 
 
 @dataclass
-class ParquetConfig(RecordsConfig):
+class CsvConfig(RecordsConfig):
+    """The keys of `data=csv`: records in CSV or TSV files."""
+
+    name: ClassVar[str] = "csv"
+    delimiter: str | None = option(
+        None, "One character, or `tab`; null is the header's comma, tab, semicolon or bar."
+    )
+    quoted: bool | None = option(
+        None, "Whether quotes enclose cells; null is yes, except in TSV where they do not pair up."
+    )
+    columns: list[str] = option([], "The names of the columns, for files without a header.")
+    encoding: str = option("utf-8", "The encoding of files without a byte-order mark.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_encoding(self.encoding)
+        if self.delimiter not in (None, "tab") and not re.fullmatch('[^"\r\n]', self.delimiter):
+            raise InputError(f"data.delimiter={self.delimiter} must be one character, or tab")
+
+
+@dataclass
+class ParquetConfig(NamedClassesConfig, RecordsConfig):
     """The keys of `data=parquet`: records in Parquet files."""
 
     name: ClassVar[str] = "parquet"
 
 
 @dataclass
-class HFDataConfig(RecordsConfig):
+class HFDataConfig(NamedClassesConfig, RecordsConfig):
     """The keys of `data=hf`: records in a Hugging Face data set."""
 
     name: ClassVar[str] = "hf"
@@ -129,6 +192,9 @@ class HFDataConfig(RecordsConfig):
     train_split: str = option("train", "The split to train on.")
     val_split: str | None = option(
         None, "The split to evaluate on; null is `validation` or `test`, if there is one."
+    )
+    infer_types: bool = option(
+        False, "Let `datasets` turn the cells of CSV files into numbers and missing values."
     )
 
 
@@ -156,24 +222,60 @@ class MixtureConfig:
 
 
 @dataclass
-class PixelsConfig:
+class PixelsConfig(HoldoutConfig):
     """The keys that say how images are resized, augmented and normalised."""
 
     image_size: int | None = option(
-        None, "Resize and crop each image to a square with this side.", at_least=1
+        None,
+        "Resize each image to a square with this side; null is a Hugging Face model's own size.",
+        at_least=1,
     )
     augment: bool = option(False, "Random crops and horizontal flips while training.")
     transforms: list[dict[str, Any]] = option(
         [], "Transforms, as `_target_`s, that replace resizing and `data.augment` while training."
     )
-    mean: float | list[float] = option(
-        0.5, "Subtracted from pixels in [0, 1]; one number, or three for RGB."
+    mean: float | list[float] | None = option(
+        None,
+        "Subtracted from pixels in [0, 1]; one number, or three for RGB. Null is a Hugging Face "
+        "model's own, else 0.5.",
     )
-    std: float | list[float] = option(
-        0.25,
-        "Divides the pixels after `data.mean` is subtracted; one number, or three for RGB.",
+    std: float | list[float] | None = option(
+        None,
+        "Divides the pixels after `data.mean` is subtracted. Null is a Hugging Face model's own, "
+        "else 0.25.",
         above=0,
     )
+    ignore_processor: bool = option(
+        False, "Take nothing from a Hugging Face model's image processor, nor its image size."
+    )
+    background: str | None = option(
+        None,
+        "The colour behind transparent pixels; null is white. `none` drops the transparency, and "
+        "leaves `data=torchvision` its own decoder.",
+    )
+
+    @property
+    def normalisation(self) -> tuple[float | list[float], float | list[float]]:
+        """The mean and the standard deviation, where no image processor gives them."""
+        return 0.5 if self.mean is None else self.mean, self.std or 0.25
+
+    def as_processor(self, side: int | None, channels: int = 3) -> dict[str, Any]:
+        """The settings of an image processor of `transformers` that does what these keys say."""
+        mean, std = (one if isinstance(one, list) else [one] for one in self.normalisation)
+        sizes = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+        return (sizes if side else {}) | {
+            # Another class may crop by rules of its own, as ConvNeXt's does.
+            "image_processor_type": "BitImageProcessor",
+            "do_convert_rgb": channels == 3,
+            "do_resize": bool(side),
+            "resample": 2,  # Bilinear.
+            "do_center_crop": bool(side),
+            "do_rescale": True,
+            "rescale_factor": 1 / 255,
+            "do_normalize": True,
+            "image_mean": mean * (channels // len(mean)),
+            "image_std": std * (channels // len(std)),
+        }
 
 
 @dataclass
@@ -186,7 +288,7 @@ class ImageFilesConfig(PixelsConfig, FilesConfig):
 
 
 @dataclass
-class ImagesConfig(ImageFilesConfig):
+class ImagesConfig(NamedClassesConfig, ImageFilesConfig):
     """The keys of `data=images`: image files in a folder for each class."""
 
     name: ClassVar[str] = "images"
@@ -209,7 +311,7 @@ class WebDatasetConfig(ImageFilesConfig):
 
 
 @dataclass
-class TorchvisionDataConfig(PixelsConfig):
+class TorchvisionDataConfig(NamedClassesConfig, PixelsConfig):
     """The keys of `data=torchvision`: one of torchvision's classification data sets."""
 
     name: ClassVar[str] = "torchvision"
@@ -225,6 +327,7 @@ DataConfig = (
     TextConfig
     | TokensConfig
     | JsonlConfig
+    | CsvConfig
     | ParquetConfig
     | HFDataConfig
     | MixtureConfig

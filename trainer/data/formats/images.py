@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,47 +10,64 @@ import numpy as np
 import xxhash
 
 from trainer.config.schema.data import ImagesConfig
-from trainer.data import Data, LoadContext, files
+from trainer.data import Data, History, LoadContext, classes, files
 from trainer.data.broken import first_few
 from trainer.data.images import encoded
 from trainer.data.images.encoded import ROW, SUFFIXES, ImageIndex
+from trainer.data.splits import WORDS, by_name
 from trainer.utils.errors import InputError, Unavailable
 
 
 def load(config: ImagesConfig, load_context: LoadContext) -> Data:
     """Indexes the image folders. Classes are in the order of their names, or in the model's own."""
     stamps = xxhash.xxh3_128()
+    known = History() if config.ignore_class_names else load_context.known_classes
     try:
-        train, val = _splits(config, load_context)
-        if not (names := [folder.name for folder in _folders(train)]):
-            raise InputError(f"{train} has no folders; put the images of each class into one")
-        names = load_context.head.classes_for(set(names)) if load_context.head else names
-        classes = {name: label for label, name in enumerate(names)}
-        indices = [
-            _index(folder, classes, stamps, load_context) for folder in (train, val) if folder
-        ]
+        splits = [roots for roots in _splits(config, load_context) if roots]
+        names = [sorted({f.name for root in roots for f in _folders(root)}) for roots in splits]
+        if not names[0]:
+            raise InputError(
+                f"{splits[0][0]} has no folders; put the images of each class into one"
+            )
+        trained = classes.resolve(known, names[:1]).labels
+        labels, numbers = classes.resolve(replace(known, labels=trained), names)
+        if labels != trained:
+            odd = min(name for name in names[1] if labels[numbers[name]] not in trained)
+            raise InputError(f"the validation images have the class {odd}, and no others do")
+        indices = [_index(roots, numbers, stamps, load_context) for roots in splits]
     except OSError as error:
         raise Unavailable(f"cannot read {error.filename}: {error.strerror}") from None
-    data = encoded.load(config, load_context, indices, stamps.hexdigest(), len(names), [])
-    data.info.labels = names
+    data = encoded.load(config, load_context, indices, stamps.hexdigest(), len(labels), [])
+    data.info.labels = None if config.ignore_class_names else labels
     return data
 
 
-def _splits(config: ImagesConfig, load_context: LoadContext) -> tuple[Path, Path | None]:
+def _splits(config: ImagesConfig, load_context: LoadContext) -> tuple[list[Path], list[Path]]:
+    """The folders that hold the classes' folders, for training and for validation."""
     root = Path(config.path).expanduser().absolute()
-    named = {folder.name.lower(): folder for folder in _folders(root)}
-    # A class may be called train, too.
-    if "train" not in named or not _folders(named["train"]):
-        named = {}
-    val = next((named[name] for name in (*files.VALIDATION_NAMES, "test") if name in named), None)
+    every = [folder.name for folder in _folders(root)]
+    named = by_name(every, config.split_names)
+    # A class may be called train or test, too. Its folder holds images, and not folders.
+    train, val = (
+        [root / name for name in named[split] if _folders(root / name)]
+        for split in ("train", "val")
+    )
+    is_plain = config.split_names or any(folder.name.lower() in WORDS["train"] for folder in train)
+    if not (val or is_plain or len(train) == len(every)):  # Such as "bullet train".
+        train = []
+    if not train and val and not config.split_names:
+        raise InputError(
+            f"{val[0]} is named like a split, beside folders of classes; move those into "
+            f"{root / 'train'}, or set data.split_names.train=none if it is a class"
+        )
+    val = val if train else []
     if config.val_path:
-        val = Path(config.val_path).expanduser().absolute()
-    train = named.get("train", root)
-    if others := [folder.name for folder in named.values() if folder not in (train, val)]:
+        val = [Path(config.val_path).expanduser().absolute()]
+    if train and (others := [name for name in every if root / name not in train + val]):
         load_context.note(
             f"ignored, as neither the training nor the validation split: {first_few(others)}"
         )
-    return train, val
+    return train or [root], val
 
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -74,23 +92,23 @@ def _images(folder: Path | str, others: list[str]) -> Iterator[os.DirEntry[str]]
 
 
 def _index(
-    root: Path, classes: dict[str, int], stamps: Any, load_context: LoadContext
+    roots: list[Path], numbers: dict[str, int], stamps: Any, load_context: LoadContext
 ) -> ImageIndex:
     paths: list[bytes] = []
-    rows = []
-    others = [entry.path for entry in _entries(root) if not entry.is_dir()]
-    for folder in _folders(root):
-        if folder.name not in classes:
-            raise InputError(f"{folder} is a class that the training images do not have")
-        load_context.beat()
-        for entry in _images(folder, others):
-            status = entry.stat()
-            rows.append((len(paths), classes[folder.name], 0, status.st_size))
-            paths.append(os.fsencode(entry.path))
-            stamps.update(b"%s %d %d\0" % (paths[-1], status.st_size, status.st_ctime_ns))
-    if not rows:
-        raise InputError(f"{root} has no images in a folder for each class")
-    if others:
-        shown = first_few([os.path.relpath(path, root) for path in others])
-        load_context.note(f"ignored in {root}, as no image in a class's folder: {shown}")
+    rows: list[tuple[int, int, int, int]] = []
+    for root in roots:
+        before = len(rows)
+        others = [entry.path for entry in _entries(root) if not entry.is_dir()]
+        for folder in _folders(root):
+            load_context.beat()
+            for entry in _images(folder, others):
+                status = entry.stat()
+                rows.append((len(paths), numbers[folder.name], 0, status.st_size))
+                paths.append(os.fsencode(entry.path))
+                stamps.update(b"%s %d %d\0" % (paths[-1], status.st_size, status.st_ctime_ns))
+        if len(rows) == before:
+            raise InputError(f"{root} has no images in a folder for each class")
+        if others:
+            shown = first_few([os.path.relpath(path, root) for path in others])
+            load_context.note(f"ignored in {root}, as no image in a class's folder: {shown}")
     return ImageIndex(np.array(paths), np.array(rows, ROW))

@@ -173,7 +173,10 @@ def mix(sources: dict[str, Data], weights: list[float]) -> Data:
         loaded[0].info.shape,
         next((data.info.tokenizer for data in loaded if data.info.tokenizer), None),
         {f"{label}: {k}": v for label, data in sources.items() for k, v in data.info.files.items()},
+        labels=next((data.info.labels for data in loaded if data.info.labels), None),
+        pixels=loaded[0].info.pixels,
     )
+    by_class = [data.class_counts for data in loaded if data.class_counts is not None]
     val_sources = [data.val for data in loaded if data.val]
     counts = {d.targets_per_sample for d in loaded}
     tokens = [data.tokens_per_sample or 0 for data in loaded]
@@ -197,4 +200,5 @@ def mix(sources: dict[str, Data], weights: list[float]) -> Data:
         },
         is_text=all(data.is_text for data in loaded),
         has_documents=any(data.has_documents for data in loaded),
+        class_counts=np.sum(by_class, axis=0) if len(by_class) == len(loaded) else None,
     )

@@ -15,13 +15,20 @@ from trainer.config.schema.data import (
     SequenceConfig,
 )
 from trainer.config.schema.model import HFModelConfig
-from trainer.config.targets import instantiate
+from trainer.config.targets import instantiate, locate, parameters
 from trainer.config.tree import mixture_sources, section_from
-from trainer.data import Data, HeadFacts, History, LoadContext, auto_classes, datasets, hub
+from trainer.data import Data, HeadFacts, History, LoadContext, auto_classes, classes, datasets, hub
 from trainer.data.formats import hf, mixture
 from trainer.data.text import labelled
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all
+
+# The keys for a `datasets` object that a `_target_` makes, unless that takes them itself.
+_FOR_OBJECTS = ("val_from", "split_names", "ignore_class_names")
+# Those of torch's losses whose targets are no classes.
+_SCORING_LOSSES = [
+    f"torch.nn.{name}Loss" for name in ("MSE", "L1", "SmoothL1", "Huber", "BCEWithLogits")
+]
 
 
 def load(
@@ -46,6 +53,8 @@ def _load_all(config: Config, given: Any, load_context: LoadContext) -> Data:
     load_context = replace(load_context, vocab_size=getattr(model, "vocab_size", None))
     if isinstance(model, HFModelConfig):
         head = head_facts(model, load_context.history)
+        if head and not head.takes_scores and isinstance(config.task, Custom):
+            head = replace(head, takes_scores=config.task.target in _SCORING_LOSSES or None)
         load_context = replace(
             load_context, tokenizer=model.path, revision=model.revision, head=head
         )
@@ -57,6 +66,12 @@ def _load_all(config: Config, given: Any, load_context: LoadContext) -> Data:
         return _load(config.data, load_context)
     sources = mixture_sources(config.data)
     loaded = {label: _load(source, load_context) for label, (source, _) in sources.items()}
+    named = [data.info.labels for data in loaded.values() if data.info.labels]
+    if any(labels != named[0] for labels in named):  # All have to number their classes alike.
+        known = History(classes.resolve(load_context.known_classes, named).labels, True)
+        head = load_context.head and replace(load_context.head, labels=known.labels or [])
+        load_context = replace(load_context, history=known, head=head, note=lambda line: None)
+        loaded = {label: _load(source, load_context) for label, (source, _) in sources.items()}
     return mixture.mix(loaded, [weight for _, weight in sources.values()])
 
 
@@ -69,16 +84,36 @@ def head_facts(model: HFModelConfig, history: History) -> HeadFacts | None:
             return None
         trained = auto_classes.was_saved_as(transformers, name, settings)
     values = settings.get_text_config().to_dict() | model.options
-    names = model.options.get("id2label") or (settings.id2label if trained else {})
+    chosen = _class_names(model.options)
+    own = _class_names(vars(settings)) if trained else []
+    scores = values.get("problem_type") in ("regression", "multi_label_classification")
+    side = values.get("image_size")
     return HeadFacts(
         name,
         bool(model.auto_class),
-        history.labels or [str(names[number]) for number in sorted(names, key=int)],
+        history.labels or chosen or own,
         values.get("pad_token_id"),
         values.get("vocab_size"),
         (values.get("type_vocab_size") or 0) > 1,
-        history.labels_are_fixed or "id2label" in model.options,
+        history.labels_are_fixed or bool(chosen),
+        scores or len(chosen or own) == 1,
+        side if isinstance(side, int) else None,
+        "image_size" in model.options,
+        values.get("num_channels") or 3,
+        "pretrained_cfg" in values,
     )
+
+
+def _class_names(settings: dict[str, Any]) -> list[str]:
+    """The classes in a `transformers` config. Some name them in `label2id` alone."""
+    by_number = {
+        int(number): str(name) for number, name in (settings.get("id2label") or {}).items()
+    }
+    inverse = {int(number): str(name) for name, number in (settings.get("label2id") or {}).items()}
+    unnamed = all(name == f"LABEL_{number}" for number, name in by_number.items())
+    if unnamed and len(inverse) >= len(by_number):
+        by_number = inverse
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def _require_a_fit(data: DataConfig, head: HeadFacts | None) -> None:
@@ -95,7 +130,7 @@ def _require_a_fit(data: DataConfig, head: HeadFacts | None) -> None:
     }
     if not isinstance(data, Custom) and not isinstance(data, formats.get(name, ())):
         hints: dict[Any, str] = {
-            RecordsConfig: "records, from data=jsonl, parquet or hf",
+            RecordsConfig: "records, from data=jsonl, csv, parquet or hf",
             SequenceConfig: "text or tokens",
             PixelsConfig: "data=images, webdataset or torchvision",
         }
@@ -127,7 +162,12 @@ def is_users_code(config: DataConfig) -> bool:
 
 def _load(config: DataConfig, load_context: LoadContext) -> Data:
     if isinstance(config, Custom):
-        return _of_objects(instantiate("data", config), {}, load_context)
+        own = {key: value for key, value in config.arguments.items() if key in _FOR_OBJECTS}
+        taken = own.keys() & parameters(locate("data", config.target)) if own else ()
+        settings = {key: value for key, value in own.items() if key not in taken}
+        arguments = {k: v for k, v in config.arguments.items() if k not in settings}
+        made = instantiate("data", replace(config, arguments=arguments))
+        return _of_objects(made, settings, load_context)
     if load_context.head:
         _require_single_documents(config, load_context.head)
     data = importlib.import_module(f"trainer.data.formats.{config.name}").load(config, load_context)

@@ -30,7 +30,7 @@ def load(config: TextConfig, load_context: LoadContext) -> Data:
             for name, file in zip(files.names(paths), paths, strict=True)
         ]
 
-    train, val = files.splits(config, load_context, (config.pattern,), by_name=False)
+    train, val = files.splits(config, load_context, (config.pattern,))
     return corpus.load(config, load_context, sources(train), sources(val))
 
 

@@ -1,6 +1,5 @@
 """Reads encoded images by file and offset, for both image folders and tar shards."""
 
-import io
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -9,24 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms import v2
 
 from trainer.config.schema.data import ImageFilesConfig
-from trainer.data import Data, DataInfo, LoadContext, cache
+from trainer.data import Data, DataInfo, LoadContext, cache, classes, holdout
 from trainer.data.broken import BrokenRecord, SkipReport, with_skip_reports
 from trainer.data.datasets import MapSource
-from trainer.data.images.pixels import ImageTransform
+from trainer.data.images import decoding
+from trainer.data.images.pixels import ImageTransform, Preprocessing
 from trainer.data.progress import ProgressBar
 from trainer.utils.errors import InputError, Unavailable
 
 SUFFIXES = ("jpg", "jpeg", "jfif", "png", "bmp", "ppm", "pgm", "tif", "tiff", "webp", "gif", "avif")
 LIMIT = 1 << 28
-# Pillow would hand PostScript to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF", "AVIF")
 ROW = np.dtype([("file", "<i4"), ("label", "<i4"), ("offset", "<i8"), ("size", "<i8")])
 _CHECKED_AT_ONCE = 4096
 
@@ -47,11 +44,8 @@ class ImageIndex:
         path = os.fsdecode(self.paths[row["file"]])
         return f"{path}, the image at byte {row['offset']:,}" if row["offset"] else path
 
-    def decode(self, number: int) -> Image.Image | Tensor:
-        """Reads and decodes one image as RGB.
-
-        The result is an 8-bit PIL image, or a tensor, whose floats go from 0 to 1.
-        """
+    def decode(self, number: int, background: str | None) -> Image.Image | Tensor:
+        """Reads and decodes one image as RGB."""
         file, _, offset, size = self.rows[number].tolist()
         if size > LIMIT:
             raise BrokenRecord("it is larger than 256 MiB, the limit for an image")
@@ -64,55 +58,16 @@ class ImageIndex:
             raise Unavailable(f"cannot read {self.where(number)}: {error.strerror}") from None
         if len(content) != size:
             raise InputError(f"{self.where(number)} has changed since this launch began")
-        try:
-            opened = Image.open(io.BytesIO(content), formats=_formats())
-            if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
-                raise BrokenRecord("it is a TIFF of several pages, and a sample is one image")
-            image = ImageOps.exif_transpose(opened)
-            if image.mode[0] in "IF":
-                return _deep_grey(image, opened.format)
-            return image.convert("RGBA" if "transparency" in image.info else "RGB").convert("RGB")
-        except BrokenRecord:
-            raise
-        except Image.UnidentifiedImageError:
-            raise BrokenRecord("it is not an image") from None
-        except Exception as error:  # Each decoder has errors of its own.
-            raise BrokenRecord(f"it cannot be decoded ({error})") from None
-
-
-def _deep_grey(image: Image.Image, kind: str | None) -> Tensor:
-    """Converts a greyscale image of more than 8 bits to a tensor that keeps every level.
-
-    The image's type has to tell which value is white.
-    """
-    values = torch.from_numpy(np.asarray(image).astype(np.float32))
-    if image.mode == "I" and kind == "TIFF":
-        raise BrokenRecord(
-            "its pixels are signed or 32-bit integers, which do not say what is white "
-            "(save it with 8 or 16 unsigned bits, or as floats from 0 to 1)"
-        )
-    if image.mode != "F":
-        if not (values % 257).any():  # A picture of 8 bits, saved with 16.
-            return (values / 257).to(torch.uint8).expand(3, -1, -1)
-        values /= 65535
-    if not 0 <= values.min() <= values.max() <= 1:
-        raise BrokenRecord(
-            f"its pixels are floats from {values.min():g} to {values.max():g}, not 0 to 1"
-        )
-    return values.expand(3, -1, -1)
-
-
-def _formats() -> list[str]:
-    Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
+        return decoding.decode(content, background)
 
 
 class _Images:
     """A map-style data set of the transformed images of an index, with their labels."""
 
-    def __init__(self, config: ImageFilesConfig, index: ImageIndex, training: bool) -> None:
+    def __init__(self, shared: Preprocessing, index: ImageIndex, training: bool) -> None:
         self.index = index
-        self.pixels = ImageTransform(config, training, v2.functional.get_size(self._image(0)))
+        self.background = shared.config.background
+        self.pixels = ImageTransform(shared, training, v2.functional.get_size(self._image(0)))
 
     def __len__(self) -> int:
         return len(self.index.rows)
@@ -123,7 +78,7 @@ class _Images:
     def _image(self, number: int) -> Any:
         try:
             with warnings.catch_warnings(action="ignore"):
-                return self.index.decode(number)
+                return self.index.decode(number, self.background)
         except BrokenRecord as error:
             SkipReport(skip=False).add(self.index.where(number), error)
 
@@ -133,17 +88,18 @@ def load(
     load_context: LoadContext,
     indices: list[ImageIndex],
     stamps: Any,
-    classes: int,
+    class_count: int,
     skip_reports: list[dict[str, Any]],
 ) -> Data:
     """Makes `Data` of indexed images.
 
     `indices` has the index of the training images, and perhaps one for validation.
     """
+    shared = Preprocessing(config, load_context)
     if config.skip_broken:
         stamp = xxhash.xxh3_128_hexdigest(repr(stamps).encode())
         checked = [
-            _without_broken(config, load_context, index, [stamp, n])
+            _without_broken(config, load_context, index, [stamp, n, config.background])
             for n, index in enumerate(indices)
         ]
         indices = [index for index, _ in checked]
@@ -151,20 +107,25 @@ def load(
     train = indices[0]
     if len(indices) > 1:
         val_index = indices[1]
-    else:  # Images are held out evenly, since the end of a folder is its last class.
-        held = np.diff((np.arange(len(train.rows) + 1) * config.val_fraction).astype(int)) > 0
-        val_index = replace(train, rows=train.rows[held])
-        train = replace(train, rows=train.rows[~held])
+    else:
+        labels = train.rows["label"]
+        subsets = holdout.divide(len(labels), config.val_fraction, config.val_from, labels)
+        train, val_index = (replace(train, rows=train.rows[one.numbers()]) for one in subsets)
     if not len(train.rows):
         raise InputError(f"data.path={config.path} has no sound image")
-    images = _Images(config, train, training=True)
+    images = _Images(shared, train, training=True)
     digest = xxhash.xxh3_128_hexdigest(train.rows["label"].tobytes() + train.rows["size"].tobytes())
     first_image, _ = images[0]
     info = DataInfo(
-        digest, classes=classes, shape=list(first_image.shape), files=_digests(indices[0])
+        digest,
+        classes=class_count,
+        shape=list(first_image.shape),
+        files=_digests(indices[0]),
+        pixels=shared.settings(),
     )
-    val = MapSource(_Images(config, val_index, training=False)) if len(val_index.rows) else None
+    val = MapSource(_Images(shared, val_index, training=False)) if len(val_index.rows) else None
     data = Data(MapSource(images), val, info, targets_per_sample=1, costly=True)
+    data.class_counts = classes.count(train.rows["label"], val_index.rows["label"], class_count)
     return with_skip_reports(data, skip_reports)
 
 
@@ -194,7 +155,7 @@ def _without_broken(
 
     def fault(number: int) -> BrokenRecord | None:
         try:
-            index.decode(number)
+            index.decode(number, config.background)
         except BrokenRecord as error:
             return error
         return None

@@ -11,6 +11,7 @@ import xxhash
 from trainer.config.schema.data import DocumentsConfig
 from trainer.data import Data, DataInfo, LoadContext, cache
 from trainer.data.broken import SkipReport, with_skip_reports
+from trainer.data.holdout import Subset
 from trainer.data.progress import ProgressBar
 from trainer.data.text import sequences, tokenizers, writer
 from trainer.data.text.documents import Document, DocumentSource, ReadContext
@@ -182,7 +183,10 @@ class _Corpus:
             self.notes.append(
                 f"{cut:,} record(s) exceed the context of {context} and are cut{also}"
             )
-        return PaddedRows(tokens, mask, context, 0, count, document_edges=documents, edges=edges)
+        rows = Subset.whole(count)
+        return PaddedRows(
+            tokens, mask, context, 0, count, document_edges=documents, edges=edges, rows=rows
+        )
 
     def _rows(self, folders: list[Path]) -> tuple[tuple[FileArray, ...], int, int]:
         """Packs documents into rows, through the cache.

@@ -1,7 +1,7 @@
 """What the formats that need tokenising share. Each only has to give `DocumentSource`s."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -47,3 +47,5 @@ class Table:
     # Takes the fields that matter, if known, and a progress callback. Yields each record's number
     # with the record, or with a `BrokenRecord`.
     rows: Callable[[list[str] | None, Callable[[int], None]], Iterator[tuple[int, Any]]]
+    # The names of the classes, for each field that numbers them and declares their names.
+    class_names: dict[str, list[str]] = field(default_factory=dict)

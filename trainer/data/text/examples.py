@@ -1,5 +1,6 @@
 """Which example a record becomes, for each Auto class that is no causal language model."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from trainer.config.schema.data import RecordsConfig
 from trainer.data import IGNORE, HeadFacts, auto_classes
 from trainer.data.broken import BrokenRecord
-from trainer.data.text.fields import LIMIT, TOO_LONG, Record, field, segments
+from trainer.data.text.fields import LIMIT, TOO_LONG, Cells, Record, field, segments, typed
 from trainer.data.text.labelled import Example
 
 TOKENISED = "input_ids"
@@ -25,6 +26,7 @@ _SOURCES_AND_TARGETS = (("document", "summary"), ("article", "highlights"), ("te
 SCORES = {"numbers", "1 value(s)"}
 # float32, in which labels are cached, holds every whole number below this.
 _MOST_CLASSES = 1 << 24
+NUMBER = re.compile(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*")
 
 
 class Fields(NamedTuple):
@@ -83,6 +85,8 @@ class ExampleBuilder:
         # How the first record gave its labels: as "numbers", "names" or so many "values".
         self.style: str | None = None
         self.cut = 0
+        # Whether the labels came from `Cells`, so that names may be meant as numbers.
+        self.from_cells = False
         splitter = tokenizer and tokenizer.library.backend_tokenizer.pre_tokenizer
         self._marks_spaces = "ByteLevel" in str(splitter)
 
@@ -93,14 +97,17 @@ class ExampleBuilder:
             raise BrokenRecord(f"the field {self.fields.label} is missing")
         if self.fields.inputs == [TOKENISED]:
             tokens, types, places = self._tokenised(record)
-            items = len(record[TOKENISED])
+            items = len(field(record, TOKENISED, list))
         else:
             tokens, types, places = self._encoded(record)
-            items = len(record[self.fields.inputs[0]])
+            by_word = auto_class == auto_classes.TOKENS
+            items = len(field(record, self.fields.inputs[0], list if by_word else str))
         if not len(tokens) or (auto_class == auto_classes.TOKENS and not items):
             raise BrokenRecord("it has no tokens")
         if auto_class == auto_classes.SEQUENCES:
-            labels = self._of_a_sequence(label)
+            labels = self._of_a_sequence(
+                self._of_a_cell(record) if isinstance(record, Cells) else label
+            )
         elif auto_class == auto_classes.SEQ2SEQ:
             labels = self._target_tokens(record)
         elif not self.fields.label:
@@ -168,6 +175,21 @@ class ExampleBuilder:
             raise BrokenRecord(f"the field {name} has nothing to learn")
         return labels[: counted[-1] + 1]
 
+    def _of_a_cell(self, record: Cells) -> Any:
+        """The label in a cell: a list of numbers, a score if the task takes one, or else a name."""
+        name = self.fields.label or ""
+        self.from_cells = True
+        text = record[name]
+        if text.lstrip().startswith("[") and isinstance(values := typed(record, name), list):
+            return values
+        if not self.head.takes_scores:
+            return text
+        if not NUMBER.fullmatch(text):
+            raise BrokenRecord(
+                f"the field {name} has {text!r:.40}, and the task needs a number such as 1234.5"
+            )
+        return float(text)
+
     def _of_a_sequence(self, label: Any) -> np.ndarray:
         values = label if isinstance(label, list) else [label]
         if not isinstance(label, list | float) and self.style != "1 value(s)":
@@ -187,6 +209,8 @@ class ExampleBuilder:
 
     def _classes(self, values: list[Any], may_ignore: bool) -> np.ndarray:
         if all(isinstance(value, str) for value in values):
+            if any(not value.strip() and value not in self.head.labels for value in values):
+                raise BrokenRecord(f"the field {self.fields.label} is empty")
             self._require_style("names")
             return np.array([self.names.setdefault(v, len(self.names)) for v in values], np.int64)
         for value in values:

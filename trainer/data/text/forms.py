@@ -10,7 +10,7 @@ from trainer.data import IGNORE, auto_classes
 from trainer.data.broken import BrokenRecord
 from trainer.data.text.chats import ChatWriter
 from trainer.data.text.documents import Document, ReadContext
-from trainer.data.text.fields import LIMIT, TOO_LONG, Record, field, is_empty, segments
+from trainer.data.text.fields import LIMIT, TOO_LONG, Record, field, is_empty, segments, typed
 from trainer.data.text.messages import CHAT_FIELDS, chat_of
 
 # TRL's and others' ways to say which tokens are learnt.
@@ -18,6 +18,8 @@ _TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _CHATS = ("conversations", "conversation")
 CLASSIFIER = f"to train one, set model=hf model.auto_class={auto_classes.SEQUENCES}"
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_WEIGHTS = ("weight", "loss_weight", "sample_weight")
+_MEANINGFUL = (*_MEDIA, *_WEIGHTS, "system", "tools", "functions", "label", "seq_lengths")
 
 
 class Form(NamedTuple):
@@ -37,6 +39,8 @@ class Form(NamedTuple):
         # These names are also in use for other things, such as text or an id.
         ambiguous = len(values) > 1 or self.fields[0] in _CHATS
         if self.kind == "chat" and not self.is_alpaca and ambiguous:
+            # A prompt and a response in cells are text, even if they look like lists.
+            values = values if len(values) > 1 else [typed(record, self.fields[0])]
             return all(isinstance(value, list) for value in values)
         return all(value is not None for value in values)
 
@@ -94,7 +98,7 @@ class DocumentBuilder:
 
     def __call__(self, record: Record) -> Document:
         for name in sorted(record.keys() - self._used):
-            if problem := _why_not_ignorable(self.form.kind, name, record[name]):
+            if problem := _why_not_ignorable(self.form.kind, name, record):
                 raise BrokenRecord(f"the field {name} {problem}")
             self.skip_report.ignore(f"the field {name}")
         document = self._make(record)
@@ -109,7 +113,7 @@ class DocumentBuilder:
 
     def _pairs(self, record: Record) -> Document:
         prompt, response = self._prompt_and_response(record)
-        if not is_empty(record.get("history")):
+        if not is_empty(typed(record, "history")):
             raise BrokenRecord("the field history needs a chat; set data.records=chat")
         if self.form.is_alpaca:
             prompt += "\n"
@@ -176,11 +180,13 @@ def _exchanges(pairs: list[Any]) -> Iterator[Record]:
         yield {"role": "assistant", "content": answer}
 
 
-def _why_not_ignorable(kind: str, name: str, value: Any) -> str | None:
+def _why_not_ignorable(kind: str, name: str, record: Record) -> str | None:
     """Why a field that the form does not use cannot be ignored, or None if it can."""
     # A record of tokens already contains these fields of the chat that it was made from.
     already_tokenised = kind == "tokens" and name in ("system", "tools", "functions")
-    if kind == "text" or already_tokenised or is_empty(value):
+    if kind == "text" or already_tokenised:
+        return None
+    if is_empty(value := typed(record, name) if name in _MEANINGFUL else None):
         return None
     if name in _MEDIA:
         return "belongs to a model that sees or hears, and only text is read"
@@ -190,7 +196,7 @@ def _why_not_ignorable(kind: str, name: str, value: Any) -> str | None:
         return "is OpenAI's older form; give them as tools"
     if name == "label" and value is False:
         return "marks a bad answer, as for KTO; leave such records out"
-    if name in ("weight", "loss_weight", "sample_weight") and value != 1:
+    if name in _WEIGHTS and value != 1:
         return "weighs a record, which is not supported; use a mixture"
     if name == "seq_lengths" and isinstance(value, list) and len(value) > 1:
         return "keeps packed records apart, which is not supported; give them one by one"

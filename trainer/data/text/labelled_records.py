@@ -11,7 +11,17 @@ import numpy as np
 import xxhash
 
 from trainer.config.schema.data import RecordsConfig
-from trainer.data import Data, DataInfo, HeadFacts, LoadContext, auto_classes, cache
+from trainer.data import (
+    IGNORE,
+    Data,
+    DataInfo,
+    HeadFacts,
+    LoadContext,
+    auto_classes,
+    cache,
+    classes,
+    holdout,
+)
 from trainer.data.broken import BrokenRecord, SkipReport, with_skip_reports
 from trainer.data.progress import ProgressBar
 from trainer.data.text import corpus, examples, tokenizers
@@ -28,28 +38,25 @@ _FILES = {"tokens": "<i4", "token_types": "u1", "labels": "<f4", "edges": "<i8"}
 
 @dataclass(frozen=True)
 class _Cached:
-    """The examples `start` to `stop` of some parts of the cache."""
+    """Some of the examples in some parts of the cache."""
 
     parts: list[dict[str, FileArray]]
-    # For each part, the class of each of its own numbers for names.
-    renumbering: list[dict[int, int]]
+    # For each part, the class of each of its own numbers, unless they are the same.
+    renumbering: list[np.ndarray | None]
     has_values: bool
     # Where each part's examples begin.
     firsts: np.ndarray
-    start: int
-    stop: int
+    rows: holdout.Subset
 
     def __len__(self) -> int:
-        return self.stop - self.start
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> Example:
         number, (begin, first_label, end, last_label) = self._locate(index)
         part = self.parts[number]
         labels: Any = np.zeros(0)
         if last_label > first_label:
-            labels = np.array(mapped(part["labels"])[first_label:last_label])
-        if renumbering := self.renumbering[number]:
-            labels = np.array([renumbering.get(label, label) for label in labels.tolist()])
+            labels = self._labels(number, slice(first_label, last_label))
         tokens, types = (mapped(part[name])[begin:end] for name in ("tokens", "token_types"))
         return Example(tokens, types, labels if self.has_values else labels.astype(np.int64))
 
@@ -57,41 +64,70 @@ class _Cached:
         return np.array([edges[2] - edges[0] for _, edges in map(self._locate, indices.tolist())])
 
     def _locate(self, index: int) -> tuple[int, np.ndarray]:
-        number = int(self.firsts.searchsorted(self.start + index, "right")) - 1
-        row = self.start + index - self.firsts[number]
+        row = self.rows[index]
+        number = int(self.firsts.searchsorted(row, "right")) - 1
+        row = row - self.firsts[number]
         return number, mapped(self.parts[number]["edges"])[2 * row : 2 * row + 4]
+
+    def _labels(self, number: int, span: slice) -> np.ndarray:
+        labels = np.array(mapped(self.parts[number]["labels"])[span])
+        if (renumbering := self.renumbering[number]) is not None:
+            labels[labels >= 0] = renumbering[labels[labels >= 0].astype(np.int64)]
+        return labels
+
+    def targets(self) -> tuple[np.ndarray, np.ndarray]:
+        """The class of each target in all examples of the parts, and the number of its example."""
+        filled = [number for number, part in enumerate(self.parts) if part["labels"].length]
+        labels = np.concatenate([self._labels(number, slice(None)) for number in filled])
+        sizes = np.concatenate([np.diff(mapped(self.parts[n]["edges"])[1::2]) for n in filled])
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        if self.has_values:  # Independent labels, of which a record has those that are 1.
+            labels = np.where(labels == 1, np.arange(len(labels)) % sizes[0], IGNORE)
+        return labels[labels >= 0].astype(np.int64), owners[labels >= 0]
 
 
 def load(
-    config: RecordsConfig,
-    load_context: LoadContext,
-    train: list[Table],
-    val: list[Table],
-    class_names: dict[str, list[str]],
+    config: RecordsConfig, load_context: LoadContext, train: list[Table], val: list[Table]
 ) -> Data:
-    """Loads the tables' records. `class_names` are those that a data set has for its fields."""
+    """Loads the tables' records."""
     head = load_context.head
     assert head
     fields = _detect_fields(config, head, train)
     tokenizer = _tokenizer(config, load_context, fields)
     parts = _tokenise(config, load_context, fields, tokenizer, train + val)
     summaries = [summary for _, summary in parts]
-    styles = {summary["style"] for summary in summaries} - {None}
-    if styles == examples.SCORES:
-        styles.remove("numbers")
-    if len(styles) > 1:
-        raise InputError(f"the field {fields.label} holds {' and '.join(sorted(styles))}")
-    style = next(iter(styles), "")
-    labels = _labels(head, style, summaries, class_names.get(fields.label or ""))
-    train_set = _examples(parts[: len(train)], style, labels, f"data.path={config.path}")
-    own = summaries[: len(train)]
-    fingerprint = hashlib.sha256(repr([s["digest"] for s in own] + [labels]).encode()).hexdigest()
+    if _are_scores(head, fields, summaries):
+        as_scores = replace(load_context, head=replace(head, takes_scores=True))
+        return load(config, as_scores, train, val)
+    ignored = getattr(config, "ignore_class_names", False)
+    declared = [[] if ignored else t.class_names.get(fields.label or "", []) for t in train + val]
+    style, labels, renumbering = _labels(load_context, fields, summaries, declared)
+    cut = len(train)
+    own = summaries[:cut]
+    digests = [summary["digest"] for summary in own] + [labels]
+    for names, numbers in zip(declared, renumbering[:cut], strict=False):
+        if names and numbers is not None:  # A table's digest has only the names in its records.
+            digests.append(numbers.tolist())
+    fingerprint = hashlib.sha256(repr(digests).encode()).hexdigest()
+    train_set = _examples(parts[:cut], style, renumbering[:cut], f"data.path={config.path}")
+    has_classes = bool(labels) and style != "1 value(s)"
+    targets, owners = train_set.targets() if has_classes else (np.zeros(0, np.int64),) * 2
     if val:
-        val_set = _examples(parts[len(train) :], style, labels, "the validation data")
+        val_set = _examples(parts[cut:], style, renumbering[cut:], "the validation data")
+        val_targets = val_set.targets()[0] if has_classes else targets
         fingerprint += " whole"
     else:
-        cut = max(1, int(len(train_set) * (1 - config.val_fraction)))
-        train_set, val_set = replace(train_set, stop=cut), replace(train_set, start=cut)
+        trained, held = holdout.divide(
+            len(train_set),
+            config.val_fraction,
+            config.val_from,
+            targets if np.array_equal(owners, np.arange(len(train_set))) else None,
+            owners[np.unique(targets, return_index=True)[1]] if has_classes else None,
+        )
+        train_set, val_set = replace(train_set, rows=trained), replace(train_set, rows=held)
+        is_held = np.isin(owners, held.numbers())
+        targets, val_targets = targets[~is_held], targets[is_held]
+        fingerprint += held.mark()
     source = LabelledSource(
         train_set,
         head.auto_class,
@@ -112,6 +148,8 @@ def load(
     )
     val_source = replace(source, examples=val_set) if len(val_set) else None
     data = Data(source, val_source, info, tokens_per_sample=source.mean_tokens())
+    if labels and len(targets):
+        data.class_counts = classes.count(targets, val_targets, len(labels))
     if cut := sum(summary["cut"] for summary in own):
         data.notes.append(f"{cut:,} text(s) exceed the context of {source.context} and are cut")
     return with_skip_reports(data, summaries)
@@ -202,6 +240,7 @@ def _tokenise(
                 summary["largest"] = max(summary["largest"], int(example.labels.max(initial=0)))
         digest.update(repr(list(build.names)).encode())
         found = {"names": list(build.names), "style": build.style, "cut": build.cut}
+        found["from_cells"] = build.from_cells
         return summary | found | {"digest": digest.hexdigest()} | vars(report)
 
     shared = [
@@ -210,6 +249,8 @@ def _tokenise(
         head.vocab_size,
         tokenizer and tokenizer.identity(),
         load_context.context,
+        head.takes_scores,
+        [name for name in head.labels if not name.strip()],
     ]
     keys = ([table.name, table.stamp, config.skip_broken, shared] for table in tables)
     entries = [cache.entry(config.cache, "examples", key) for key in keys]
@@ -217,26 +258,77 @@ def _tokenise(
     return cache.build(entries, sizes, write, "tokenising", load_context.beat)
 
 
+def _are_scores(head: HeadFacts, fields: Fields, summaries: list[dict[str, Any]]) -> bool:
+    """Whether labels that were read from cells as names are fractions, and meant as numbers."""
+    names = {name.strip() for one in summaries if one["from_cells"] for name in one["names"]}
+    if names <= set(head.labels) or not all(map(examples.NUMBER.fullmatch, names)):
+        return False
+    fractions = sorted(name for name in names if not float(name).is_integer())
+    if head.takes_scores is None or not fractions:
+        return bool(fractions)
+    if len(set(map(float, names))) < len(names):  # Such as 1.1 and 1.10.
+        return False
+    raise InputError(
+        f"the field {fields.label} has numbers such as {fractions[0]}, which may be scores or the "
+        "names of classes; set task._target_=torch.nn.MSELoss for scores, or list the classes in "
+        "model.options.id2label"
+    )
+
+
 def _labels(
-    head: HeadFacts, style: str, summaries: list[dict[str, Any]], of_data_set: list[str] | None
-) -> list[str] | None:
-    """The names of the classes in their order. A trained classifier keeps its own if they fit."""
-    if not style:
-        return None
-    if style == "names":
-        return head.classes_for({name for summary in summaries for name in summary["names"]})
+    load_context: LoadContext,
+    fields: Fields,
+    summaries: list[dict[str, Any]],
+    declared: list[list[str]],
+) -> tuple[str, list[str] | None, list[np.ndarray | None]]:
+    """The labels' style, the names of the classes in their order, and each part's renumbering.
+
+    `declared` has each table's names for its numbers, if it has any.
+    """
+    known = load_context.known_classes
+    theirs = known.labels or []
+    styles = {summary["style"] for summary in summaries} - {None}
+    # A table of bare numbers takes the names that another declares.
+    declared = [names or next(filter(None, declared), []) for names in declared]
+    spelt = [
+        summary["names"] or (names if summary["largest"] < len(names) else None)
+        for summary, names in zip(summaries, declared, strict=True)
+    ]
+    if styles == {"names"} or (styles and styles <= {"names", "numbers"} and all(spelt)):
+        typed = {name for summary in summaries for name in summary["names"]}
+        groups = list(map(list, dict.fromkeys(map(tuple, filter(None, declared)))))
+        found = (
+            classes.resolve(known, groups, typed)
+            if typed
+            else classes.resolve_numbered(known, groups)
+        )
+        numbers = [[found.numbers[name] for name in names or ()] for names in spelt]
+        moved = [None if one == list(range(len(one))) else np.array(one) for one in numbers]
+        if len(found.labels) == 1 and found.labels != theirs:
+            raise InputError(
+                f"the field {fields.label} is {found.labels[0]} in every record, so there is "
+                "nothing to tell apart; add the other classes, or name the field in data.label"
+            )
+        return "names", found.labels, moved
+    if styles == examples.SCORES:
+        styles.remove("numbers")
+    if len(styles) > 1:
+        raise InputError(f"the field {fields.label} holds {' and '.join(sorted(styles))}")
+    unchanged: list[np.ndarray | None] = [None] * len(summaries)
+    if not (style := next(iter(styles), "")):
+        return style, None, unchanged
     if style == "numbers":
         count = max(2, 1 + max(summary["largest"] for summary in summaries))
-        if of_data_set and count <= len(of_data_set) and not head.labels_are_fixed:
-            return of_data_set
-        fits = count <= len(head.labels)
+        fits = count <= len(theirs)
     else:
         count = int(style.split()[0])
-        fits = count == len(head.labels)
-    return head.labels if fits else [f"LABEL_{number}" for number in range(count)]
+        fits = count == len(theirs)
+    return style, theirs if fits else [f"LABEL_{number}" for number in range(count)], unchanged
 
 
-def _examples(parts: list[corpus.Part], style: str, labels: list[str] | None, what: str) -> _Cached:
+def _examples(
+    parts: list[corpus.Part], style: str, renumbering: list[np.ndarray | None], what: str
+) -> _Cached:
     arrays = [
         {name: FileArray.of(folder / name, dtype) for name, dtype in _FILES.items()}
         for folder, _ in parts
@@ -245,6 +337,5 @@ def _examples(parts: list[corpus.Part], style: str, labels: list[str] | None, wh
     if not firsts[-1]:
         first = next((summary["first"] for _, summary in parts if summary["first"]), None)
         raise InputError(f"{what} {f'has only broken records: {first}' if first else 'is empty'}")
-    classes = {name: number for number, name in enumerate(labels or ())}
-    renumbering = [dict(enumerate(classes[name] for name in s["names"])) for _, s in parts]
-    return _Cached(arrays, renumbering, "value" in style, firsts, 0, int(firsts[-1]))
+    rows = holdout.Subset.whole(int(firsts[-1]))
+    return _Cached(arrays, renumbering, "value" in style, firsts, rows)

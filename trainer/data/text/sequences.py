@@ -1,13 +1,13 @@
 """Cuts a stream of tokens into samples."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.config.schema.data import SequenceConfig
-from trainer.data import IGNORE, Data, DataInfo
+from trainer.data import IGNORE, Data, DataInfo, holdout
 from trainer.data.text.stream import FileArray, Stream, mapped
 from trainer.utils.errors import InputError
 
@@ -96,15 +96,16 @@ class Sequences:
 
 @dataclass(frozen=True)
 class PaddedRows(Sequences):
-    """A `Source` of the rows `start` to `stop`, each padded to the context.
+    """A `Source` of the `rows` among all `stop`, each padded to the context.
 
     Each shard has a file of its rows' edges, which count from 0.
     """
 
     edges: tuple[FileArray, ...] = ()
+    rows: holdout.Subset = field(kw_only=True)
 
     def __len__(self) -> int:
-        return self.stop - self.start
+        return len(self.rows)
 
     def mean_tokens(self) -> float:
         """The mean unpadded length of up to 10,000 evenly spread rows, which bounds the time."""
@@ -115,8 +116,9 @@ class PaddedRows(Sequences):
     def spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each row starts in the stream of tokens, and how long it is."""
         firsts = np.cumsum([0, *(shard.length - 1 for shard in self.edges)])
-        numbers = firsts.searchsorted(self.start + indices, "right") - 1
-        places = zip(numbers, self.start + indices - firsts[numbers], strict=True)
+        rows = self.rows[indices]
+        numbers = firsts.searchsorted(rows, "right") - 1
+        places = zip(numbers, rows - firsts[numbers], strict=True)
         spans = np.array([mapped(self.edges[number])[row : row + 2] for number, row in places])
         starts = spans[:, 0]
         stops = spans[:, 1]
@@ -124,13 +126,22 @@ class PaddedRows(Sequences):
 
 
 def split(config: SequenceConfig, train: Sequences, val: Sequences | None, info: DataInfo) -> Data:
-    """Makes `Data` of the samples. Without `val`, it holds out the end of `train`."""
-    if val is None:
+    """Makes `Data` of the samples. Without `val`, it holds out a part of `train`."""
+    method = getattr(config, "val_from", None)
+    if val is None and isinstance(train, PaddedRows):
+        trained, held = holdout.divide(train.stop, config.val_fraction, method)
+        train, val = replace(train, rows=trained), replace(train, rows=held)
+        info.fingerprint += held.mark()
+    elif val is None:
+        if method not in (None, "end"):
+            raise InputError(
+                f"data.val_from={method} would cut through documents; "
+                "remove it, or set data.packing=whole"
+            )
         cut = int(train.stop * (1 - config.val_fraction))
-        cut = max(cut, 1) if isinstance(train, PaddedRows) else cut
         val = replace(train, start=cut)
         train = replace(train, stop=cut)
-    elif config.val_fraction:  # The end that would be held out is trained on.
+    elif config.val_fraction:  # The part that would be held out is trained on.
         info.fingerprint += " whole"
     if not len(train):
         raise InputError(
