@@ -31,6 +31,7 @@ ANSWERS = ["soft", "hard wet", "wet", "soft hard"]
 SEQUENCES = "model.auto_class=AutoModelForSequenceClassification"
 BART = {"decoder_layers": 1, "decoder_attention_heads": 4}
 BART |= {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+MOBILEVIT = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [4] * 7, "expand_ratio": 1.0}
 LORA = ("model.lora_rank=2",)
 
 
@@ -111,7 +112,7 @@ def qwen_3_5():
         ("qwen3_moe", []),
         ("qwen2_moe", ["model.lora_targets=[gate_proj,up_proj]"]),
         ("gpt_oss", []),
-        ("qwen3_5", ["model.context=32"]),
+        ("qwen3_5", ["model.context=32", "model.dropout=0.1"]),
     ],
 )
 def test_a_causal_model(kind, more, capsys):
@@ -127,6 +128,10 @@ def test_a_causal_model(kind, more, capsys):
     if experts := [key for key in before if ".experts." in key and "bias" not in key]:
         changed = {key for key in experts if not before[key].equal(after[key])}
         assert changed == {key for key in experts if not (more and "down_proj" in key)}
+    if kind == "qwen3_5":
+        settings = transformers.AutoConfig.from_pretrained(merged)
+        assert settings.text_config.attention_dropout == 0.1
+        assert any(".visual." in key for key in after)
     loaded = transformers.pipeline("text-generation", merged).model
     assert_same_logits(own, inputs, loaded, merged)
     assert_same_logits(own, inputs, peft.AutoPeftModelForCausalLM.from_pretrained(adapter), adapter)
@@ -247,17 +252,23 @@ def test_a_text_classifier(kind, labels, loss, names, score):
     assert_same_scores("text-classification", TEXTS, score(own(**inputs)), names, auto)
 
 
-def test_an_image_classifier_with_another_size_and_other_classes():
-    vit = {"image_size": 8, "patch_size": 4, "num_labels": 5}
-    make_tiny(Path("base"), "vit", "AutoModelForImageClassification", **vit)
-    transformers.ViTImageProcessor(size={"height": 8, "width": 8}).save_pretrained("base")
+@pytest.mark.parametrize("kind", ["vit", "mobilevit"])
+def test_an_image_classifier_with_other_pixels_and_other_classes(kind):
+    """MobileViT has batch norms, and its own processor swaps the colours."""
+    sizes = {"vit": {"image_size": 8, "patch_size": 4}, "mobilevit": MOBILEVIT}[kind]
+    make_tiny(Path("base"), kind, "AutoModelForImageClassification", num_labels=5, **sizes)
+    processor = (
+        transformers.ViTImageProcessor if kind == "vit" else transformers.MobileViTImageProcessor
+    )
+    processor().save_pretrained("base")
     pixels = np.random.default_rng(0).integers(0, 256, (4, 12, 20, 3), dtype=np.uint8)
     files = [f"images/{name}/{n}.png" for n, name in enumerate(("dry", "dry", "wet", "wet"))]
     for file, image in zip(files, pixels, strict=True):
         Path(file).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(file)
     data = ("data=images", "data.path=images", "data.val_path=images", "data.image_size=8")
-    own, inputs = train(None, *LORA, *data, "data.mean=0.2", "data.std=0.1")
+    own_pixels = ("data.mean=0.2", "data.std=0.1", f"data.ignore_processor={kind != 'vit'}")
+    own, inputs = train(None, *LORA, *data, *own_pixels)
     expected = own(inputs).softmax(1)
     assert_same_scores("image-classification", files, expected, ["dry", "wet"], peft.AutoPeftModel)
 
@@ -283,8 +294,31 @@ def test_a_masked_model():
         assert fill("box <unk>")[0]["score"] == pytest.approx(expected, abs=1e-4)
 
 
-def test_whisper_is_told_what_data_it_needs(capsys):
-    make_base("whisper", "AutoModelForSpeechSeq2Seq", decoder_start_token_id=1, **BART)
+SOUNDS = np.random.default_rng(0).normal(size=(4, 16000)).astype(np.float32)
+
+
+def speech():
+    features = transformers.AutoFeatureExtractor.from_pretrained("base")
+    heard = features(list(SOUNDS), sampling_rate=16000, return_tensors="pt").input_features
+    return [{"input_features": one, "labels": torch.tensor([6, 7, 2])} for one in heard]
+
+
+def test_whisper_learns_from_a_data_set_and_says_that_it_needs_one(capsys):
+    sizes = BART | {"decoder_start_token_id": 1, "max_source_positions": 50}
+    make_base("whisper", "AutoModelForSpeechSeq2Seq", **sizes)
+    transformers.WhisperFeatureExtractor(chunk_length=1).save_pretrained("base")
+    own, inputs = train(None, *LORA, f"data._target_={__name__}.speech")
+    start = {"decoder_input_ids": torch.tensor([[1, 6]] * 4)}
+    merged, adapter = exports()
+    for folder, auto in (
+        (merged, transformers.AutoModelForSpeechSeq2Seq),
+        (adapter, peft.AutoPeftModel),
+    ):
+        assert transformers.AutoTokenizer.from_pretrained(folder).decode([6, 7]) == "box this"
+        processor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+        heard = processor(list(SOUNDS), sampling_rate=16000, return_tensors="pt")
+        logits = auto.from_pretrained(folder)(**heard, **start).logits
+        torch.testing.assert_close(logits, own(**inputs, **start), atol=1e-4, rtol=1e-4)
     Path("d.jsonl").write_text(json.dumps(pairs()[0]))
     capsys.readouterr()
     assert (

@@ -124,7 +124,10 @@ def test_a_terminal_gets_a_live_bar_and_a_log_gets_plain_lines(text, tmp_path):
     arguments = [PITSTOP, "train", *text, *DEFAULTS, "train.steps=3"]
     plain = command(*arguments, cwd=tmp_path).stdout
     assert "\x1b" not in plain
-    assert all(word in plain for word in ("step 3/3", "loss", "grad_norm", "lr 0.0001", "tokens/s", "MFU", "GiB", "left"))
+    assert all(
+        word in plain
+        for word in ("step 3/3", "loss", "grad_norm", "lr 0.0001", "tokens/s", "MFU", "GiB", "left")
+    )
     ours, theirs = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     subprocess.run(arguments, cwd=tmp_path, stdout=theirs, env=env, check=True, timeout=300)

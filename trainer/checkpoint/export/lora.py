@@ -87,10 +87,13 @@ def write_adapter(
     is_linked = whole and description.differs_from_source()
     if is_linked or not hub.is_name(config.path):  # Else the hub's commit vouches for it.
         _require_same_base(checkpoint, config)
-    head = _head(checkpoint, description)
-    adapters = [key for key in checkpoint.tensors if key.startswith(MODEL) and ".lora_" in key]
+    modules = _saved_whole(checkpoint, description)
+    if modules.keys() - checkpoint.tensors.keys():  # The frozen weights of batch norms.
+        checkpoint = with_base(checkpoint, config)
     tensors = {
-        key: torch.empty(checkpoint.tensors[key][0], dtype=dtype) for key in (*adapters, *head)
+        key: torch.empty(shape, dtype=dtype if stored.is_floating_point else stored)
+        for key, (shape, stored) in checkpoint.tensors.items()
+        if key in modules or (key.startswith(MODEL) and ".lora_" in key)
     }
     checkpoint.read(tensors)
     named = {
@@ -102,7 +105,7 @@ def write_adapter(
     if whole:
         description.write_preprocessing(path.parent)
         base = str(linked_base.write(description, path.parent)) if is_linked else config.path
-        _peft_settings(checkpoint, description, base, set(head.values())).save_pretrained(
+        _peft_settings(checkpoint, description, base, set(modules.values())).save_pretrained(
             path.parent
         )
 
@@ -116,7 +119,7 @@ def _require_same_base(checkpoint: Checkpoint, config: HFModelConfig) -> None:
 
 
 def _peft_settings(
-    checkpoint: Checkpoint, description: Description, base: str, heads: set[str]
+    checkpoint: Checkpoint, description: Description, base: str, modules: set[str]
 ) -> Any:
     """The `LoraConfig` with which peft puts the adapters on the model in `base`."""
     model = _with_adapters(description)
@@ -124,7 +127,7 @@ def _peft_settings(
     layers = _adapted_layers(model, checkpoint)
     settings.target_modules = sorted(n for n in layers if not hasattr(layers[n], "parameter_name"))
     settings.target_parameters = sorted(settings.target_parameters or ()) or None
-    settings.modules_to_save = sorted(heads) or None
+    settings.modules_to_save = sorted(modules) or None
     settings.inference_mode = True
     settings.task_type = _TASKS.get(description.builder)
     if not settings.task_type:
@@ -155,17 +158,20 @@ def _adapted_layers(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _head(checkpoint: Checkpoint, description: Description) -> dict[str, str]:
-    """The keys of the weights that train whole, each with the module that peft saves for it."""
-    if BASE not in checkpoint.values:  # It holds the frozen weights too, and has no such head.
-        return {}
-    head = {}
-    for name, _ in description.empty_model().named_parameters():
-        outermost = name.partition(".")[0]
-        if MODEL + name in checkpoint.tensors:
-            # peft wraps a classifier as a whole, and must not find its parts named too.
-            head[MODEL + name] = outermost if outermost == "classifier" else name.rpartition(".")[0]
-    return head
+def _saved_whole(checkpoint: Checkpoint, description: Description) -> dict[str, str]:
+    """The keys of a trained head and of batch norms, each with the module that peft saves."""
+    model = description.empty_model()
+    # A checkpoint that holds the frozen weights too has no such head.
+    stored = checkpoint.tensors if BASE in checkpoint.values else {}
+    names = [name for name, _ in model.named_parameters() if MODEL + name in stored]
+    for path, module in model.named_modules():
+        if getattr(module, "track_running_stats", False):
+            names += module.state_dict(prefix=f"{path}.")
+    # peft wraps a classifier as a whole, and must not find its parts named too.
+    return {
+        MODEL + name: "classifier" if name.startswith("classifier.") else name.rpartition(".")[0]
+        for name in names
+    }
 
 
 def require_separable(checkpoint: Checkpoint, config: HFModelConfig | None) -> None:
@@ -176,5 +182,3 @@ def require_separable(checkpoint: Checkpoint, config: HFModelConfig | None) -> N
     own_base = not config.pretrained or train.get("init_from") or train.get("fork_from")
     if own_base and BASE not in checkpoint.values:
         raise InputError("--adapter would lose the frozen weights, which are this run's own")
-    if any(key.endswith(".running_mean") for key in checkpoint.tensors):
-        raise InputError("--adapter would lose what the model's batch norms have learnt")
