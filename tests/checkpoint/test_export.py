@@ -234,6 +234,7 @@ SINGLE = (["soft", "hard", "wet", "soft"], None, ["hard", "soft", "wet"], lambda
         ("bert", TAGS, "torch.nn.BCEWithLogitsLoss", NUMBERED, torch.sigmoid),
         ("roberta", TAGS, None, NUMBERED, torch.sigmoid),
         ("roberta", TAGS, f"{__name__}.own_loss", NUMBERED, torch.sigmoid),
+        ("bert", [0.5, 3.0, -1.0, 2.5], None, NUMBERED[:1], torch.clone),
         ("distilbert", [0.5, 3.0, -1.0, 2.5], "torch.nn.MSELoss", NUMBERED[:1], torch.clone),
     ],
 )

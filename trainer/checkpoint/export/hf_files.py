@@ -102,8 +102,9 @@ def _generation_changes(
     ends = (stored | changes).get("eos_token_id")
     ends = [ends] if isinstance(ends, int) else ends or []
     # In another tokenizer than the model's own, these numbers may be ordinary words.
-    is_hf = isinstance(tokenizer, tokenizers.HFTokenizer)
-    added = tokenizer.library.added_tokens_decoder if is_hf else {}
+    added = {}
+    if isinstance(tokenizer, tokenizers.HFTokenizer):
+        added = tokenizer.library.added_tokens_decoder
     wanted = [token for token in ends if token in added or "eos_token_id" in changes]
     wanted += [token for token in stop_tokens(tokenizer) if token not in wanted]
     return changes if wanted == ends else changes | {"eos_token_id": wanted or None}
