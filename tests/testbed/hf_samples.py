@@ -1,5 +1,6 @@
 """One batch for each kind of Hugging Face model, as the library's examples lay it out."""
 
+import huggingface_hub
 import torch
 import transformers
 
@@ -20,7 +21,7 @@ def batch(kind):
     torch.manual_seed(0)
     text = _tokens(kind == "left_padded")
     others = {
-        "scores": text | {"labels": torch.randn(SIZE)},
+        "scores": text | {"labels": torch.randn(SIZE, 1)},
         "translations": text | {"labels": text["labels"].flip(0)[:, :8].contiguous()},
         "transcripts": {"input_features": torch.randn(SIZE, 8, 16), "labels": text["labels"]},
         "speech": {"input_values": torch.randn(SIZE, 400), "labels": text["labels"]},
@@ -43,3 +44,12 @@ def pairs():
 def load(folder):
     settings = transformers.AutoConfig.from_pretrained(folder)
     return getattr(transformers, settings.architectures[0]).from_pretrained(folder)
+
+
+def in_4_bits(folder):
+    import peft
+
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # Or bitsandbytes looks for a kernel there.
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings)
+    return peft.get_peft_model(base, peft.LoraConfig(r=2))
