@@ -1,5 +1,6 @@
 """Writes one corpus in each format, and loads data as a run would."""
 
+import csv
 import gzip
 import json
 import struct
@@ -26,6 +27,36 @@ def everything(source):
 def jsonl(path, records, pack=bytes):
     path.write_bytes(pack("".join(json.dumps(record) + "\n" for record in records).encode()))
     return path
+
+
+def write_csv(path, records, **dialect):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(records[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(records)
+    return path
+
+
+def classifier(folder, names=None, **options):
+    """Saves a tiny BERT, with a head for `names` if given, and returns the overrides for it."""
+    import transformers
+
+    from testbed.hf_models import make_tiny
+
+    auto = "AutoModelForSequenceClassification"
+    options |= {"id2label": dict(enumerate(names))} if names else {}
+    make_tiny(folder, "bert", auto if options else "AutoModelForMaskedLM", **options)
+    words = ["[PAD]", "[CLS]", "[SEP]", "[MASK]", "[UNK]", *map(str, range(50)), "007"]
+    transformers.BertTokenizer(vocab={w: n for n, w in enumerate(words)}).save_pretrained(folder)
+    return ("model=hf", f"model.path={folder}", f"model.auto_class={auto}")
+
+
+def targets(source):
+    return source.batch(np.arange(len(source)), 0, 0)[1].tolist()
+
+
+def named_targets(data, source):
+    return [data.info.labels[number] for number in targets(source)]
 
 
 def headerless(path, tokens):
@@ -80,6 +111,8 @@ def in_each_format(folder, documents, tokens, vocab_size):
         shards = place(f"jsonl{suffix}", "jsonl")
         jsonl(shards / f"a.jsonl{suffix}", records[:2], pack)
         jsonl(shards / f"b.JSONL{suffix}", records[2:], pack)
+    write_csv(place("csv", "csv") / "a.csv", records)
+    write_csv(place("tsv", "csv") / "a.tsv", records, delimiter="\t")
     table = pyarrow.Table.from_pylist(records)
     pyarrow.parquet.write_table(table, place("parquet", "parquet") / "a.parquet", row_group_size=2)
     datasets.Dataset.from_list(records).save_to_disk(place("datasets", "hf"))

@@ -133,7 +133,7 @@ def _require_one_spelling(labels: list[str]) -> None:
         raise InputError(
             f"the labels {odd} and {last[_folded(odd)]} differ only in letter case, and may be one "
             f"class or two; list the classes, as in 'model.options.id2label={{{listed}"
-            f"{', ...' * (len(last) > _SHOWN)}}}'. A label that is not listed goes by its letters"
+            f"{', ...' * (len(last) > _SHOWN)}}}'. Other spellings then join the class that they match"
         )
 
 

@@ -51,22 +51,22 @@ def divide(
 ) -> tuple[Subset, Subset]:
     """The training and the validation split, by `data.val_fraction` and `data.val_from`.
 
-    `classes` has each sample's class, if there is just one. `kept` has the samples that have to be
-    trained on, which are by default the first of each class.
+    `classes` has each sample's class, if there is just one; the first of each class is trained on.
+    Otherwise `kept` has the samples that have to be.
     """
     count = total - min(total, max(1, int(total * (1 - fraction))))
     if method == "end":
         held = np.arange(total - count, total)
     elif method == "stride":
         held = np.flatnonzero(np.diff((np.arange(total + 1) * fraction).astype(int)))
-    elif classes is None and kept is None:
-        held = _spread(total, count)
     else:
-        order = np.arange(total) if classes is None else classes.argsort(kind="stable")
-        if kept is None and classes is not None:
-            kept = np.unique(classes, return_index=True)[1]
-        order = order[~np.isin(order, kept)]  # type: ignore[arg-type]
-        held = np.sort(order[_spread(len(order), min(count, len(order)))])
+        held = _spread(total, count)
+        if classes is not None:
+            order = classes.argsort(kind="stable")
+            firsts = np.unique(classes[order], return_index=True)[1]
+            held = np.sort(order[_avoiding(held, firsts, total)])
+        elif kept is not None:
+            held = _avoiding(held, kept, total)
     return Subset(total, held - np.arange(len(held))), Subset(total, held, is_held_out=True)
 
 
@@ -78,3 +78,13 @@ def _spread(total: int, count: int) -> np.ndarray:
     edges = np.arange(count + 1) * total // max(count, 1)
     offsets = np.arange(count) * _GOLDEN_RATIO % 1 * np.diff(edges)
     return edges[1:] - 1 - offsets.astype(np.int64)
+
+
+def _avoiding(held: np.ndarray, kept: np.ndarray, total: int) -> np.ndarray:
+    """Replaces those of `held` that are `kept` by the next free ones, as far as there are any."""
+    is_free = np.ones(total, bool)
+    is_free[held] = is_free[kept] = False
+    free = np.flatnonzero(is_free)
+    clashes = np.isin(held, kept)
+    following = free.searchsorted(held[clashes]).clip(max=len(free) - 1)
+    return np.union1d(held[~clashes], free[following] if len(free) else free)

@@ -124,7 +124,7 @@ def _describe_schedule(config: Config) -> str:
     schedule = config.schedule
     if not isinstance(schedule, ScheduleConfig):
         return f"schedule {schedule.target}"
-    warmup = f"{schedule.warmup:,} warm-up steps" if schedule.warmup else "no warm-up"
+    warmup = f"warm-up to step {schedule.warmup:,}" if schedule.warmup else "no warm-up"
     if schedule.decay == "constant":
         return f"{warmup}, constant rate"
     span = f" over the last {schedule.decay_steps:,} steps" if schedule.decay_steps else ""

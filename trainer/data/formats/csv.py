@@ -22,7 +22,7 @@ _DELIMITERS = ",\t;|"
 # The header is looked for in so many lines, and the dialect in so many characters.
 _TITLE_LINES = 20
 _SAMPLE = 1 << 20
-_NO_TEXT = re.compile("[\0\ud800-\udfff]")
+_NO_TEXT = re.compile("[\ud800-\udfff]")
 
 
 def load(config: CsvConfig, load_context: LoadContext) -> Data:
@@ -60,7 +60,7 @@ def _rows(
         names = config.columns
         number = above + 1
         try:
-            for cells in reader:
+            for count, cells in enumerate(reader):
                 # A spreadsheet saves its empty rows, and joined files repeat their header.
                 if cells != header and any(map(str.strip, cells)):
                     if names:
@@ -69,7 +69,7 @@ def _rows(
                         header = cells
                         names = _names(cells, fields, f"{file}, line {number}")
                 number = above + reader.line_num + 1
-                if number % 64 == 0:
+                if count % 64 == 0:
                     on_progress(raw.tell())
         except csv.Error as error:
             raise InputError(
@@ -137,7 +137,9 @@ def _record(names: list[str], cells: list[str], encoding: str) -> Cells | Broken
             f"it has {len(cells)} cells for {len(names)} columns (a cell that holds the "
             "delimiter needs quotes around it)"
         )
-    if any(("\0" in cell or not cell.isascii()) and _NO_TEXT.search(cell) for cell in cells):
+    if any("\0" in cell for cell in cells):
+        return BrokenRecord("it has a NUL byte, as if binary or in another data.encoding")
+    if any(not cell.isascii() and _NO_TEXT.search(cell) for cell in cells):
         return BrokenRecord(f"it is not valid {encoding} text (data.encoding names another)")
     numbered = enumerate(zip(names, cells, strict=False), 1)
     return Cells({name or f"number {n}": cell for n, (name, cell) in numbered if name or cell})

@@ -136,7 +136,13 @@ def _number_classes(
                 "so their labels would not mean the same; give both the same classes"
             )
         return None
-    found = classes.resolve_numbered(load_context.known_classes, declared)
+    known = load_context.known_classes
+    found = classes.resolve_numbered(known, declared)
+    if odd := set(found.labels) - set(classes.resolve_numbered(known, declared[:1]).labels):
+        raise InputError(
+            f"the splits {config.train_split} and {config.val_split} differ in their classes: "
+            f"no training image has {min(odd)}; add some, or remove that class"
+        )
     for split, names in zip(splits, declared, strict=True):
         numbers = [found.numbers[name] for name in names]
         split.renumbering = None if numbers == list(range(len(names))) else np.array(numbers)
