@@ -1,7 +1,9 @@
 """A class is known by its name, wherever that comes from."""
 
+import io
 import json
 import re
+import tarfile
 import unicodedata
 
 import datasets
@@ -118,6 +120,19 @@ def test_torchvisions_splits_and_a_mixtures_sources_agree_by_name(tmp_path):
     data = load("model=cnn", "data=mixture", *sources)
     found = [named_targets(data, source) for source in data.train.sources]
     assert found == [["ant", "cat"], ["cat", "dog"]]
+
+
+def test_tar_shards_may_name_their_classes(tmp_path):
+    Image.new("L", (4, 4)).save(picture := io.BytesIO(), "png")
+    for shard, names in (("0", ["dog\n", "cat"]), ("1", ["cat", "ant"])):
+        with tarfile.open(tmp_path / f"{shard}.tar", "w") as archive:
+            for number, name in enumerate(names):
+                for suffix, content in (("png", picture.getvalue()), ("cls", name.encode())):
+                    member = tarfile.TarInfo(f"{number}.{suffix}")
+                    member.size = len(content)
+                    archive.addfile(member, io.BytesIO(content))
+    data = load("model=cnn", "data=webdataset", f"data.path={tmp_path}", "data.val_fraction=0")
+    assert (data.info.labels, targets(data.train)) == (["ant", "cat", "dog"], [2, 1, 1, 0])
 
 
 def test_prepare_shows_the_classes_with_their_counts(tmp_path, encoder, capsys):

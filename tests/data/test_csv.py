@@ -61,7 +61,7 @@ def test_a_quote_in_tsv_may_be_just_a_character(tmp_path):
     [
         (CLEAN + "a,b,c\n", "line 6: it has 3 cells for 2 columns"),
         (CLEAN + "a\n", "line 6: the field response is missing"),
-        (CLEAN + '"a,b\nc,d\n', "line 6: a quoted cell does not end"),
+        (CLEAN + '"a,b\nc,d\n', "a quoted cell in line 6 does not end"),
         (CLEAN.encode("cp1252"), "line 5: it is not valid utf-8 text"),
         ("text,text\na,b\n", "two columns named text"),
         ("question,answer\na,b\n", "has the fields question, answer"),

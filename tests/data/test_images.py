@@ -129,3 +129,18 @@ def test_the_recorded_settings_do_what_the_run_does(tmp_path, processor, overrid
 def test_grey_arrays_get_the_models_three_channels(tmp_path, idx_folder):
     data = load(*model(tmp_path, "ViT"), "data=torchvision", f"data.path={idx_folder}")
     assert (data.info.shape, data.info.labels[1]) == ([3, 16, 16], "Trouser")
+
+
+def test_a_timm_model_has_its_processor_in_its_config(tmp_path):
+    settings = {"input_size": [3, 16, 16], "mean": [0.1, 0.2, 0.3], "crop_pct": 0.9}
+    config = {"architecture": "resnet18", "num_classes": 2, "pretrained_cfg": settings}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    overrides = ("model=hf", f"model.path={tmp_path}", f"model.auto_class={IMAGES}", "data=images")
+    _, _, val = prepared(tmp_path, PHOTO, *overrides)
+    torch.testing.assert_close(val, by_processor(tmp_path))
+    data, train, val = prepared(
+        tmp_path, PHOTO, *overrides, "data.image_size=8", "data.augment=true"
+    )
+    (tmp_path / "config.json").write_text(json.dumps(config | data.info.pixels))
+    torch.testing.assert_close(val, by_processor(tmp_path))
+    assert train.shape == val.shape == (3, 8, 8)

@@ -106,7 +106,7 @@ class DataInfo:
     # Set for samples that are padded with this token, and come with an attention mask.
     pad_token: int | None = None
     # For a Hugging Face image model: the whole `preprocessor_config.json` of an image processor
-    # that prepares images as the run does for validation.
+    # that prepares images as the run does for validation. For timm's it has only `pretrained_cfg`.
     pixels: dict[str, Any] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:

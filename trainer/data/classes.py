@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -133,7 +133,7 @@ def _require_one_spelling(labels: list[str]) -> None:
         raise InputError(
             f"the labels {odd} and {last[_folded(odd)]} differ only in letter case, and may be one "
             f"class or two; list the classes, as in 'model.options.id2label={{{listed}"
-            f"{', ...' * (len(last) > _SHOWN)}}}'. Other spellings then join the class that they match"
+            f"{', ...' * (len(last) > _SHOWN)}}}'. Other spellings then join those"
         )
 
 
@@ -155,13 +155,15 @@ def count(train: np.ndarray, val: np.ndarray, classes: int) -> np.ndarray:
     return np.stack([counts[:classes] for counts in splits], axis=1)
 
 
-def listing(data: Data) -> list[dict[str, object]]:
-    """Each class with its numbers of training and validation targets, if those are known."""
-    counts = [] if data.class_counts is None else data.class_counts.tolist()
-    names = data.info.labels or list(map(str, range(len(counts))))
+def listing(data: Data) -> list[dict[str, Any]]:
+    """Each class that occurs, with its numbers of training and validation targets."""
+    if (counts := data.class_counts) is None:
+        return []
+    labels = data.info.labels
     return [
-        {"name": name, "train": train, "val": val}
-        for name, (train, val) in zip(names, counts, strict=False)
+        {"name": labels[n] if labels else str(n), "train": train, "val": val}
+        for n in np.flatnonzero(counts.any(axis=1)).tolist()
+        for train, val in [counts[n].tolist()]
     ]
 
 
@@ -169,12 +171,13 @@ def describe(data: Data) -> list[str]:
     """Lines for the console: the classes with their counts, and those that are never learnt."""
     if not (rows := listing(data)):
         return []
-    untrained = [str(row["name"]) for row in rows if row["val"] and not row["train"]]
-    used = [row for row in rows if row["train"] or row["val"]] if len(rows) > _SHOWN else rows
-    shown = [f"{row['name']} ({row['train']:,} + {row['val']:,})" for row in used[:_SHOWN]]
-    if rest := [row["train"] for row in rows if row not in used[:_SHOWN]]:
-        shown.append(f"and {len(rest):,} more with {min(rest):,} to {max(rest):,} for training")  # type: ignore[type-var]
-    lines = [f"{len(rows):,} classes (training + validation): {', '.join(shown)}"]
-    if untrained:
+    total = data.info.classes or len(rows)
+    shown = [f"{row['name']} ({row['train']:,} + {row['val']:,})" for row in rows[:_SHOWN]]
+    if rest := [row["train"] for row in rows[_SHOWN:]]:
+        shown.append(f"{len(rest):,} more with {min(rest):,} to {max(rest):,} for training")
+    if total > len(rows):
+        shown.append(f"{total - len(rows):,} that the data lacks")
+    lines = [f"{total:,} classes (training + validation): {', '.join(shown)}"]
+    if untrained := [row["name"] for row in rows if not row["train"]]:
         lines.append(f"only the validation data has the class {first_few(untrained)}")
     return lines

@@ -306,7 +306,7 @@ class WebDatasetConfig(ImageFilesConfig):
     name: ClassVar[str] = "webdataset"
     label: str = option(
         "cls",
-        "The tar member that holds the class number: `cls`, or a JSON field such as `json:label`.",
+        "The tar member that holds the class: `cls`, or a JSON field such as `json:label`.",
     )
 
 

@@ -73,8 +73,8 @@ def _rows(
                     on_progress(raw.tell())
         except csv.Error as error:
             raise InputError(
-                f"{file}, line {number}: a quoted cell does not end where it should ({error}). "
-                "The file is cut short, or its quotes are plain text and need data.quoted=false"
+                f"{file} is cut short, or its quotes are plain text and need data.quoted=false: "
+                f"a quoted cell in line {number} does not end where it should ({error})"
             ) from None
 
 

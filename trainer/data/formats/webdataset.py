@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema.data import WebDatasetConfig
-from trainer.data import Data, LoadContext, cache, files
+from trainer.data import Data, LoadContext, cache, classes, files
 from trainer.data.broken import BrokenRecord, SkipReport
 from trainer.data.images import encoded
 from trainer.data.images.encoded import ROW, SUFFIXES, ImageIndex
@@ -29,8 +29,32 @@ def load(config: WebDatasetConfig, load_context: LoadContext) -> Data:
     indices = [index for index, _ in indexed]
     skip_reports = [summary for _, summaries in indexed for summary in summaries]
     keys = [[list(map(files.stamp, shards)) for shards in splits], config.label]
-    classes = max(int(index.rows["label"].max(initial=0)) for index in indices) + 1
-    return encoded.load(config, load_context, indices, keys, classes, skip_reports)
+    labels = _number_classes(load_context, indexed)
+    count = max(int(index.rows["label"].max(initial=0)) for index in indices) + 1
+    data = encoded.load(config, load_context, indices, keys, len(labels) or count, skip_reports)
+    data.info.labels = labels or None
+    return data
+
+
+def _number_classes(
+    load_context: LoadContext, indexed: list[tuple[ImageIndex, list[dict[str, Any]]]]
+) -> list[str]:
+    """If the labels are names, replaces each shard's own numbers for them, and returns them."""
+    typed = {name for _, summaries in indexed for one in summaries for name in one.get("names", ())}
+    if not typed:
+        return []
+    # Only a Hugging Face model can be told its classes, so any other takes the spellings as given.
+    declared = [] if load_context.head else [sorted(typed)]
+    found = classes.resolve(load_context.known_classes, declared, typed)
+    for index, summaries in indexed:
+        edges = index.rows["file"].searchsorted(np.arange(1, len(summaries)))
+        shards = zip(index.paths, np.split(index.rows, edges), summaries, strict=True)
+        for path, rows, summary in shards:
+            if len(rows) and not summary.get("names"):
+                raise InputError(f"{os.fsdecode(path)} numbers its classes, and others name them")
+            numbers = [found.numbers[name] for name in summary.get("names", ())]
+            rows["label"] = np.array(numbers, np.int32)[rows["label"]]
+    return found.labels
 
 
 def _index(
@@ -38,9 +62,20 @@ def _index(
 ) -> tuple[ImageIndex, list[dict[str, Any]]]:
     def write(number: int, folder: Path, _: ProgressBar) -> dict[str, Any]:
         skip_report = SkipReport(config.skip_broken)
-        rows = [(0, *row) for row in _samples(shards[number], config.label, skip_report)]
+        samples = list(_samples(shards[number], config.label, skip_report))
+        are_names = all(isinstance(label, str) for _, label, _, _ in samples)
+        names: dict[Any, int] = {}
+        rows = []
+        for key, label, *place in samples:
+            if are_names:
+                rows.append((0, names.setdefault(label, len(names)), *place))
+            elif isinstance(label, int):
+                rows.append((0, label, *place))
+            else:
+                where = f"{shards[number]}, sample {key}"
+                skip_report.add(where, f"its {config.label} is a name, and others are numbers")
         np.array(rows, ROW).tofile(folder / "rows")
-        return vars(skip_report)
+        return vars(skip_report) | {"names": list(names)}
 
     keys = ([files.stamp(shard), config.label, config.skip_broken] for shard in shards)
     entries = [cache.entry(config.cache, "tar", key) for key in keys]
@@ -53,8 +88,10 @@ def _index(
     return ImageIndex(paths, np.concatenate(tables)), [summary for _, summary in parts]
 
 
-def _samples(shard: Path, label: str, skip_report: SkipReport) -> Iterator[tuple[int, int, int]]:
-    """Yields each sample's class, and its image's offset and size in the shard."""
+def _samples(
+    shard: Path, label: str, skip_report: SkipReport
+) -> Iterator[tuple[str, Any, int, int]]:
+    """Yields each sample's key and class, and its image's offset and size in the shard."""
     try:
         with shard.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             members = [m for m in archive if m.isreg() and not _is_stray(m.name)]
@@ -66,7 +103,7 @@ def _samples(shard: Path, label: str, skip_report: SkipReport) -> Iterator[tuple
                 raise tarfile.ReadError("it lacks the mark of its end")
             for key, group in _grouped(members):
                 try:
-                    yield _sample(archive, group, label, skip_report)
+                    yield key, *_sample(archive, group, label, skip_report)
                 except BrokenRecord as error:
                     skip_report.add(f"{shard}, sample {key}", error)
     except tarfile.TarError as error:
@@ -104,7 +141,7 @@ def _sample(
     members: dict[str, tarfile.TarInfo],
     label: str,
     skip_report: SkipReport,
-) -> tuple[int, int, int]:
+) -> tuple[int | str, int, int]:
     suffix, _, field = label.partition(":")
     images = [name for name in members if name.rpartition(".")[2] in SUFFIXES]
     if not images or suffix.lower() not in members:
@@ -120,11 +157,19 @@ def _sample(
     for name in members.keys() - {images[0], suffix.lower()}:
         skip_report.ignore(f"the member .{name}")
     content: Any = archive.extractfile(members[suffix.lower()])
-    try:
-        value = json.loads(content.read(_LONGEST_LABEL))
-        value = value[field] if field else value
-    except (ValueError, LookupError, TypeError, RecursionError):
-        value = None
-    if type(value) is not int or not 0 <= value < _MAX_CLASSES:
-        raise BrokenRecord(f"its {label} is not a class number")
+    value = _label(content.read(_LONGEST_LABEL), field)
+    is_name = isinstance(value, str) and value.strip()
+    if not is_name and not (type(value) is int and 0 <= value < _MAX_CLASSES):
+        raise BrokenRecord(f"its {label} is not a class number or name")
     return value, image.offset_data, image.size
+
+
+def _label(content: bytes, field: str) -> Any:
+    """A JSON value or one of its fields, or else the member's text. None if it is neither."""
+    try:
+        value = json.loads(content)
+        return value[field] if field else value
+    except json.JSONDecodeError as error:
+        return None if field else error.doc
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None

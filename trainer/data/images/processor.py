@@ -1,12 +1,11 @@
 """Prepares images with a Hugging Face model's own image processor."""
 
 import json
-import math
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
+from torchvision.transforms.v2 import functional
 
 from trainer.config.schema.data import PixelsConfig
 from trainer.data import LoadContext, hub
@@ -45,6 +44,22 @@ class Processor:
         return json.loads(self.library.to_json_string())
 
 
+class _TimmProcessor(Processor):
+    """timm's takes no arguments, and its settings are the `pretrained_cfg` of `config.json`."""
+
+    def __call__(self, pixels: Tensor, resize: bool = True) -> Tensor:
+        if resize:  # As in a pipeline, Pillow does the resizing.
+            image = pixels if pixels.is_floating_point() else functional.to_pil_image(pixels)
+            return self.library(image)["pixel_values"][0]
+        config = self.library.data_config
+        unit = functional.to_dtype(pixels, scale=True)
+        return functional.normalize(unit, config["mean"], config["std"])
+
+    def settings(self) -> dict[str, Any]:
+        """What `pretrained_cfg` has to be updated with."""
+        return {"pretrained_cfg": json.loads(json.dumps(self.library.data_config))}
+
+
 def of_model(config: PixelsConfig, load_context: LoadContext) -> Processor | None:
     """The model's processor if it has one, with the changes that the config's keys ask for."""
     head = load_context.head
@@ -57,16 +72,19 @@ def of_model(config: PixelsConfig, load_context: LoadContext) -> Processor | Non
     channels = 1 if head.channels == 1 else 3
     with hub.transformers("model.path", name) as transformers:
         library = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        side = config.image_size or (head.image_size if head.image_size_is_chosen else None)
+        given: dict[str, Any] = {
+            key: value if isinstance(value, list) else [value] * channels
+            for key in ("mean", "std")
+            if (value := getattr(config, key)) is not None
+        }
         if hasattr(library, "data_config"):
-            library = transformers.BitImageProcessor(**_of_timm(library.data_config))
-        changes: dict[str, Any] = {}
-        for key in ("mean", "std"):
-            if (value := getattr(config, key)) is not None:
-                changes[f"image_{key}"] = value if isinstance(value, list) else [value] * channels
+            given |= {"input_size": [channels, side, side]} if side else {}
+            return _TimmProcessor(type(library)(library.data_config | given), channels)
+        changes = {f"image_{key}": value for key, value in given.items()}
         if changes and not getattr(library, "do_normalize", False):
             raise InputError(f"the model's image processor does not normalise; {_REMEDY}")
         processor = _changed(Processor(library, channels), changes)
-        side = config.image_size or (head.image_size if head.image_size_is_chosen else None)
         return _resized(processor, side) if side else processor
 
 
@@ -98,18 +116,3 @@ def _resized(processor: Processor, side: int) -> Processor:
     if resized.size != [side, side]:
         raise InputError(f"the model's image processor gives no squares of {side}; {_REMEDY}")
     return resized
-
-
-def _of_timm(config: dict[str, Any]) -> dict[str, Any]:
-    """The usual settings for timm's, whose own processor can be neither changed nor saved."""
-    _, height, width = config["input_size"]
-    larger = [math.floor(length / config["crop_pct"]) for length in (height, width)]
-    stretches = config["crop_mode"] == "squash" or height != width
-    size = {"height": larger[0], "width": larger[1]} if stretches else {"shortest_edge": larger[0]}
-    return {
-        "size": size,
-        "crop_size": {"height": height, "width": width},
-        "resample": Image.Resampling[config["interpolation"].upper()],
-        "image_mean": list(config["mean"]),
-        "image_std": list(config["std"]),
-    }

@@ -1,0 +1,5 @@
+import datasets
+
+
+def records():
+    return datasets.load_from_disk("numbered")
