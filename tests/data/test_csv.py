@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import json
 
 import pytest
 import torch
@@ -110,6 +111,9 @@ def test_whole_numbers_keep_their_order_and_a_trained_models_names(tmp_path, mod
     ],
 )
 def test_cells_are_numbers_for_a_task_that_needs_them(tmp_path, model, cells, override, expected):
+    path = jsonl(tmp_path / "a.jsonl", [{"text": "1", "label": json.loads(one)} for one in cells])
+    assert targets(load(*model, "data=jsonl", f"data.path={path}", override).train) == expected
+    path.unlink()
     _, found = labelled(tmp_path, model, cells, override).train.batch(torch.arange(2).numpy(), 0, 0)
     assert (found.dtype, found.tolist()) == (torch.float32, expected)
 

@@ -34,7 +34,7 @@ class HeadFacts:
     has_token_types: bool
     # Whether the data may have no other classes than `labels`.
     labels_are_fixed: bool = False
-    # Whether a label that is text stands for a number. None leaves that to how the labels look.
+    # Whether a label is a score, even if it is whole or a cell. None leaves that to how they look.
     takes_scores: bool | None = False
     # Of an image model: the side and the channels in its config, and whether it is one of timm's.
     image_size: int | None = None

@@ -86,17 +86,18 @@ def head_facts(model: HFModelConfig, history: History) -> HeadFacts | None:
     values = settings.get_text_config().to_dict() | model.options
     chosen = _class_names(model.options)
     own = _class_names(vars(settings)) if trained else []
-    scores = values.get("problem_type") in ("regression", "multi_label_classification")
+    labels = history.labels or chosen or own
+    is_regression = values.get("problem_type") == "regression" and not history.labels
     side = values.get("image_size")
     return HeadFacts(
         name,
         bool(model.auto_class),
-        history.labels or chosen or own,
+        labels,
         values.get("pad_token_id"),
         values.get("vocab_size"),
         (values.get("type_vocab_size") or 0) > 1,
         history.labels_are_fixed or bool(chosen),
-        scores or len(chosen or own) == 1,
+        is_regression or len(labels) == 1,
         side if isinstance(side, int) else None,
         "image_size" in model.options,
         values.get("num_channels") or 3,

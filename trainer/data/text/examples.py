@@ -192,7 +192,8 @@ class ExampleBuilder:
 
     def _of_a_sequence(self, label: Any) -> np.ndarray:
         values = label if isinstance(label, list) else [label]
-        if not isinstance(label, list | float) and self.style != "1 value(s)":
+        is_score = self.style == "1 value(s)" or (self.head.takes_scores and type(label) is not str)
+        if not isinstance(label, list | float) and not is_score:
             return self._classes(values, may_ignore=False)
         if not values or set(map(type, values)) - {int, float, bool} or not _finite(values):
             raise BrokenRecord(f"the field {self.fields.label} must be a class, or finite numbers")
