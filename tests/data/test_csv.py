@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import json
 
 import pytest
 import torch
@@ -61,7 +62,7 @@ def test_a_quote_in_tsv_may_be_just_a_character(tmp_path):
     [
         (CLEAN + "a,b,c\n", "line 6: it has 3 cells for 2 columns"),
         (CLEAN + "a\n", "line 6: the field response is missing"),
-        (CLEAN + '"a,b\nc,d\n', "line 6: a quoted cell does not end"),
+        (CLEAN + '"a,b\nc,d\n', "a quoted cell in line 6 does not end"),
         (CLEAN.encode("cp1252"), "line 5: it is not valid utf-8 text"),
         ("text,text\na,b\n", "two columns named text"),
         ("question,answer\na,b\n", "has the fields question, answer"),
@@ -110,6 +111,9 @@ def test_whole_numbers_keep_their_order_and_a_trained_models_names(tmp_path, mod
     ],
 )
 def test_cells_are_numbers_for_a_task_that_needs_them(tmp_path, model, cells, override, expected):
+    path = jsonl(tmp_path / "a.jsonl", [{"text": "1", "label": json.loads(one)} for one in cells])
+    assert targets(load(*model, "data=jsonl", f"data.path={path}", override).train) == expected
+    path.unlink()
     _, found = labelled(tmp_path, model, cells, override).train.batch(torch.arange(2).numpy(), 0, 0)
     assert (found.dtype, found.tolist()) == (torch.float32, expected)
 

@@ -34,7 +34,7 @@ class HeadFacts:
     has_token_types: bool
     # Whether the data may have no other classes than `labels`.
     labels_are_fixed: bool = False
-    # Whether a label that is text stands for a number. None leaves that to how the labels look.
+    # Whether a label is a score, even if it is whole or a cell. None leaves that to how they look.
     takes_scores: bool | None = False
     # Of an image model: the side and the channels in its config, and whether it is one of timm's.
     image_size: int | None = None
@@ -106,7 +106,7 @@ class DataInfo:
     # Set for samples that are padded with this token, and come with an attention mask.
     pad_token: int | None = None
     # For a Hugging Face image model: the whole `preprocessor_config.json` of an image processor
-    # that prepares images as the run does for validation.
+    # that prepares images as the run does for validation. For timm's it has only `pretrained_cfg`.
     pixels: dict[str, Any] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
