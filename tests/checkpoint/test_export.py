@@ -33,6 +33,7 @@ BART = {"decoder_layers": 1, "decoder_attention_heads": 4}
 BART |= {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
 MOBILEVIT = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [4] * 7, "expand_ratio": 1.0}
 LORA = ("model.lora_rank=2",)
+soak = pytest.mark.soak
 
 
 @pytest.fixture(autouse=True)
@@ -110,8 +111,8 @@ def qwen_3_5():
         ("llama", ["model.options.rope_parameters.rope_theta=3.0"]),
         ("gpt2", []),
         ("qwen3_moe", []),
-        ("qwen2_moe", ["model.lora_targets=[gate_proj,up_proj]"]),
-        ("gpt_oss", []),
+        pytest.param("qwen2_moe", ["model.lora_targets=[gate_proj,up_proj]"], marks=soak),
+        pytest.param("gpt_oss", [], marks=soak),
         ("qwen3_5", ["model.context=32", "model.dropout=0.1"]),
     ],
 )
@@ -170,7 +171,7 @@ def test_a_chat_model_stops_at_the_end_of_its_turn(capsys):
     assert capsys.readouterr().out == f"{text} soft\n"
 
 
-@pytest.mark.parametrize("name", ["byte", "char"])
+@pytest.mark.parametrize("name", ["byte", pytest.param("char", marks=soak)])
 def test_a_built_in_tokenizer_goes_with_the_model(name):
     make_base("llama", vocab_size=256)
     Path("d.txt").write_text("café au lait\n" * 9, encoding="utf-8")
@@ -232,10 +233,17 @@ SINGLE = (["soft", "hard", "wet", "soft"], None, ["hard", "soft", "wet"], lambda
         ("bert", *SINGLE),
         ("gpt2", *SINGLE),
         ("bert", TAGS, "torch.nn.BCEWithLogitsLoss", NUMBERED, torch.sigmoid),
-        ("roberta", TAGS, None, NUMBERED, torch.sigmoid),
+        pytest.param("roberta", TAGS, None, NUMBERED, torch.sigmoid, marks=soak),
         ("roberta", TAGS, f"{__name__}.own_loss", NUMBERED, torch.sigmoid),
         ("bert", [0.5, 3.0, -1.0, 2.5], None, NUMBERED[:1], torch.clone),
-        ("distilbert", [0.5, 3.0, -1.0, 2.5], "torch.nn.MSELoss", NUMBERED[:1], torch.clone),
+        pytest.param(
+            "distilbert",
+            [0.5, 3.0, -1.0, 2.5],
+            "torch.nn.MSELoss",
+            NUMBERED[:1],
+            torch.clone,
+            marks=soak,
+        ),
     ],
 )
 def test_a_text_classifier(kind, labels, loss, names, score):

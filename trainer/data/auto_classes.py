@@ -45,7 +45,9 @@ def resolve(config: HFModelConfig, transformers: Any, settings: Any) -> str:
 
 def builder(config: HFModelConfig, transformers: Any, settings: Any) -> str:
     """The name of the Auto class that builds the model: the user's, or that of its files."""
-    known = sorted(one for one in dir(transformers) if one.startswith(_BARE))
+    known = sorted(
+        one for one in vars(transformers.models.auto.modeling_auto) if one.startswith(_BARE)
+    )
     if name := config.auto_class:
         if name not in known:
             raise InputError(f"model.auto_class={name} is not known; {suggest(name, known)}")
