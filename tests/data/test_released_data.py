@@ -61,6 +61,8 @@ def test_it_resumes_on_the_same_curve_and_again_from_todays_checkpoint(name):
     overrides = EXPECTED[name]["overrides"]
     run = Run(f"runs/{name}").train(*overrides, "train.stop_at=3").train(*overrides)
     run.assert_resumed_at(2, 3)
+    changed = {key for event in run.events("config_changed") for key in event["changes"]}
+    assert not [key for key in changed if key.startswith("data.")]
     assert run.column("loss") == pytest.approx(EXPECTED[name]["loss"], abs=1e-5)
     assert run.column("val_loss")[-1:] == pytest.approx(EXPECTED[name]["val_loss"], abs=1e-5)
 

@@ -156,7 +156,6 @@ def test_an_image_classifier(new_run, tmp_path):
     run = new_run().train(
         "model=hf", f"model.path={folder}", *data, *ONE_STEP, "strategy=fsdp", ranks=2
     )
-    assert "data.std=[0.5,0.5,0.5]" in run.log()
     assert cli.main(["export", str(run.path)]) == 0
     processor = transformers.AutoImageProcessor.from_pretrained(run.path / "hf")
     batch = dict(processor(list(pixels), return_tensors="pt"), labels=torch.arange(9) % 2)

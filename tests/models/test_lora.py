@@ -169,4 +169,4 @@ def test_a_run_of_the_first_release_goes_on_with_the_base_in_its_checkpoints(tmp
     run.assert_resumed_at(4)
     assert run.column("loss") == pytest.approx(release["loss"], abs=1e-5)
     assert any(".base_layer." in key for key in run.state())
-    assert_peft_agrees(run, release["overrides"], "base")
+    assert_peft_agrees(run, [*release["overrides"], "data.val_from=end"], "base")

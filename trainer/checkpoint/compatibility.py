@@ -81,9 +81,13 @@ def with_choices(config: Config, progress: Progress) -> Config:
     """The config with the keys that this run, or an upgrade of it, has chosen."""
     for name, choices in progress.choices.items():
         section = getattr(config, name)
-        if choices.keys() <= vars(section).keys():  # `check_config` refuses another kind.
-            section = replace(section, **upgrade.with_choices(vars(section), choices))
-            config = replace(config, **{name: section})
+        changes: Tree = {}
+        if choices.get("_target_", "") == getattr(section, "target", None):
+            keys = {key: value for key, value in choices.items() if key != "_target_"}
+            changes["arguments"] = section.arguments | upgrade.with_choices(section.arguments, keys)
+        elif choices.keys() <= vars(section).keys():  # `check_config` refuses another kind.
+            changes = upgrade.with_choices(vars(section), choices)
+        config = replace(config, **{name: replace(section, **changes)})
     return config
 
 

@@ -96,6 +96,8 @@ class DataInfo:
     fingerprint: str
     vocab_size: int | None = None
     classes: int | None = None
+    # For a Hugging Face classifier: what the run's loss and targets make of its outputs.
+    problem_type: str | None = field(default=None, compare=False, kw_only=True)
     # The shape of one input, if it is a tensor.
     shape: list[int] | None = None
     tokenizer: dict[str, str] | None = None

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from trainer.checkpoint.format import Progress
+from trainer.config import upgrade
 from trainer.config.schema import Config
 from trainer.config.schema.training import ScheduleConfig
 from trainer.config.secrets import public_tree, redact_config
@@ -159,11 +161,15 @@ def announce_transport(world: World, reporter: Reporter) -> None:
         )
 
 
-def announce_changes(before: Tree, config: Config, step: int, reporter: Reporter) -> None:
+def announce_changes(before: Tree, config: Config, progress: Progress, reporter: Reporter) -> None:
     """Records how `config` differs from the last attempt's, and says if the rate jumps."""
     if not before:
         return
-    old = flatten(redact_config(with_defaults(before)))
+    step = progress.step
+    before = with_defaults(before)
+    for name, choices in progress.choices.items():  # What the run has chosen is no change.
+        before[name] = before[name] | upgrade.with_choices(before[name], choices)
+    old = flatten(redact_config(before))
     new = flatten(public_tree(config))
     changes = {
         key: [old.get(key), new.get(key)]

@@ -128,7 +128,7 @@ class PreparedAttempt:
         announce.announce(config, state, self.start, reporter, workers)
         announce.announce_start(config, state, self.start, reporter, accounts.totals.step)
         announce.announce_transport(world, reporter)
-        announce.announce_changes(previous_config, config, state.progress.step, reporter)
+        announce.announce_changes(previous_config, config, state.progress, reporter)
         announce.announce_code_changes(previous_code, self.code, state.progress.step, reporter)
         announce.announce_data(self.data, self.start, config, reporter)
         if self.planned:

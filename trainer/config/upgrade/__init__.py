@@ -51,6 +51,7 @@ def manifest(stored: _Json) -> _Json:
     # Formats 2 to 4 say by which rules the run reads its files. Today's are the second.
     if fields["data"].pop("reader", 1 if stored["format"] == 1 else 2) == 1:
         fields["samples_may_differ"] = True
+    fields["data"] |= data.facts(fields)
     progress["choices"] = {}
     for section, choices in {"model": model.choices(fields), "data": data.choices(fields)}.items():
         _choose(config, progress["choices"], section, choices)
@@ -72,12 +73,19 @@ def _choose(config: _Json, recorded: _Json, section: str, choices: _Json) -> Non
 
 def with_choices(section: _Json, choices: _Json) -> _Json:
     """The keys of `choices`, with the values that they take in a `section`. Its own win."""
-    return {
-        key: value | (section.get(key) or {})
-        if isinstance(value, dict)
-        else section.get(key) or value
-        for key, value in choices.items()
-    }
+    taken = {}
+    for key, value in choices.items():
+        own = section.get(key)
+        if key == "sources":  # Of a mixture. A fork may have dropped or added some.
+            taken[key] = {
+                label: source | with_choices(source, value.get(str(label), {}))
+                for label, source in (own or {}).items()
+            }
+        elif isinstance(value, dict):
+            taken[key] = value | (own or {})
+        else:
+            taken[key] = own or value
+    return taken
 
 
 def index(stored: Any) -> _Json:

@@ -28,6 +28,7 @@ from trainer.distributed import devices
 from trainer.distributed.rank_counts import check_ranks
 from trainer.distributed.world import World
 from trainer.models.hf import notes as hf_notes
+from trainer.models.hf.settings import problem_type
 from trainer.models.initial import empty_parameters
 from trainer.models.spec import declare, spec_of
 from trainer.models.splits import splits_of
@@ -116,6 +117,9 @@ def build_components(
             np.zeros(PROBE_BATCH_SIZE, dtype=np.int64), config.train.seed, 0
         )
         task.count(targets)
+        if isinstance(config.model, HFModelConfig) and data.info.classes:
+            loss = None if task.is_built_in else task.name
+            data.info.problem_type = problem_type(model.config, loss, targets)
         for source in data.val_sets.values():  # A fault would otherwise wait for an evaluation.
             _check_validation_batch(source, task)
     if isinstance(given.model, nn.Module):
