@@ -33,7 +33,6 @@ BART = {"decoder_layers": 1, "decoder_attention_heads": 4}
 BART |= {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
 MOBILEVIT = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [4] * 7, "expand_ratio": 1.0}
 LORA = ("model.lora_rank=2",)
-soak = pytest.mark.soak
 
 
 @pytest.fixture(autouse=True)
@@ -111,8 +110,8 @@ def qwen_3_5():
         ("llama", ["model.options.rope_parameters.rope_theta=3.0"]),
         ("gpt2", []),
         ("qwen3_moe", []),
-        pytest.param("qwen2_moe", ["model.lora_targets=[gate_proj,up_proj]"], marks=soak),
-        pytest.param("gpt_oss", [], marks=soak),
+        ("qwen2_moe", ["model.lora_targets=[gate_proj,up_proj]"]),
+        ("gpt_oss", []),
         ("qwen3_5", ["model.context=32", "model.dropout=0.1"]),
     ],
 )
@@ -171,7 +170,7 @@ def test_a_chat_model_stops_at_the_end_of_its_turn(capsys):
     assert capsys.readouterr().out == f"{text} soft\n"
 
 
-@pytest.mark.parametrize("name", ["byte", pytest.param("char", marks=soak)])
+@pytest.mark.parametrize("name", ["byte", "char"])
 def test_a_built_in_tokenizer_goes_with_the_model(name):
     make_base("llama", vocab_size=256)
     Path("d.txt").write_text("café au lait\n" * 9, encoding="utf-8")
@@ -233,17 +232,10 @@ SINGLE = (["soft", "hard", "wet", "soft"], None, ["hard", "soft", "wet"], lambda
         ("bert", *SINGLE),
         ("gpt2", *SINGLE),
         ("bert", TAGS, "torch.nn.BCEWithLogitsLoss", NUMBERED, torch.sigmoid),
-        pytest.param("roberta", TAGS, None, NUMBERED, torch.sigmoid, marks=soak),
+        ("roberta", TAGS, None, NUMBERED, torch.sigmoid),
         ("roberta", TAGS, f"{__name__}.own_loss", NUMBERED, torch.sigmoid),
         ("bert", [0.5, 3.0, -1.0, 2.5], None, NUMBERED[:1], torch.clone),
-        pytest.param(
-            "distilbert",
-            [0.5, 3.0, -1.0, 2.5],
-            "torch.nn.MSELoss",
-            NUMBERED[:1],
-            torch.clone,
-            marks=soak,
-        ),
+        ("distilbert", [0.5, 3.0, -1.0, 2.5], "torch.nn.MSELoss", NUMBERED[:1], torch.clone),
     ],
 )
 def test_a_text_classifier(kind, labels, loss, names, score):
@@ -280,6 +272,24 @@ def test_an_image_classifier_with_other_pixels_and_other_classes(kind):
     own, inputs = train(None, *LORA, *data, *own_pixels)
     expected = own(inputs).softmax(1)
     assert_same_scores("image-classification", files, expected, ["dry", "wet"], peft.AutoPeftModel)
+
+
+def test_a_timm_classifier_whose_processor_lies_in_its_config():
+    pixels = {"input_size": [3, 16, 16], "mean": [0.1, 0.2, 0.3], "crop_pct": 0.9}
+    settings = {"architecture": "test_resnet", "num_classes": 5, "pretrained_cfg": pixels}
+    model = transformers.TimmWrapperForImageClassification
+    model(transformers.TimmWrapperConfig.from_dict(settings)).save_pretrained("base")
+    files = [f"images/{name}/{n}.png" for n, name in enumerate(("dry", "dry", "wet", "wet"))]
+    images = np.random.default_rng(0).integers(0, 256, (4, 30, 40, 3), dtype=np.uint8)
+    for file, image in zip(files, images, strict=True):
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(file)
+    data = ("data=images", "data.path=images", "data.val_path=images")
+    own, inputs = train(None, *data, "data.image_size=24", "data.mean=0.4")
+    assert cli.main(["export", "run"]) == 0
+    found = transformers.pipeline("image-classification", "./run/hf")(files)
+    scores = [{one["label"]: one["score"] for one in labels}["wet"] for labels in found]
+    assert scores == pytest.approx(own(inputs).softmax(1)[:, 1].tolist(), abs=1e-4)
 
 
 def test_a_token_classifier():

@@ -28,7 +28,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_exports_as_it_did_and_resumes_on_its_curve(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / f"tests/released/format_5_{name}", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(ROOT / f"tests/released/format_4_{name}", tmp_path / "copy"))
     release = json.loads(Path("expected.json").read_text())
     choices, settings = CASES[name]
     assert cli.main(["export", "run"]) == cli.main(["export", "run", "--adapter"]) == 0
@@ -50,3 +50,13 @@ def test_it_exports_as_it_did_and_resumes_on_its_curve(name, tmp_path, monkeypat
     same = 5 if name == "bart" else 6
     assert run.column("loss")[:same] == pytest.approx(release["loss"][:same], abs=1e-5)
     assert choices.items() <= RunDir("run").config()["model"].items()
+
+
+def test_a_new_run_that_starts_from_its_weights_takes_its_adapters_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/format_4_experts", tmp_path / "copy"))
+    overrides = json.loads(Path("expected.json").read_text())["overrides"]
+    for stop in (1, 2):
+        start = ("train.init_from=run", "run.dir=new", f"train.stop_at={stop}")
+        trainer.train(*overrides, *DEFAULTS, *start)
+    Run("new").assert_resumed_at(1)
+    assert RunDir("new").config()["model"]["lora_experts"] is False

@@ -39,6 +39,8 @@ def run(config: Config, steps: int) -> Trial:
 def _run(config: Config, steps: int, heartbeat: Heartbeat) -> Trial:
     if isinstance(config.model, DecoderConfig | HFModelConfig):
         config = replace(config, model=replace(config.model, dropout=0.0))
+    if isinstance(config.model, HFModelConfig):  # LayerDrop and stochastic depth, too.
+        config = replace(config, model=replace(config.model, dropout_keys=".*drop.*"))
     world = init_world(config.train.device)
     components = build_components(config, world, beat=heartbeat.beat_if_starting)
     config = with_steps(config, components.data)

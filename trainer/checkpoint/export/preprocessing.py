@@ -68,6 +68,11 @@ def _as_library(tokenizer: tokenizers.Tokenizer) -> Any:
 
 def _describe_pixels(pixels: dict[str, Any], folder: Path) -> None:
     """Replaces the model's image processor by one that resizes and normalises as the run has."""
+    if "pretrained_cfg" in pixels:  # timm's processor reads config.json.
+        settings = json.loads((folder / "config.json").read_bytes())
+        settings["pretrained_cfg"] |= pixels["pretrained_cfg"]
+        (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        return
     (folder / _IMAGE_PROCESSOR).write_text(json.dumps(pixels, indent=2) + "\n")
     if (whole := folder / _PROCESSOR).is_file():  # Its entry would win over that file.
         changed = json.loads(whole.read_bytes()) | {"image_processor": pixels}

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from trainer.config.schema.data import DataConfig
 from trainer.config.schema.model import HFModelConfig
 from trainer.data.broken import first_few
 from trainer.models.spec import spec_of
 
-PROCESSOR = "preprocessor_config.json"
 
-
-def about(model: Any, config: HFModelConfig, data: DataConfig) -> list[str]:
+def about(model: Any, config: HFModelConfig) -> list[str]:
     """Lines for the console, on weights that start afresh."""
     new = spec_of(model).new_weights
     return [f"{config.path} has no weights for {first_few(new)}; they are new"] if new else []

@@ -85,6 +85,7 @@ class ResumePoint:
             source_store, source_step = source
             self._init_from = source_store.open(source_step, world)
             self.history = History(labels=self._init_from.manifest.data.labels)
+            self.config = compatibility.with_choices(config, _shape_only(self._init_from.progress))
         if config.train.fork_from:
             self._fork_from = fork.open_parent(config, run, world)
             manifest = self._fork_from.manifest
@@ -141,6 +142,7 @@ class ResumePoint:
             state.load(self.snapshot)
         elif self._init_from:
             state.strategy.load(self._init_from.weights_only())
+            state.progress.choices = _shape_only(self._init_from.progress).choices
         elif self._fork_from:
             fork.load(self._fork_from, state)
         else:
@@ -170,6 +172,12 @@ class ResumePoint:
         if self.snapshot:
             return "replica" if self.snapshot.note.result else "snapshot"
         return "checkpoint" if self.finder.steps else "start"
+
+
+def _shape_only(progress: Progress) -> Progress:
+    """A new run's progress, with those of a run's choices that decide which weights it has."""
+    model = {k: v for k, v in progress.choices.get("model", {}).items() if k != "dropout_keys"}
+    return Progress(choices={"model": model} if model else {})
 
 
 def set_aside_damaged(finder: CheckpointFinder, reporter: Reporter) -> None:

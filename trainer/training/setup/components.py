@@ -109,9 +109,7 @@ def build_components(
             _require_layout(config, model)
         _check_length(config.model, data.info)
         if isinstance(config.model, HFModelConfig):
-            data = replace(
-                data, notes=data.notes + hf_notes.about(model, config.model, config.data)
-            )
+            data = replace(data, notes=data.notes + hf_notes.about(model, config.model))
         task = default_loss.fit(task, model, data, config.train.global_batch)
         inputs, targets = data.train.batch(
             np.zeros(PROBE_BATCH_SIZE, dtype=np.int64), config.train.seed, 0
