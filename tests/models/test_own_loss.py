@@ -52,6 +52,9 @@ def by_hand(folder):
 
 def assert_as_transformers(run, folder, kind):
     model = hf_samples.load(folder).train()
+    # `from_pretrained` forgets what the constructor has frozen, such as Whisper's sinusoids.
+    for name, parameter in type(model)(model.config).named_parameters():
+        model.get_parameter(name).requires_grad_(parameter.requires_grad)
     groups = [
         {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": decay}
         for decays, decay in ((True, 0.5), (False, 0))

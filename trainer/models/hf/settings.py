@@ -113,6 +113,7 @@ def set_classes(config: HFModelConfig, settings: Any, info: DataInfo) -> None:
         return
     if settings.id2label != dict(enumerate(labels)):  # That of the files was for other classes.
         settings.problem_type = config.options.get("problem_type")
+    vars(settings).pop("label_names", None)  # timm's, which would win when it is saved.
     settings.id2label = dict(enumerate(labels))
     settings.label2id = {name: number for number, name in enumerate(labels)}
 

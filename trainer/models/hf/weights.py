@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from trainer.config.schema.model import HFModelConfig
 from trainer.data import cache, files, hub
@@ -104,6 +105,9 @@ def _names_in_memory(model: Any, keys: list[str]) -> dict[str, str] | None:
 def head_names(model: Any) -> set[str]:
     """The names of the parameters that serve one task, and that a base model's files may lack."""
     body = set(model.base_model.parameters())
+    if hasattr(model.base_model, "get_classifier"):  # A model of timm has its head inside.
+        heads = tree_leaves(model.base_model.get_classifier())
+        body -= set(nn.ModuleList(heads).parameters())
     return {name for name, p in model.named_parameters() if p not in body or "pooler." in name}
 
 
