@@ -6,21 +6,26 @@ from typing import Any
 
 import torch
 
+from trainer.checkpoint.format import Progress
+from trainer.config import upgrade
 from trainer.config.schema import Config
 from trainer.config.schema.training import ScheduleConfig
 from trainer.config.secrets import public_tree, redact_config
 from trainer.config.tree import Tree, flatten, section_from, with_defaults
-from trainer.data import Data
+from trainer.data import Data, classes
 from trainer.data.batching.loader import Loader
 from trainer.data.batching.unpadded import BalancedLoader
 from trainer.distributed import devices, transport
 from trainer.distributed.world import World
+from trainer.optim.combined import parts_of
 from trainer.optim.schedule import LearningRate
 from trainer.run import environment, user_code
 from trainer.run.directory import RunDir
 from trainer.telemetry.reporter import Reporter
 from trainer.training.recovery.resume import ResumePoint, set_aside_damaged
 from trainer.training.setup.train_state import TrainState
+
+_MAIN_SETTINGS = ("lr", "weight_decay", "betas", "momentum")
 
 
 def describe_environment(
@@ -55,7 +60,7 @@ def announce(
     reporter: Reporter,
     workers: list[dict[str, Any]],
 ) -> None:
-    """Reports the workers, the model and the layout."""
+    """Reports the workers, the model, the layout and how the weights are updated."""
     world = state.world
     for worker in workers:
         reporter.event("worker_start", **worker)
@@ -70,6 +75,7 @@ def announce(
         f"{devices.describe(world.device)}, {str(state.dtype).removeprefix('torch.')}, "
         f"batch {batch}, {_describe_micro_batch(state.train_loader)}"
     )
+    reporter.say(_describe_update(config, state.strategy.mapper.optimizer))
     if world.device.type == "cuda":
         reporter.say(str(state.strategy.setup.attention))
 
@@ -100,6 +106,35 @@ def announce_start(
         reporter.say("schedule.warmup is past train.steps, so the rate never reaches optimizer.lr")
 
 
+def _describe_update(config: Config, optimizer: torch.optim.Optimizer) -> str:
+    """Names the optimizer with the settings that it has in fact, the schedule and the clipping."""
+    optimizers = []
+    for part in parts_of(optimizer):
+        values = {key: part.defaults.get(key) for key in _MAIN_SETTINGS}
+        settings = [
+            f"{key} {list(value) if isinstance(value, tuple) else value!s}"
+            for key, value in values.items()
+            if value is not None
+        ]
+        optimizers.append(f"{type(part).__name__} ({', '.join(settings)})")
+    clip = config.train.clip
+    clipping = f"gradient norm clipped to {clip:g}" if clip else "no gradient clipping"
+    return f"{' and '.join(optimizers)}; {_describe_schedule(config)}; {clipping}"
+
+
+def _describe_schedule(config: Config) -> str:
+    schedule = config.schedule
+    if not isinstance(schedule, ScheduleConfig):
+        return f"schedule {schedule.target}"
+    warmup = f"warm-up to step {schedule.warmup:,}" if schedule.warmup else "no warm-up"
+    if schedule.decay == "constant":
+        return f"{warmup}, constant rate"
+    span = f" over the last {schedule.decay_steps:,} steps" if schedule.decay_steps else ""
+    return (
+        f"{warmup}, {schedule.decay} decay to {config.optimizer.lr * schedule.final_ratio:g}{span}"
+    )
+
+
 def _describe_micro_batch(loader: Loader) -> str:
     if isinstance(loader, BalancedLoader) and not loader.limits.samples:
         return f"micro-batches of up to {loader.limits.tokens:,} tokens"
@@ -126,11 +161,15 @@ def announce_transport(world: World, reporter: Reporter) -> None:
         )
 
 
-def announce_changes(before: Tree, config: Config, step: int, reporter: Reporter) -> None:
+def announce_changes(before: Tree, config: Config, progress: Progress, reporter: Reporter) -> None:
     """Records how `config` differs from the last attempt's, and says if the rate jumps."""
     if not before:
         return
-    old = flatten(redact_config(with_defaults(before)))
+    step = progress.step
+    before = with_defaults(before)
+    for name, choices in progress.choices.items():  # What the run has chosen is no change.
+        before[name] = before[name] | upgrade.with_choices(before[name], choices)
+    old = flatten(redact_config(before))
     new = flatten(public_tree(config))
     changes = {
         key: [old.get(key), new.get(key)]
@@ -167,7 +206,7 @@ def announce_code_changes(
 def announce_data(data: Data, start: ResumePoint, config: Config, reporter: Reporter) -> None:
     """Reports what the user should know about the data, such as skipped records."""
     reporter.say(_describe_size(data, config))
-    for note in (*data.notes, *start.notes):
+    for note in (*classes.describe(data), *data.notes, *start.notes):
         reporter.say(note)
     if data.skipped:
         reporter.event("records_skipped", count=data.skipped)

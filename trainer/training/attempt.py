@@ -7,6 +7,7 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.checkpoint.export import kept
 from trainer.checkpoint.owner import Owner
 from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config.schema import Config
@@ -127,7 +128,7 @@ class PreparedAttempt:
         announce.announce(config, state, self.start, reporter, workers)
         announce.announce_start(config, state, self.start, reporter, accounts.totals.step)
         announce.announce_transport(world, reporter)
-        announce.announce_changes(previous_config, config, state.progress.step, reporter)
+        announce.announce_changes(previous_config, config, state.progress, reporter)
         announce.announce_code_changes(previous_code, self.code, state.progress.step, reporter)
         announce.announce_data(self.data, self.start, config, reporter)
         if self.planned:
@@ -162,6 +163,8 @@ class PreparedAttempt:
         attempt = self.run_dir.begin_attempt(
             config, environment, launch, start.inherited, start.parent, self.hub_commits
         )
+        if config:
+            kept.keep(self.run_dir, config.model, self.data.info)
         if self.config.checkpoint.dir:
             self.store.owner = Owner.of(self.run_dir)
         return attempt
