@@ -3,7 +3,6 @@
 import gc
 import gzip
 import itertools
-import logging
 import os
 import random
 import struct
@@ -21,8 +20,6 @@ from trainer.distributed import cpu
 # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 cpu.set_threads(1)
-# peft imports it, and on some CPUs it then warns of a kernel amid the output that tests read.
-logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
 pytest.register_assert_rewrite(
     "testbed.helpers", "testbed.nodes", "testbed.plain_loop", "testbed.documents"

@@ -1,6 +1,5 @@
 """One batch for each kind of Hugging Face model, as the library's examples lay it out."""
 
-import huggingface_hub
 import torch
 import transformers
 
@@ -44,12 +43,3 @@ def pairs():
 def load(folder):
     settings = transformers.AutoConfig.from_pretrained(folder)
     return getattr(transformers, settings.architectures[0]).from_pretrained(folder)
-
-
-def in_4_bits(folder):
-    import peft
-
-    huggingface_hub.constants.HF_HUB_OFFLINE = True  # Or bitsandbytes looks for a kernel there.
-    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings)
-    return peft.get_peft_model(base, peft.LoraConfig(r=2))

@@ -303,6 +303,13 @@ class Distilling(Detecting):
         return (model(inputs) - wanted).square().sum(1)
 
 
+class Quantised(Net):
+    """Stores a scale under the name of a weight, as bitsandbytes' 4-bit layers do."""
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        destination[f"{prefix}head.weight.absmax"] = torch.ones(1)
+
+
 def renamed():
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 

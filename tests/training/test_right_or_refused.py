@@ -103,6 +103,7 @@ def test_a_loss_that_couples_samples_is_right_on_a_whole_batch(new_run):
                 "Locked": "task.reduction=sum or task.reduction=mean",
             }.items()
         ),
+        ("model._target_=testbed.unusual.Quantised", 1, "disagree about head.weight.absmax"),
         ("model._target_=testbed.unusual.renamed", 1, "disagree about head."),
         pytest.param(
             "model._target_=testbed.unusual.lit", 1, "is a LightningModule", marks=pytest.mark.slow
@@ -150,15 +151,6 @@ def test_sizing_never_runs_a_tasks_frozen_model_on_its_made_up_samples(tmp_path)
     overrides = ("train.steps=1", "train.global_batch=8", f"run.dir={tmp_path}/run")
     trainer.train(*overrides, model=unusual.Net, data=unusual.data(), task=task)
     assert max(task.real_batches) == 8
-
-
-@pytest.mark.slow
-def test_a_model_in_4_bits_is_refused_before_it_saves_what_it_could_not_load(
-    tiny_llama, new_run, capsys
-):
-    model = ("model._target_=testbed.hf_samples.in_4_bits", f"model.folder={tiny_llama}")
-    new_run().train(*model, "data._target_=testbed.hf_samples.data", "data.kind=text", code=2)
-    assert "If it is quantised" in capsys.readouterr().err
 
 
 def test_torchs_loss_finds_a_decoders_classes_where_sizes_coincide(corpus, new_run):
