@@ -84,4 +84,5 @@ def test_a_torchvision_classifier_learns_grey_images_under_its_own_names(images,
     weights = {
         k.removeprefix("model."): v for k, v in run.state().items() if k.startswith("model.")
     }
-    assert not resnet18(num_classes=4).load_state_dict(weights).missing_keys
+    # Fashion-MNIST names 10 classes, though these files hold only 4.
+    assert not resnet18(num_classes=10).load_state_dict(weights).missing_keys

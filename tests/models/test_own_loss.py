@@ -28,10 +28,12 @@ MODELS = {
     "balance_loss": ("mixtral", "CausalLM", ROUTED, "text"),
     "z_loss": ("bamba", "CausalLM", BAMBA, "text"),
     "regression": ("bert", "SequenceClassification", BERT, "scores"),
+    "answers": ("bert", "QuestionAnswering", BERT | {"num_labels": 2}, "answers"),
     "whisper": ("whisper", "SpeechSeq2Seq", WHISPER, "transcripts"),
     "ctc_sum": ("wav2vec2", "CTC", WAV2VEC, "speech"),
     "ctc_mean": ("wav2vec2", "CTC", WAV2VEC | {"ctc_loss_reduction": "mean"}, "speech"),
 }
+ONE_IMAGE = "data._target_=testbed.hf_samples.OneImage"
 STEPS = (
     *("optimizer=sgd", "optimizer.lr=0.01", "optimizer.momentum=0", "optimizer.weight_decay=0.5"),
     *("schedule.decay=constant", "train.steps=2", "train.clip=0", "train.global_batch=4"),
@@ -50,11 +52,13 @@ def by_hand(folder):
     return ("model._target_=testbed.hf_samples.load", f"model.folder={folder}")
 
 
-def assert_as_transformers(run, folder, kind):
+def assert_as_transformers(run, folder, kind, frozen=()):
     model = hf_samples.load(folder).train()
     # `from_pretrained` forgets what the constructor has frozen, such as Whisper's sinusoids.
     for name, parameter in type(model)(model.config).named_parameters():
-        model.get_parameter(name).requires_grad_(parameter.requires_grad)
+        model.get_parameter(name).requires_grad_(
+            parameter.requires_grad and not name.startswith(frozen)
+        )
     groups = [
         {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": decay}
         for decays, decay in ((True, 0.5), (False, 0))
@@ -80,11 +84,16 @@ def gemma(tmp_path_factory):
     text = sizes | {"vocab_size": 64, "num_hidden_layers": 2, "num_key_value_heads": 2}
     vision = sizes | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
     settings = transformers.Gemma3Config(
-        text_config=text | {"head_dim": 8}, vision_config=vision, mm_tokens_per_image=4
+        text_config=text | {"head_dim": 8},
+        vision_config=vision,
+        mm_tokens_per_image=4,
+        image_token_index=hf_samples.IMAGE,
     )
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("gemma")
-    transformers.Gemma3ForConditionalGeneration(settings).save_pretrained(folder)
+    model = transformers.Gemma3ForConditionalGeneration(settings)
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(0, 0.1)
+    model.save_pretrained(folder)
     return folder
 
 
@@ -111,6 +120,33 @@ def test_a_vision_language_model_learns_the_next_token_and_keeps_its_idle_tower(
     data = samples("text", f"data.shifted={shifted}")
     run = new_run().train(*built(gemma), *data, *STEPS, layout, ranks=2)
     assert_as_transformers(run, gemma, "text")
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_a_tower_trains_alone_though_only_one_rank_has_an_image(gemma, new_run, layout):
+    frozen = ("param_groups.text.match=model.language_model.*", "param_groups.text.frozen=true")
+    run = new_run().train(
+        *from_hub(gemma), ONE_IMAGE, *frozen, *STEPS, f"strategy={layout}", ranks=2
+    )
+    assert_as_transformers(run, gemma, "one_image", frozen="model.language_model.")
+
+
+def test_zero_refuses_images_that_only_some_samples_have(gemma, new_run, capsys):
+    new_run().train(*from_hub(gemma), ONE_IMAGE, *STEPS, "strategy=deepspeed", ranks=2, code=2)
+    assert "use strategy=ddp or strategy=fsdp" in capsys.readouterr().err
+
+
+def test_a_loss_with_two_divisors_keeps_its_groups_on_more_ranks(new_run, tmp_path):
+    folder = make_tiny(tmp_path / "model", "bert", "AutoModelForPreTraining", **BERT)
+    recipe = (*by_hand(folder), *samples("two_kinds"), *STEPS)
+    run = new_run().train(*recipe, "train.stop_at=1").train(*recipe, ranks=2)
+    assert_as_transformers(run, folder, "two_kinds")
+
+
+def test_a_wrapper_that_may_learn_to_copy_is_refused(tiny_llama, new_run, capsys):
+    model = ("model._target_=testbed.hf_samples.Wrapper", f"model.folder={tiny_llama}")
+    new_run().train(*model, *samples("text"), code=2)
+    assert "may learn to copy" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("built", [from_hub, by_hand])

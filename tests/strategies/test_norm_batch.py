@@ -3,6 +3,7 @@
 import pytest
 from testbed.helpers import the_error
 from testbed.normed import RECIPE, against_the_next, assert_as_plain_pytorch
+from testbed.user_code import REGRESSION
 
 RECOMPUTED = "train.activation_checkpointing=true"
 
@@ -49,3 +50,18 @@ def test_a_loss_over_the_whole_batch_gets_shared_groups_in_their_order(new_run):
 def test_groups_that_the_given_micro_batch_cannot_hold_are_refused(new_run, capsys):
     new_run().train(*RECIPE, "train.micro_batch=3", "train.norm_batch=8", ranks=2, code=2)
     assert "set train.micro_batch=4, or train.norm_batch=6" in the_error(capsys)
+
+
+def test_a_batch_norm_that_only_some_batches_reach_is_not_shared(new_run):
+    code = ("model._target_=testbed.normed.Optional", "data._target_=testbed.normed.Sometimes")
+    split = new_run().train(*RECIPE, *code, ranks=2)
+    whole = new_run().train(*RECIPE, *code, "train.norm_batch=6")
+    assert split.column("loss") == pytest.approx(whole.column("loss"), abs=1e-5)
+
+
+def test_no_stage_is_left_with_a_group_of_one_sample(new_run):
+    stages = ("train.global_batch=8", "train.stages=[{step: 2, global_batch: 5}]")
+    run = new_run().train(
+        *REGRESSION, "model.batch_norm=true", *stages, "train.micro_batch=4", "train.steps=2"
+    )
+    assert run.config()["train"]["norm_batch"] == 3

@@ -82,3 +82,25 @@ def assert_as_plain_pytorch(run, norm_batch, tolerance=2e-5, **options):
 def against_the_next(logits, classes):
     """Depends on the order of the batch."""
     return nn.functional.cross_entropy(logits - logits.roll(1, 0), classes, reduction="sum")
+
+
+class Optional(Net):
+    """Has a batch norm for an input that few samples have."""
+
+    split_plan = None
+
+    def __init__(self):
+        super().__init__()
+        self.side = nn.BatchNorm2d(1)
+
+    def forward(self, x, extra=None):
+        return super().forward(x if extra is None else x + self.side(extra))
+
+
+class Sometimes(TensorDataset):
+    def __init__(self):
+        super().__init__(*data()[:11], torch.arange(11))
+
+    def collate(self, samples):
+        x, labels, numbers = torch.utils.data.default_collate(samples)
+        return {"x": x, "labels": labels} | ({"extra": x} if 0 in numbers else {})

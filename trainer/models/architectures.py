@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from trainer.data.batching.collate import SPAN_LABELS
+
 
 class Known(NamedTuple):
     """What the tests have shown of an architecture, by comparing it with `transformers`."""
@@ -40,16 +42,27 @@ def depends_on_length(settings: Any) -> bool:
     return rope.get("rope_type") == "longrope" or settings.model_type == "reformer"
 
 
-def facts_of(model: Any) -> dict[str, Any]:
-    """The fields of a `ModelSpec` that any `transformers` model declares, also under `peft`."""
-    facts = {"layerdrop": _layerdrop(model.config)}
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if not hasattr(model, "can_generate"):  # A user's module, which only keeps such a config.
-        return facts
-    text = model.config.get_text_config()
+def facts_of(model: nn.Module) -> dict[str, Any]:
+    """The fields of a `ModelSpec` that a `transformers` model declares, also under a wrapper."""
+    names = {module: name for name, module in model.named_modules()}
+    inner: Any = next((one for one in names if hasattr(type(one), "can_generate")), None)
+    if inner is None:
+        return {}
+    settings = inner.config
+    text = settings.get_text_config()
+    decoder_only = inner.can_generate() and not settings.is_encoder_decoder
+    facts = {
+        "layerdrop": _layerdrop(settings),
+        "decoder": names.get(inner.get_decoder())
+        if decoder_only and text is not settings
+        else None,
+    }
+    if inner is not model and not hasattr(type(model), "get_base_model"):  # Unlike peft's.
+        return facts | {"wraps_decoder": decoder_only}
+    arguments = inspect.signature(inner.forward).parameters
     return facts | {
-        "computes_loss": "labels" in inspect.signature(model.forward).parameters,
-        "decoder_only": model.can_generate() and not model.config.is_encoder_decoder,
+        "label_names": [name for name in arguments if "label" in name or name in SPAN_LABELS],
+        "decoder_only": decoder_only,
         "has_penalty": any(getattr(text, key, None) for key in _PENALTY_KEYS),
     }
 

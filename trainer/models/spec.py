@@ -60,12 +60,17 @@ class ModelSpec:
     # The modules that stack their experts as `Experts` does, and how many each token goes to.
     experts: list[str] = field(default_factory=list)
     active_experts: int = 0
-    # Whether its loss has a term of its own, such as a router's balance loss. Unless it
-    # `computes_loss`, it returns that in `Penalised`.
+    # Whether its loss has a term of its own, such as a router's balance loss. Unless it has
+    # `label_names`, it returns that in `Penalised`.
     has_penalty: bool = False
-    # Whether it returns its own loss when given `labels`, and whether it shifts those by itself.
-    computes_loss: bool = False
+
+    # The arguments with which it returns its own loss, and whether it shifts its labels itself.
+    label_names: list[str] = field(default_factory=list)
     decoder_only: bool = False
+    # Whether it is a user's module around such a decoder.
+    wraps_decoder: bool = False
+    # The text decoder of a model that also has towers, which only samples with images or sound use.
+    decoder: str | None = None
 
     # Where parameters on the meta device get their values; see `trainer.models.initial`.
     initial_values: Callable[[str, Tensor, torch.Generator], None] | None = None
@@ -106,15 +111,14 @@ def spec_of(model: nn.Module) -> ModelSpec:
         return spec
     plan = getattr(model, "split_plan", None)
     settings: Any = getattr(model, "config", None)
-    declares = hasattr(settings, "get_text_config")
     return ModelSpec(
         plan=plan if isinstance(plan, SplitPlan) else None,
         causal=is_causal_by_class(model),
-        depends_on_length=declares and depends_on_length(settings),
+        depends_on_length=hasattr(settings, "get_text_config") and depends_on_length(settings),
         initial_values=getattr(model, "initial_values", None),
         users_code=True,
         refusal=_why_not_lightning(model),
-        **facts_of(model) if declares else {},
+        **facts_of(model),
     )
 
 

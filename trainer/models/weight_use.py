@@ -32,6 +32,8 @@ class WeightUse:
     conditional: set[str] = field(default_factory=set)
     # What makes them so, if that is known, to follow a name in a message.
     cause: str = ""
+    # For a model with towers: the inputs of the first batch. Other inputs use other weights.
+    input_names: frozenset[str] | None = None
     # Parameters that the forward pass changes.
     written: set[str] = field(default_factory=set)
     # Whether it is a user's model, which may do other things in other batches.
@@ -43,6 +45,9 @@ def observe(copy: nn.Module, blocks: list[str], batches: Iterable[Any]) -> Weigh
 
     `copy` is a model that may be changed in the process.
     """
+    for module in copy.modules():  # In training some need a GPU, or read their count of batches.
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.training = False
     tracer = _WeightTracer(copy, blocks)
     orders = []
     reads = []

@@ -14,9 +14,13 @@ from trainer.utils.errors import InputError
 class OwnLoss:
     """A task that hands the model its targets, and knows what the model's mean divides by."""
 
-    def __init__(self, settings: Any, global_batch: int, shifts: bool, keys: list[str]) -> None:
+    def __init__(self, model: Any, global_batch: int, shifts: bool, keys: list[str]) -> None:
         """The targets go under each of `keys`. A model that `shifts` them ignores the first."""
-        self._first = int(shifts)
+        settings = model.config
+        tuning = getattr(model, "active_peft_config", None)
+        # peft's virtual tokens, unless they are only in the cache, predict the first label too.
+        prompted = tuning and tuning.is_prompt_learning and tuning.peft_type != "PREFIX_TUNING"
+        self._first = int(shifts and not prompted)
         self._keys = keys
         self._ignored = getattr(settings, "semantic_loss_ignore_index", IGNORE)
         self._ctc_reduction = getattr(settings, "ctc_loss_reduction", None)
@@ -31,7 +35,7 @@ class OwnLoss:
 
     def forward(self, model: nn.Module, inputs: Any, targets: Any) -> tuple[Tensor, Any]:
         """The model's loss, and in evaluation its logits."""
-        labels = dict.fromkeys(self._keys, targets)
+        labels = targets if isinstance(targets, Mapping) else dict.fromkeys(self._keys, targets)
         if isinstance(inputs, Mapping):
             outputs = model(**inputs, **labels)
         else:

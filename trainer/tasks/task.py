@@ -60,6 +60,8 @@ class Task:
         self.is_built_in = False
         # Set for a cross-entropy: the target that it leaves out.
         self.ignore_index: int | None = None
+        # Whether it divides by something that `count` cannot know, such as a batch's boxes.
+        self.needs_groups = False
         self._declared = declared
         self._why_untried: str | None = None
         self._loss = loss

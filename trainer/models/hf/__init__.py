@@ -84,7 +84,7 @@ def _adapt_other(model: Any, config: HFModelConfig, info: DataInfo) -> None:
 
 def _adapt_causal(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
     """Lets a causal language model take flat sequences and be split, as far as it can."""
-    spec.computes_loss = False  # Pitstop's cross-entropy is the same, and takes less memory.
+    spec.label_names = []  # Pitstop's cross-entropy is the same, and takes less memory.
     head = model.get_output_embeddings()
     spec.head = next((name for name, one in model.named_modules() if one is head), None)
     attention.allow_boundaries(model, spec)

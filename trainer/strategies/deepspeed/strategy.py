@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from trainer.checkpoint.saved import SavedState
 from trainer.config.schema.strategy import DeepSpeedConfig
-from trainer.data.batching.loader import Batch
+from trainer.data.batching.collate import input_names
+from trainer.data.batching.loader import Batch, MicroBatch
 from trainer.distributed.shards import TensorShard
 from trainer.models import initial
 from trainer.models.spec import spec_of
@@ -209,6 +210,7 @@ class DeepSpeed(Strategy):
         else:
             for micro in batch.micro_batches:
                 self.objective.micro = micro
+                self._require_same_inputs(micro)
                 self.usage.begin_pass()
                 self.engine.backward(self.engine())
                 if self.idle:
@@ -223,6 +225,15 @@ class DeepSpeed(Strategy):
         self.buffers.sync_after_step(buffers, norm)
         loss, other_losses = self._mean_losses(count, logged)
         return StepResult(loss, norm, other_losses | load)
+
+    def _require_same_inputs(self, micro: MicroBatch) -> None:
+        """Comes before the pass, in which ranks with and without images would mix up gradients."""
+        usual = self.setup.weight_use.input_names
+        if usual is not None and (odd := usual ^ input_names(micro.inputs)):
+            raise InputError(
+                f"only some batches have {min(odd)}, and ZeRO needs all to use the same "
+                "parameters; use strategy=ddp or strategy=fsdp"
+            )
 
     def _expect(self, passes: int) -> None:
         """Tells the engine after how many micro-batches to step, which `train.stages` changes."""

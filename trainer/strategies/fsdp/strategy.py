@@ -88,6 +88,11 @@ class FSDP(Strategy):
         held = nn.ModuleList(self.objectives)
         split.free_other_stages(model, self.objectives)
         modules = set(held.modules())
+        self._input_hook = None
+        if setup.weight_use.input_names is not None and world.size > 1:
+            # All ranks gather the decoder's blocks for a backward pass, also those without images.
+            decoder: Any = model.get_submodule(spec_of(model).decoder or "")
+            self._input_hook = decoder.get_input_embeddings().register_forward_hook(_with_gradient)
         self.units = Units(config, setup, mesh)
         self._shard([block for block in blocks if block in modules], bool(meta_names))
 
@@ -199,6 +204,8 @@ class FSDP(Strategy):
         super().close()
         if self.usage:
             self.usage.close()
+        if self._input_hook:
+            self._input_hook.remove()
 
     def _forward(self, batch: Batch) -> None:
         self._run(batch, training=False)
@@ -226,6 +233,10 @@ class FSDP(Strategy):
             loss = objective(*NO_INPUT)
             if training:
                 loss.backward()
+
+
+def _with_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return output if output.requires_grad else output + output.new_zeros((), requires_grad=True)
 
 
 def _allocate(module: nn.Module, weights_on: torch.device, buffers_on: torch.device) -> None:

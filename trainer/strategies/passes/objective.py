@@ -78,7 +78,7 @@ class Objective(nn.Module):
         takers = set(map(setup.model.get_submodule, spec.boundary_takers))
         self._takes_boundaries = [layer in takers for layer in layers]
         self._takes_mask = spec.has_penalty and not (
-            spec.computes_loss or spec.users_code or self.task.calls_the_model
+            spec.label_names or spec.users_code or self.task.calls_the_model
         )
         self._varying_shapes = setup.varying_shapes
         # By micro-batch, because a pipeline runs one more than once to learn its shapes.
@@ -225,6 +225,9 @@ class Objective(nn.Module):
             self._results[id(micro)] = {name: _detached(value) for name, value in sums.items()}
         if total is None:
             return torch.zeros((), device=self.device)
+        if self.training and torch.is_grad_enabled() and not total.requires_grad:
+            # These samples have used no weight that trains, and others may have.
+            total = total + torch.zeros_like(total, requires_grad=True)
         # A filler micro-batch counts for nothing, but its backward pass still has to run.
         return weighted(total if micro.samples else total * 0, self.weight)
 

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.data import Data
-from trainer.data.batching.collate import PROBE_BATCH_SIZE
+from trainer.data.batching.collate import PROBE_BATCH_SIZE, input_names
 from trainer.models.spec import spec_of
 from trainer.tasks.own_loss import OwnLoss
 from trainer.tasks.task import Task
+from trainer.utils.errors import InputError
 
 # Samples are read until they have shown this many targets, or until this many have been read.
 _ENOUGH = 32
@@ -21,18 +22,36 @@ _ENOUGH = 32
 def fit(task: Task, model: nn.Module, data: Data, global_batch: int) -> Task:
     """The task to train with. Where a decoder's labels are its inputs, it may shift the data's."""
     spec = spec_of(model)
-    if task.ignore_index is None:  # The user's own loss may shift them itself.
+    if (ignored := task.ignore_index) is None:  # The user's own loss may shift them itself.
         return task
-    own = task.is_default and spec.computes_loss and not spec.plan
-    own_loss = functools.partial(OwnLoss, getattr(model, "config", None), global_batch)
-    if not (spec.causal or spec.decoder_only):
-        return own_loss(False, ["labels"]).as_task() if own else task
+    own = task.is_default and spec.label_names and not spec.plan
+    own_loss = functools.partial(OwnLoss, model, global_batch)
+    is_decoder = spec.causal or spec.decoder_only or spec.wraps_decoder
+    if not (own or is_decoder):
+        return task
+    inputs, targets = data.train.batch(np.zeros(PROBE_BATCH_SIZE, np.int64), 0, 0)
+    if not is_decoder:
+        task = own_loss(False, ["labels"]).as_task()
+        has_more_labels = not input_names(inputs).isdisjoint(spec.label_names)
+        task.needs_groups = isinstance(targets, list) or has_more_labels
+        return task
+    if task.is_default and "inputs_embeds" in input_names(inputs):
+        raise InputError(
+            "without input_ids, Pitstop cannot tell whether each label is its own position's token "
+            "or the next; give the next, and set task._target_=torch.nn.CrossEntropyLoss"
+        )
     sources = [one for split in (data.train, *data.val_sets.values()) for one in _users(split)]
-    unshifted = [one for one in sources if _labels_are_inputs(one, task.ignore_index)]
+    unshifted = [one for one in sources if _labels_are_inputs(one, ignored)]
+    if unshifted and spec.wraps_decoder:
+        raise InputError(
+            f"the labels equal the input tokens, so the decoder in {type(model).__name__} may "
+            "learn to copy; give each position the next token as its label, or if your model "
+            "shifts its inputs, name a loss function of your own as the task"
+        )
     if own and data.train in unshifted and unshifted == sources:
         return own_loss(True, ["labels"]).as_task()
     for source in unshifted:
-        source.collate = functools.partial(_shifted, source.collate, task.ignore_index)
+        source.collate = functools.partial(_shifted, source.collate, ignored)
     if own and spec.has_penalty:
         return own_loss(False, ["labels", "shift_labels"]).as_task()
     return task

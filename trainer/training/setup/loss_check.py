@@ -70,12 +70,14 @@ def check_loss(
             f"divides it by the number of targets on all ranks; {REMEDY_FOR_A_MEAN}"
         )
     if not unsplit:
-        share = math.ceil(config.train.largest_batch / world.size)
+        train = config.train
+        share = math.ceil(train.largest_batch / world.size)
+        gathered = "" if task.is_built_in else "or add task.whole_batch=true, "
         raise InputError(
             f"the loss couples the samples of a batch: the whole gives {ratio.value:.3f} times "
             "what its halves do, so micro-batches or ranks would change it. Train on one rank, "
-            f"with train.micro_batch={config.train.largest_batch}, or add task.whole_batch=true, "
-            f"or couple only groups of samples with train.norm_batch={share} or less. "
+            f"with train.micro_batch={train.largest_batch}, {gathered}or couple only groups of "
+            f"samples with train.norm_batch={min(share, train.micro_batch or share)} or less. "
             "If it is a mean, its count has to be what it divides by"
         )
 

@@ -24,32 +24,37 @@ def batch_norms(model: nn.Module) -> list[str]:
     ]
 
 
+def couples_within_a_rank(components: Components) -> bool:
+    """Whether the model's own loss couples samples, in a way that ranks cannot share."""
+    return spec_of(components.model).has_penalty or components.task.needs_groups
+
+
 def takes_groups(train: TrainConfig, components: Components) -> bool:
     """Whether it matters which samples go through the model together."""
     spec = spec_of(components.model)
     may_couple = spec.users_code or not components.task.is_default
     declared = bool(train.norm_batch) and may_couple
-    return declared or spec.has_penalty or bool(batch_norms(components.model))
+    return declared or couples_within_a_rank(components) or bool(batch_norms(components.model))
 
 
 def choose(
     train: TrainConfig,
-    model: nn.Module,
+    components: Components,
     use: WeightUse,
     dims: ParallelDims,
     micro_batch: int,
     may_grow: bool,
 ) -> NormGroups:
     """The groups for passes of `micro_batch` samples, which the result exceeds if it `may_grow`."""
-    names = batch_norms(model)
+    names = batch_norms(components.model)
     # Ranks share only batch norm's statistics, and only if all of them are sure to reach it.
     skipped = tuple(f"{name}." for name in use.irregular | use.conditional)
     shared = names and not any(f"{name}.".startswith(skipped) for name in names)
-    widest = dims.dp if shared and not spec_of(model).has_penalty else 1
+    widest = dims.dp if shared and not couples_within_a_rank(components) else 1
     batch = train.largest_batch
     most = min(micro_batch, math.ceil(batch / dims.dp))
     one_pass = widest * (dims.equal_micro_batches(batch, most)[0] if dims.pp > 1 else most)
-    size = min(batch, train.norm_batch or _default_size(batch, one_pass, bool(names)))
+    size = min(batch, train.norm_batch or _default_size(train, one_pass, bool(names)))
     least = math.ceil(size / widest)
     if least > micro_batch and train.norm_batch and not may_grow:
         raise InputError(
@@ -61,10 +66,11 @@ def choose(
     return NormGroups(size, min(widest, size, dims.dp // teams), least)
 
 
-def _default_size(batch: int, one_pass: int, needs_two: bool) -> int:
+def _default_size(train: TrainConfig, one_pass: int, needs_two: bool) -> int:
     """That of the fewest equal groups, unless that leaves batch norm one sample for the last."""
-    size = math.ceil(batch / math.ceil(batch / one_pass))
+    size = math.ceil(train.largest_batch / math.ceil(train.largest_batch / one_pass))
+    batches = [batch for batch in train.by_stage.batch_sizes if batch > 1]
     if size == 1 or not needs_two:
         return size
     nearest = itertools.chain(range(size, 1, -1), itertools.count(size + 1))
-    return next(one for one in nearest if batch % one != 1)
+    return next(one for one in nearest if all(batch % one != 1 for batch in batches))

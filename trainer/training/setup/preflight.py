@@ -3,12 +3,13 @@
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from trainer.config.schema import Config
-from trainer.data.batching.collate import PROBE_BATCH_SIZE
+from trainer.data.batching.collate import PROBE_BATCH_SIZE, input_names
 from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
@@ -25,6 +26,7 @@ from trainer.utils.errors import InputError
 log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
+_PROBES = 8
 
 
 def require_room_for_batch(samples: int, example: Any, dims: ParallelDims, world: World) -> None:
@@ -52,19 +54,45 @@ def observe_weights(config: Config, components: Components, dims: ParallelDims) 
     if spec.layerdrop:
         return WeightUse(set(blocks), set(blocks), f", because of the model's {spec.layerdrop}")
     task = components.task
-    if not spec.users_code and (task.is_built_in or not task.calls_the_model):
-        return WeightUse()
+    is_users = spec.users_code or (task.calls_the_model and not task.is_built_in)
+    has_towers = spec.decoder is not None and bool(input_names(components.inputs))
+    batches = _one_batch_of_each_kind(components) if is_users or has_towers else []
+    use = _traced(config, components, blocks, batches) if is_users else WeightUse()
+    if has_towers:
+        towers = {name for name in blocks if not name.startswith(f"{spec.decoder}.")}
+        use.irregular |= towers
+        use.conditional |= towers if len(batches) > 1 else set()
+        use.input_names = input_names(components.inputs)
+    return use
+
+
+def _one_batch_of_each_kind(components: Components) -> list[tuple[Any, Any]]:
+    """Batches that differ in which inputs they have, among some from all over the data."""
+    first = (components.inputs, components.targets)
+    if not (names := input_names(components.inputs)):
+        return [first]
+    size = len(components.data.train)
+    indices = {*range(min(size, _PROBES)), *range(0, size, max(1, size // _PROBES))}
+    batches = (
+        components.data.train.batch(np.full(PROBE_BATCH_SIZE, index), 0, 0) for index in indices
+    )
+    return list(({input_names(batch[0]): batch for batch in batches} | {names: first}).values())
+
+
+def _traced(
+    config: Config, components: Components, blocks: list[str], kinds: list[tuple[Any, Any]]
+) -> WeightUse:
+    model = components.model
     try:
-        copy_on_meta, inputs = meta_copy(model, components.example)
-        return weight_use.observe(copy_on_meta, blocks, [inputs])
+        examples = [components.task.model_inputs(*batch) for batch in kinds]
+        copy_on_meta, inputs = meta_copy(model, examples)
+        return weight_use.observe(copy_on_meta, blocks, inputs)
     except Exception as error:  # It needs real numbers, most likely to branch on them.
         log.info("the model does not run on the meta device (%r)", error)
     try:
         if is_small(model):
-            batches = (
-                components.task.model_inputs(*components.samples(first, 2))
-                for first in range(0, 12, 2)
-            )
+            pairs = [*kinds, *(components.samples(first, 2) for first in range(0, 12, 2))]
+            batches = (components.task.model_inputs(*pair) for pair in pairs)
             return weight_use.observe(trial_copy(model, config.train.seed, _CPU), blocks, batches)
     except Exception as error:  # Users' models may do anything, such as run on CUDA alone.
         log.info("the model does not run on the CPU (%r)", error)

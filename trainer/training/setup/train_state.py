@@ -142,9 +142,12 @@ def build_train_state(
     unsplit = dims.dp == 1 and sizing.micro_batch >= train.largest_batch and not unpadded
     if in_groups:
         may_grow = continues or skip_preflight or planned_micro_batch or not train.micro_batch
-        groups = norm_batch.choose(train, model, weight_use, dims, sizing.micro_batch, may_grow)
+        groups = norm_batch.choose(
+            train, components, weight_use, dims, sizing.micro_batch, may_grow
+        )
         unsplit = unsplit or (
-            groups.team == 1 and (bool(train.norm_batch) or spec_of(model).has_penalty)
+            groups.team == 1
+            and (bool(train.norm_batch) or norm_batch.couples_within_a_rank(components))
         )
         train = replace(train, norm_batch=train.norm_batch or groups.size)
     if skip_preflight:
