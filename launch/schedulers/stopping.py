@@ -1,5 +1,7 @@
 """Ends a run: through its directory if it is running, and otherwise through its scheduler."""
 
+import contextlib
+import secrets
 import time
 
 from launch.schedulers.lookup import SCHEDULERS, job_of
@@ -27,8 +29,11 @@ def ask_to_stop(run: RunDir, wait: bool) -> bool:
             if not wait:
                 return True
         time.sleep(0.1)
-    if asked:
-        run.withdraw_stop()
+    if (
+        not asked and run.exists()
+    ):  # Nodes may be left that are frozen, or about to claim the lease.
+        with contextlib.suppress(OSError):
+            run.request_stop(secrets.token_hex(8))
     return bool(asked)
 
 

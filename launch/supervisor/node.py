@@ -22,6 +22,7 @@ from launch.supervisor.ranks import Job, Ranks, run_round
 from launch.supervisor.rendezvous import address
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.participant import Participant
+from launch.supervisor.rendezvous.standing import Standing
 from trainer.checkpoint.snapshots.memory import NodeMemory, replica_slot
 from trainer.config.schema import Config
 from trainer.config.schema.placement import PlacementConfig
@@ -88,6 +89,7 @@ class _Node:
         self.run_dir = RunDir(work.config.run.dir)
         self.allocation = allocation.current()
         self.run_dir.check_usable()
+        standing = Standing(self.run_dir)
         allow_many_sockets()
         self.address = address.of_node(self.launch)
         host = socket.gethostname()
@@ -111,7 +113,6 @@ class _Node:
             else host
         )
         self.node_id = secrets.token_hex(8)
-        self._last_event = self.run_dir.events.last()
         report = Report(
             self.node_id,
             host,
@@ -123,7 +124,7 @@ class _Node:
             memory_port,
         )
         self.participant = stack.enter_context(
-            contextlib.closing(Participant(self.spec, self.run_dir, report, self.secret))
+            contextlib.closing(Participant(self.spec, standing, report, self.secret))
         )
         self._printed: list[Any] = []
         # How many nodes there were in the latest round.
@@ -153,27 +154,25 @@ class _Node:
     def run(self) -> int:
         """Follows the coordinator's plans until the run ends, and returns the exit code."""
         clock = AwakeClock()
-        busy_at = clock()
+        # When the node last had the others that it needs, and last had a run directory that works.
+        complete_at = working_at = clock()
         while (plan := self._poll_plan(0.1)).action != "exit":
-            idle = 0 if plan.round else clock() - busy_at
             if plan.has_member(self.node_id) and plan.round != self.participant.report.round:
                 self._join_round(plan)
             elif self.stop.raised and not plan.has_member(self.node_id):
                 return self._leave(plan)
             elif plan.round:
                 self._warm_up()
-            if plan.round:
-                busy_at = clock()
-            elif not self.launch.single_node and self._has_ended():
-                return 0
-            elif self._stranded(plan, idle):
-                _print_notice(f"{plan.message}, and no more can come; starting again")
+            if plan.round or plan.outage or (plan.nodes and not plan.message):
+                complete_at = clock()
+            if not plan.outage:
+                working_at = clock()
+            if not plan.round and self._gives_up(plan, clock() - complete_at, clock() - working_at):
                 return EXIT_INTERRUPTED
-            elif idle > self.launch.join_timeout:
-                why = plan.message or "the other nodes cannot be reached"
-                raise FatalError(f"{why}, after launch.join_timeout={self.launch.join_timeout:g} s")
-            elif plan.message and idle > 1:
-                self._print_once(plan.message, f"waiting: {plan.message}")
+            if not (plan.round or self.launch.single_node) and self._had_finished():
+                return 0
+        if plan.message and not plan.exit_code:
+            _print_notice(plan.message)
         if plan.exit_code == EXIT_INTERRUPTED:
             _print_notice(f"{plan.message}; starting again")
             return EXIT_INTERRUPTED
@@ -181,6 +180,21 @@ class _Node:
             sys.stderr.write(plan.traceback)
             raise (InputError if plan.exit_code == 2 else FatalError)(plan.message)
         return 0
+
+    def _gives_up(self, plan: Plan, idle: float, outage: float) -> bool:
+        """Whether to be requeued, after `idle` seconds with too few nodes. Other limits raise."""
+        limit = self.spec.retry_seconds
+        if outage > max(limit, self.launch.join_timeout):
+            raise FatalError(f"{plan.message}; giving up after checkpoint.retry_seconds={limit:g}")
+        if self._stranded(plan, idle):
+            _print_notice(f"{plan.message}, and no more can come; starting again")
+            return True
+        if idle > self.launch.join_timeout:
+            why = plan.message or "the other nodes cannot be reached"
+            raise FatalError(f"{why}, after launch.join_timeout={self.launch.join_timeout:g} s")
+        if plan.message and max(idle, outage) > 1:
+            self._print_once(plan.message, f"waiting: {plan.message}")
+        return False
 
     def _leave(self, plan: Plan) -> int:
         """The exit code after a signal. It says "saved" only if no save has failed."""
@@ -207,16 +221,14 @@ class _Node:
             self._warming.kill()
             self._warming.join()
 
-    def _has_ended(self) -> bool:
-        """Whether the run has finished unknown to this node, which came late or was cut off."""
+    def _had_finished(self) -> bool:
+        """Whether the run had reached its last step before this node came."""
         config = self.work.config
         last = {}
         with contextlib.suppress(OSError):
             last = self.run_dir.events.last()
         if last.get("event") != "finish":
             return False
-        if last != self._last_event:
-            return True
         done = False
         if isinstance(config, Config):
             train = config.train

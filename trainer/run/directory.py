@@ -60,14 +60,23 @@ class RunDir:
 
     def exists(self) -> bool:
         """Whether a run has begun in this folder."""
-        return self._identity.is_file()
+        return self._identity.is_file() or bool(self._recorded_identity())
+
+    def _recorded_identity(self) -> dict[str, Any]:
+        """The copy of `run.json` among the events. A purge takes the files that are old first."""
+        with contextlib.suppress(OSError):
+            for row in reversed(list(self.events.having("run"))):
+                if row.get("event") == "attempt":
+                    return row["run"]
+        return {}
 
     def identity(self) -> dict[str, Any]:
         """Reads `run.json`: the format version, the run's `id` and its latest `attempt`."""
         if not self.exists():
             raise InputError(f"{self.path} is not a run directory: it has no run.json")
         try:
-            identity = json.loads(self._identity.read_text())
+            lost = not self._identity.is_file()
+            identity = self._recorded_identity() if lost else json.loads(self._identity.read_text())
             upgrade.without_stamp("run directory", identity)
         except (OSError, ValueError, AttributeError) as error:
             kind = Unavailable if isinstance(error, OSError) else InputError
@@ -77,6 +86,10 @@ class RunDir:
     def id(self) -> str | None:
         """The run's id, or None if no run has begun here."""
         return self.identity()["id"] if self.exists() else None
+
+    def launches(self) -> list[str]:
+        """The tokens of the leases under which attempts have begun, the oldest first."""
+        return self.identity().get("launches", []) if self.exists() else []
 
     def parent(self) -> dict[str, Any] | None:
         """For a fork: the `id` and `dir` of the run that it continues, and from which `step`."""
@@ -144,6 +157,7 @@ class RunDir:
             identity["hub"] = hub_commits
         self.logs.mkdir(parents=True, exist_ok=True)
         write_atomically(self._identity, json.dumps(identity) + "\n")
+        self.event("attempt", run=identity)
         if config:
             write_atomically(self.path / "config.yaml", public_yaml(config))
         write_atomically(self.path / "environment.json", json.dumps(environment, indent=1) + "\n")
@@ -235,21 +249,21 @@ class RunDir:
         return marks[-1:] == ["checkpoint"]
 
     def request_stop(self, token: str) -> None:
-        """Asks the launch that holds the lease with `token` to stop.
+        """Asks the nodes that exist now to stop, and the ranks under the lease with `token`.
 
-        The token keeps a forgotten request from stopping a later launch.
+        The request stays, for a node that is frozen. The token keeps it from stopping a later launch.
         """
         write_atomically(self.path / "stop", token)
 
+    def stop_request(self) -> str:
+        """The token of the latest request to stop, or an empty string."""
+        with contextlib.suppress(FileNotFoundError):
+            return (self.path / "stop").read_text()
+        return ""
+
     def stop_requested(self, token: str) -> bool:
         """Whether the launch that holds the lease with `token` has been asked to stop."""
-        with contextlib.suppress(FileNotFoundError):
-            return (self.path / "stop").read_text() == token
-        return False
-
-    def withdraw_stop(self) -> None:
-        """Removes the stop request, if there is one."""
-        (self.path / "stop").unlink(missing_ok=True)
+        return self.stop_request() == token
 
     def restarts(self) -> dict[str, Any]:
         """The supervisor's stored record of failures and restarts, or `{}` if there is none."""

@@ -21,6 +21,8 @@ from trainer.utils.clock import AwakeClock
 from trainer.utils.errors import FatalError, InputError
 
 _BEAT_DIGITS = 12
+# For how many beats a lease whose file is gone may come back.
+_GRACE_BEATS = 3
 # The index of `starttime` among the fields of /proc/PID/stat that follow the process's name.
 _START_TIME_FIELD = 19
 
@@ -48,11 +50,18 @@ class Holder:
     timeout: float = 0.0
     # Where the other nodes of its run reach it.
     endpoint: str | None = None
+    # The digest of the config and the code that those nodes share.
+    config: str = ""
     # A counter that the holder's heartbeat keeps raising.
     beat: str = ""
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
+
+    @property
+    def beat_seconds(self) -> float:
+        """The time between two heartbeats."""
+        return min(1.0, self.timeout / 10)
 
     def known_dead(self) -> bool:
         """Whether the process has certainly ended, which only its own PID namespace can tell."""
@@ -138,25 +147,27 @@ class Fence:
 
     def check(self) -> None:
         """Raises `Superseded` if the launch no longer holds the lease."""
+        deadline = time.monotonic() + _GRACE_BEATS * self.holder.beat_seconds
         current = current_holder(self.folder)
-        # A read during the holder's heartbeat may be torn. Only the number is compared then.
-        if (
-            not current
-            or current.number != self.holder.number
-            or current.token not in ("", self.holder.token)
-        ):
+        # The file may be half written, or deleted and about to be put back.
+        while not (current and current.token) and time.monotonic() < deadline:
+            time.sleep(0.02)
+            current = current_holder(self.folder)
+        if not self.is_held_by(current):
             raise Superseded(self._what_happened(current))
         self._passed_at = time.monotonic()
+
+    def is_held_by(self, current: Holder | None) -> bool:
+        """Whether `current` is this lease. Of a file that cannot be read, the number counts."""
+        ours = ("", self.holder.token)
+        return bool(current and current.number == self.holder.number and current.token in ours)
 
     def _what_happened(self, current: Holder | None) -> str:
         if current:
             return f"{self.folder} was taken over by {current}"
-        if not (self.folder.is_dir() and any(self.folder.iterdir())):
-            return (
-                f"{self.folder} has been moved or deleted while the run was live; "
-                "if it was moved, train again with its new path as run.dir"
-            )
-        return f"{self.folder} was taken over by a launch that has ended, or its lease was deleted"
+        if _is_gone(self.folder):
+            return str(moved(self.folder))
+        return f"{self.folder} was taken over by a launch that has ended"
 
     def check_if_due(self) -> None:
         """Calls `check` if a quarter of the timeout has gone by since it last passed.
@@ -180,11 +191,16 @@ class Lease:
         self.fence = Fence(folder, holder)
         self.replaced = replaced
         self._new_folders = new_folders
+        self._path = _file(folder, holder.number)
+        self._written_at = time.monotonic()
+        self._writing = threading.Lock()
         self._released = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
     @classmethod
-    def claim(cls, watch: LeaseWatcher, endpoint: str | None = None) -> "Lease | None":
+    def claim(
+        cls, watch: LeaseWatcher, endpoint: str | None = None, config: str = ""
+    ) -> "Lease | None":
         """Takes over from the holder that `watch` has found dead. None if another is quicker."""
         folder = watch.folder
         process = psutil.Process()
@@ -198,6 +214,7 @@ class Lease:
             started=_started(process),
             timeout=watch.timeout,
             endpoint=endpoint,
+            config=config,
         )
         new_folders = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
         try:
@@ -230,23 +247,54 @@ class Lease:
     def release(self) -> None:
         """Stops the heartbeat and removes the lease, and any empty folders made for it."""
         self._released.set()
-        with contextlib.suppress(OSError, Superseded):
-            self.fence.check()
-            _file(self.fence.folder, self.fence.holder.number).unlink()
-            for folder in self._new_folders:
-                folder.rmdir()
+        with self._writing, contextlib.suppress(OSError):
+            if self.fence.is_held_by(current_holder(self.fence.folder)):
+                self._path.unlink()
+                for folder in self._new_folders:
+                    folder.rmdir()
 
     def _beat(self) -> None:
         holder = self.fence.holder
         count = 0
-        while not self._released.wait(min(1.0, holder.timeout / 10)):
+        while not self._released.wait(holder.beat_seconds):
             count += 1
-            path = _file(self.fence.folder, holder.number)
-            # In place: that needs no free space, and cannot bring a removed file back.
-            with contextlib.suppress(OSError), path.open("r+b") as file:
-                if holder.token.encode() in file.read():
+            with self._writing, contextlib.suppress(OSError):
+                if not self._released.is_set():
+                    self._write(_encoded(holder, count))
+
+    def _write(self, content: bytes) -> None:
+        began = time.monotonic()
+        try:
+            # In place: that needs no free space, and cannot bring a successor's deletion back.
+            with self._path.open("r+b") as file:
+                if self.fence.holder.token.encode() in file.read():
                     file.seek(0)
-                    file.write(_encoded(holder, count))
+                    file.write(content)
+                    self._written_at = began
+        except FileNotFoundError:
+            self._put_back(content)
+
+    def _put_back(self, content: bytes) -> None:
+        """Makes a deleted file again, unless there was time for another holder to come and go."""
+        folder = self.fence.folder
+        deadline = self._written_at + _GRACE_BEATS * self.fence.holder.beat_seconds
+        if time.monotonic() > deadline or _is_gone(folder) or _numbers(folder):
+            return
+        file = self._path.open("xb")
+        with contextlib.suppress(OSError), file:
+            if time.monotonic() < deadline:  # This process may have been frozen just now.
+                file.write(content)
+                file.flush()
+                return
+        self._path.unlink()
+
+
+def moved(folder: Path) -> Superseded:
+    """The error for a live run whose folder is gone."""
+    return Superseded(
+        f"{folder} has been moved or deleted while the run was live; "
+        "if it was moved, train again with its new path as run.dir"
+    )
 
 
 def held_by(watch: LeaseWatcher) -> InputError:
@@ -263,6 +311,10 @@ def _encoded(holder: Holder, beat: int) -> bytes:
 
 def _file(folder: Path, number: int) -> Path:
     return folder / f"lease.{number}"
+
+
+def _is_gone(folder: Path) -> bool:
+    return not (folder.is_dir() and any(folder.iterdir()))
 
 
 def _numbers(folder: Path) -> list[int]:

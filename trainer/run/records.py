@@ -44,6 +44,12 @@ class JsonLines:
         with self.path.open("a+b") as file:
             return _drop_torn_line(file)
 
+    def size(self) -> int:
+        """The file's length, for a reader, or 0 if there is no file."""
+        with contextlib.suppress(FileNotFoundError):
+            return self.path.stat().st_size
+        return 0
+
     def recent(self, tail: int = _TAIL) -> list[Row]:
         """The whole rows in the last `tail` bytes. It looks further back if there are none."""
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:

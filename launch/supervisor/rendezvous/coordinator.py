@@ -14,13 +14,13 @@ from launch.supervisor.rendezvous import failures
 from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.restarts import Restarts
+from launch.supervisor.rendezvous.standing import Standing
 from launch.supervisor.rendezvous.verdicts import Circumstances, Judge
 from launch.supervisor.rendezvous.watchdog import find_hang
 from trainer.run import ledger
-from trainer.run.directory import RunDir
-from trainer.run.lease import Fence
-from trainer.run.records import known_fields
-from trainer.utils.errors import lost_steps
+from trainer.run.lease import Fence, Holder
+from trainer.run.records import Row, known_fields
+from trainer.utils.errors import Unavailable, lost_steps
 
 # A user's command that has run for this long counts as having made progress.
 _PROGRESS_SECONDS = 600.0
@@ -33,14 +33,21 @@ class Coordinator:
     """
 
     def __init__(
-        self, spec: JobSpec, run: RunDir, fence: Fence, clock: Callable[[], float], last: Plan
+        self,
+        spec: JobSpec,
+        standing: Standing,
+        fence: Fence,
+        clock: Callable[[], float],
+        last: Plan,
     ) -> None:
         """`last` is the latest plan that this node had from the previous coordinator."""
         self.spec = spec
-        self.run = run
+        self._standing = standing
+        self.run = standing.run
+        self._last = last
         self.fence = fence
         self.clock = clock
-        self.restarts = Restarts(**known_fields(Restarts, run.restarts()))
+        self.restarts = Restarts(**known_fields(Restarts, self.run.restarts()))
         self._judge = Judge(spec, self.restarts, clock)
         self.plan = Plan(
             members=last.members,
@@ -58,6 +65,11 @@ class Coordinator:
         self._not_before = now
         # The step at which the last round that trained has ended.
         self._reached = 0
+        # Whether that round was an earlier coordinator's, and whether its ranks have saved.
+        self._inherited = True
+        self._saved = False
+        # The last row of the metrics when the round began.
+        self._old_row: Row = {}
         # The failures of the round that is ending.
         self._failures: list[Failure] = []
         self._stopping = False
@@ -65,13 +77,18 @@ class Coordinator:
         self._refused: dict[str, str] = {}
         self._old_news: dict[str, list[list[str]]] = {}
 
-    def record_lost_coordinator(self, host: str) -> None:
-        """Records the loss of the previous coordinator's node as a failure."""
-        self._failures.append(Failure(None, "node_lost", "node lost", host=host, node=host))
+    def succeed(self, lost: Holder | None) -> None:
+        """Takes over from the `lost` holder of the lease, or from one that has given it up."""
+        if lost and self._last.round:
+            self._failures.append(Failure(None, "node_lost", "node lost", 0, lost.host, lost.host))
+        # Nodes that it does not expect may have snapshots, and need a moment to find the lease.
+        unknown = bool(lost.endpoint and not self._last.nodes) if lost else self._last.round
+        if unknown and not self.spec.launch.single_node:
+            self._not_before += min(2.0, self.spec.launch.node_timeout / 2)
 
     def handle_report(self, report: Report) -> Plan:
         """Takes in a node's report, ends or starts a round if it can, and returns the plan."""
-        if report.config != self.spec.digest and report.has_trained and not self.plan.proven:
+        if report.config != self.spec.digest and report.has_trained and not self._has_begun():
             # This node is the newcomer, and was only the quickest to claim the lease.
             own_node = next(iter(self.reports))
             self._refused[own_node] = (
@@ -83,13 +100,18 @@ class Coordinator:
             return Plan("refuse", holder=self.plan.holder, config=spec.config, code=spec.code)
         if report.node in self._refused:
             return Plan("refuse", message=self._refused[report.node])
+        if report.stopping and not self._look_for_stop():  # It is left from an earlier launch.
+            return Plan("exit", holder=self.plan.holder)
         if report.node not in self.reports:
             self._last_arrival = self.clock()
             self._old_news[report.node] = self.plan.news
         self.reports[report.node] = report
         self._heard_at[report.node] = self.clock()
-        if report.step:  # At once, as this node's successor knows only what the plans have said.
+        # At once, as this node's successor knows only what the plans have said.
+        if report.step and not self.plan.proven:
             self.plan = replace(self.plan, proven=True)
+        if self._inherited:
+            self._reached = max(self._reached, report.step)
         if report.state == "gone":
             self._drop(report.node, "its supervisor has left")
         if report.fault and self.spec.launch.replace != "never":
@@ -104,6 +126,17 @@ class Coordinator:
         old_news = self._old_news.get(report.node, ())
         news = [item for item in self.plan.news if item not in old_news]
         return replace(self.plan, nodes=list(self.reports), servers=self._servers(), news=news)
+
+    def _has_begun(self) -> bool:
+        """Whether this launch has taken a step, or has at least stored its config."""
+        with contextlib.suppress(OSError, Unavailable):
+            return self.plan.proven or self.fence.holder.token in self.run.launches()
+        return False
+
+    def _look_for_stop(self) -> bool:
+        with contextlib.suppress(OSError):
+            self._stopping = self._stopping or self._standing.is_asked_to_stop()
+        return self._stopping
 
     def _may_leave(self, node: str) -> bool:
         """Whether a broken node's snapshots have been taken over, or it has to be replaced first.
@@ -133,10 +166,13 @@ class Coordinator:
         for node in list(self.reports)[1:]:
             if now - self._heard_at[node] > timeout:
                 self._drop(node, f"silent for {timeout:g} s")
-        # During a round, Pitstop's own ranks look for a stop request themselves.
-        if not self._stopping and (self.plan.action == "wait" or self.spec.is_user_command):
-            with contextlib.suppress(OSError):
-                self._stopping = self.run.stop_requested(self.fence.holder.token)
+        with contextlib.suppress(OSError):
+            # The ranks act by themselves on a request that names their lease.
+            stopping = self._look_for_stop() and self.plan.action == "run"
+            if stopping and not self.run.stop_requested(self.fence.holder.token):
+                self.plan = replace(self.plan, action="pause")
+            if self.plan.action == "wait" and self._standing.has_finished():
+                self._exit(0, "")
         if self.plan.action in ("run", "pause"):
             if (
                 self.spec.is_user_command
@@ -216,7 +252,8 @@ class Coordinator:
         if reached > self._reached or not self._failures:
             self._judge.note_progress()
         self._reached = reached or self._reached
-        if not self._failures:  # The ranks have saved.
+        self._saved = not self._failures
+        if self._saved:
             self.plan = replace(self.plan, lost="", unsaved="")
         if done and self.spec.is_user_command:
             self._write(lambda: self.run.event("finish", step=0, complete=True))
@@ -264,23 +301,16 @@ class Coordinator:
         if any(report.state == "running" for report in self.reports.values()):
             return  # A node still runs ranks that the previous coordinator started.
         if self._failures:
+            self._require_lease()  # The ranks may only have found that it is lost.
             self._restart_or_exit()
-        if self._stopping and self.plan.action != "exit":
-            step = self._last_saved_step()
-            self._write(lambda: self.run.event("finish", step=step, complete=False))
-            self._exit(0, "")
-        if self.plan.action == "exit" or self.clock() < self._not_before:
+        if self.plan.action == "exit" or not (candidates := self._enough_candidates()):
             return
-        candidates = [report.node for report in self._candidates()]
+        self._require_lease()
+        with contextlib.suppress(OSError):
+            if self._standing.has_finished():
+                return self._exit(0, "")
+            self._old_row = self.run.metrics.last()
         count = self.spec.largest_node_count(len(candidates))
-        all_here = bool(self._expected) and self._expected <= self.reports.keys()
-        settled = all_here or self.clock() - self._last_arrival > self.spec.launch.node_timeout
-        # Spares may reach a new coordinator before the survivors, whose snapshots are needed.
-        late = self._expected.intersection(self.plan.members) - self.reports.keys()
-        if not count or ((late or count < self.spec.counts[-1]) and not settled):
-            message = f"{len(candidates)} of the {self.spec.counts[0]} nodes needed are here"
-            self.plan = replace(self.plan, message="" if count else message)
-            return
         # Survivors keep their ranks where they can, and with them their snapshots.
         newcomers = iter([node for node in candidates if node not in self.plan.members])
         positions = [
@@ -292,6 +322,7 @@ class Coordinator:
         first = self.reports[members[0]]
         restarts = self.restarts
         self._round_began = self.clock()
+        self._inherited = False
         self.plan = replace(
             self.plan,
             action="run",
@@ -307,6 +338,35 @@ class Coordinator:
             out_of_memory=restarts.out_of_memory,
             message="",
         )
+
+    def _enough_candidates(self) -> list[str]:
+        """Returns the candidates if a round is due. It ends a run that is to stop, once it can."""
+        candidates = [report.node for report in self._candidates()]
+        count = self.spec.largest_node_count(len(candidates))
+        all_here = bool(self._expected) and self._expected <= self.reports.keys()
+        settled = all_here or self.clock() - self._last_arrival > self.spec.launch.node_timeout
+        # Spares may reach a new coordinator before the survivors, whose snapshots are needed.
+        late = self._expected.intersection(self.plan.members) - self.reports.keys()
+        early = self.clock() < self._not_before
+        if self._stopping and (settled or not late) and not (early and self._inherited):
+            saved_step = self._last_saved_step()
+            lost = "" if self._saved else lost_steps(self._reached, saved_step)
+            # Otherwise one more round saves what only memory holds.
+            if not lost or (settled and not count):
+                if lost:
+                    self._add_news(f"too few nodes are left to save; {lost}")
+                self._write(lambda: self.run.event("finish", step=saved_step, complete=False))
+                self._exit(0, "")
+                return []
+        if not count or ((late or count < self.spec.counts[-1]) and not settled):
+            message = f"{len(candidates)} of the {self.spec.counts[0]} nodes needed are here"
+            self.plan = replace(self.plan, message="" if count else message)
+            return []
+        return [] if early else candidates
+
+    def _require_lease(self) -> None:
+        with contextlib.suppress(OSError):  # Nobody can take over on storage that fails.
+            self.fence.check()
 
     def _announce(self, members: list[str], candidates: list[str]) -> None:
         """Writes the events and console lines that say which nodes train in the new round."""
@@ -328,10 +388,11 @@ class Coordinator:
         """Records the failure that came first, and decides whether to restart or to exit."""
         failure = failures.first(self._failures)
         self._failures = []
-        if failure.rank is None:
-            failure.step = max((report.step for report in self.reports.values()), default=0)
-        elif failure.reason.startswith("killed"):  # Its last reading may be some steps old.
-            failure.step = max([failure.step, *(report.step for report in self._members())])
+        if failure.rank is None or not (failure.traceback or failure.exit_code):
+            # A rank that could not speak for itself may have got beyond its last reading.
+            readings = [report.step for report in self._members()]
+            failure.step = max(failure.step, self._logged_step(), *readings)
+            self._reached = max(self._reached, failure.step)
         members = self.plan.members
         node = "" if failure.rank is None else members[failure.rank // self.spec.ranks_per_node]
         others = [report for report in self._candidates() if report.name != failure.node]
@@ -363,6 +424,13 @@ class Coordinator:
         if verdict.message and not all(report.leaving for report in self.reports.values()):
             self._add_news(verdict.message)
         self._not_before = self.clock() + verdict.pause
+
+    def _logged_step(self) -> int:
+        """The last step that the round has logged, or 0."""
+        with contextlib.suppress(OSError):
+            if (row := self.run.metrics.last()) != self._old_row:
+                return row.get("step", 0)
+        return 0
 
     def _last_saved_step(self) -> int:
         with contextlib.suppress(OSError):

@@ -38,6 +38,8 @@ class Report:
     fault: str = ""
     # It has had a signal, and will take no new round.
     leaving: bool = False
+    # It has found a request of `pitstop stop` that came after its start.
+    stopping: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ class Plan:
     # If the last round has failed: which steps only memory holds, and why, if it is the storage.
     lost: str = ""
     unsaved: str = ""
+    # Whether the node waits for a run directory in which no lease can be claimed.
+    outage: bool = False
     # The latest lines for the console, each with an id.
     news: list[list[str]] = field(default_factory=list)
     # Why it waits, exits or refuses the node.

@@ -11,12 +11,12 @@ from launch.schedulers.allocation import node_fault
 from launch.supervisor.rendezvous import address
 from launch.supervisor.rendezvous.coordinator import Coordinator
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
+from launch.supervisor.rendezvous.standing import Standing
 from launch.supervisor.rendezvous.transport import CoordinatorClient, CoordinatorServer
-from trainer.run.directory import RunDir
-from trainer.run.lease import CannotClaim, Holder, Lease, LeaseWatcher, Superseded, held_by
+from trainer.run.lease import CannotClaim, Holder, Lease, LeaseWatcher, Superseded, held_by, moved
 from trainer.utils.channel import SECRET_VARIABLE, WrongSecret
 from trainer.utils.clock import AwakeClock
-from trainer.utils.errors import FatalError, InputError, NodeFault
+from trainer.utils.errors import FatalError, InputError, NodeFault, Unavailable
 
 # Seconds after which a supervisor that has not looked at its plan is stuck, as on a hung mount.
 _STUCK_SECONDS = 300.0
@@ -28,10 +28,11 @@ class Participant:
     It has a thread of its own, so that nothing the supervisor waits for silences the node.
     """
 
-    def __init__(self, spec: JobSpec, run: RunDir, report: Report, secret: str) -> None:
+    def __init__(self, spec: JobSpec, standing: Standing, report: Report, secret: str) -> None:
         self._secret = secret
         self.spec = spec
-        self.run = run
+        self._standing = standing
+        self.run = standing.run
         self.report = report
         self._timeout = spec.launch.node_timeout
         self._clock = AwakeClock(max(2.0, spec.launch.node_timeout / 2))
@@ -40,6 +41,7 @@ class Participant:
         self._error: Exception | None = None
         self._heard_at = self._clock()
         self._has_trained = False
+        self._overtaken_at: float | None = None
         self._looked_at = self._heard_at
         self._report_changed = threading.Event()
         self._plan_changed = threading.Event()
@@ -74,17 +76,21 @@ class Participant:
     def _run(self) -> None:
         try:
             watch = LeaseWatcher(self.run.path, self._timeout)
-            while not self._closing.is_set():
+            while not self._closing.is_set() and self._plan.action != "exit":
                 try:
                     if not self._stuck():
                         self._lead_or_follow(watch)
-                except (OSError, CannotClaim) as error:
+                    outage = ""
+                except (OSError, CannotClaim, Unavailable) as error:
                     if not self._has_trained:
                         raise
                     # The snapshots are worth waiting for the run directory to work again.
-                    self._plan = Plan(message=f"no node can coordinate: {error}")
-                if self._plan.round and self._clock() - self._heard_at > self._timeout:
-                    self._plan = Plan(message="the other nodes cannot be reached")
+                    outage = f"no node can coordinate: {error}"
+                silent = self._clock() - self._heard_at > self._timeout
+                if outage and (silent or not self._plan.round):
+                    self._show(Plan(message=outage, outage=True))
+                elif self._plan.outage or (silent and self._plan.nodes):
+                    self._show(Plan(message="the other nodes cannot be reached"))
                 self._closing.wait(min(0.25, self._timeout / 40))
         except Exception as error:
             self._error = error
@@ -105,8 +111,14 @@ class Participant:
     def _lead_or_follow(self, watch: LeaseWatcher) -> None:
         """Acts as the coordinator or as a follower while that lasts, if it can be either."""
         alone = self.spec.launch.single_node
+        before = watch.holder
         alive = watch.alive()
         holder = watch.holder
+        akin = bool(holder and holder.config == self.spec.digest)
+        if alive and akin and holder and before and before.token == holder.token:
+            self._standing.leases.add(holder.token)
+        if not self._is_current(watch, may_join=akin and alive is not False):
+            return
         fixed_endpoint = None if alone or self._last_received.nodes else self.spec.launch.endpoint
         if alive and holder and (alone or not holder.endpoint):
             raise held_by(watch)
@@ -129,6 +141,28 @@ class Participant:
                 raise node_fault(self.spec.launch, message) from None
             self._plan = Plan(message=message)
 
+    def _is_current(self, watch: LeaseWatcher, may_join: bool = False) -> bool:
+        """Whether this node's launch still has the run. If it never will again, the node ends."""
+        standing = self._standing
+        if standing.has_finished():
+            self._show(Plan("exit", message=f"{self.run.path} has finished or has been stopped"))
+            return False
+        if self._last_received.proven and not self.run.exists():
+            raise moved(self.run.path)
+        self.update(urgent=False, stopping=standing.is_asked_to_stop())
+        if not standing.is_overtaken() or may_join:
+            self._overtaken_at = None
+            return True
+        if self.report.stopping:
+            self._show(Plan("exit", message=f"{self.run.path} has been stopped"))
+            return False
+        # The node may only have missed a change of coordinator. Then another one will lead again.
+        self._overtaken_at = self._overtaken_at or self._clock()
+        if self.spec.launch.single_node or self._clock() - self._overtaken_at > 2 * self._timeout:
+            by = watch.holder or "a launch that has ended"
+            raise Superseded(f"{self.run.path} was taken over by {by}")
+        return False
+
     def _lead(self, watch: LeaseWatcher, fixed_endpoint: str | None) -> None:
         """Claims the lease and runs the coordinator, unless another node is quicker."""
         listener = None
@@ -143,14 +177,15 @@ class Participant:
             endpoint = f"{host}:{listener.getsockname()[1]}"
         with contextlib.ExitStack() as stack:
             stack.enter_context(listener or contextlib.nullcontext())
-            if not (lease := Lease.claim(watch, endpoint)):
+            if not (lease := Lease.claim(watch, endpoint, self.spec.digest)):
                 return
             stack.callback(lease.release)
+            if not self._is_current(watch):  # It may have been frozen since it last looked.
+                return
             coordinator = Coordinator(
-                self.spec, self.run, lease.fence, AwakeClock(), self._last_received
+                self.spec, self._standing, lease.fence, AwakeClock(), self._last_received
             )
-            if lease.replaced and self._last_received.round:
-                coordinator.record_lost_coordinator(lease.replaced.host)
+            coordinator.succeed(lease.replaced)
             server = stack.enter_context(
                 contextlib.closing(CoordinatorServer(coordinator, listener))
             )
@@ -159,7 +194,9 @@ class Participant:
                 server.serve(self._secret)
                 self._exchange_loop(server)
             except Superseded:
-                if self.spec.launch.single_node:
+                if self.spec.launch.single_node and (
+                    watch.alive() or self._standing.is_overtaken()
+                ):
                     raise
             self._wait_for_followers(server)
         self._closing.wait(min(1.0, self._timeout / 4))  # Another node gets the first try.
@@ -210,14 +247,19 @@ class Participant:
                 return
 
     def _publish(self, plan: Plan) -> None:
-        """Makes a new plan visible to the supervisor. An `exit` plan is final."""
+        """Takes in the coordinator's answer."""
         if plan.action == "refuse":
             raise _refusal(plan, self.spec)
         self._heard_at = self._clock()
         self._has_trained = self._has_trained or bool(plan.round)
+        self._standing.leases.add(plan.holder["token"])
+        self._last_received = plan
+        self._show(plan)
+
+    def _show(self, plan: Plan) -> None:
+        """Makes a plan visible to the supervisor. An `exit` plan is final."""
         if plan != self._plan and self._plan.action != "exit":
             self._plan = plan
-            self._last_received = plan
             self._plan_changed.set()
 
 
