@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NoReturn
 
 from launch.schedulers import allocation
 from launch.supervisor import fork_server, network
@@ -32,7 +32,7 @@ from trainer.run.lease import Fence, Holder, looks_alive
 from trainer.run.secret import run_secret
 from trainer.utils.channel import SECRET_VARIABLE, allow_many_sockets
 from trainer.utils.clock import AwakeClock
-from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, InputError
+from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, InputError, lost_steps
 from trainer.utils.output import is_blocked
 from trainer.utils.signals import StopFlag
 
@@ -185,21 +185,30 @@ class _Node:
         """Whether to be requeued, after `idle` seconds with too few nodes. Other limits raise."""
         limit = self.spec.retry_seconds
         if outage > max(limit, self.launch.join_timeout):
-            raise FatalError(f"{plan.message}; giving up after checkpoint.retry_seconds={limit:g}")
+            self._fail(plan.message, f"giving up after checkpoint.retry_seconds={limit:g}")
         if self._stranded(plan, idle):
             _print_notice(f"{plan.message}, and no more can come; starting again")
             return True
         if idle > self.launch.join_timeout:
             why = plan.message or "the other nodes cannot be reached"
-            raise FatalError(f"{why}, after launch.join_timeout={self.launch.join_timeout:g} s")
+            self._fail(f"{why}, after launch.join_timeout={self.launch.join_timeout:g} s")
         if plan.message and max(idle, outage) > 1:
             self._print_once(plan.message, f"waiting: {plan.message}")
         return False
+
+    def _fail(self, *reasons: str) -> NoReturn:
+        """Ends this node, and says which steps only its memory holds."""
+        lost = ""
+        with contextlib.suppress(OSError):
+            lost = lost_steps(self.participant.report.step, self.run_dir.last_saved())
+        raise FatalError("; ".join(filter(None, [*reasons, lost])))
 
     def _leave(self, plan: Plan) -> int:
         """The exit code after a signal. It says "saved" only if no save has failed."""
         if plan.round:  # The others go on.
             return EXIT_INTERRUPTED
+        if plan.outage:
+            self._fail(plan.message)
         unsaved, lost = self._unsaved or (plan.unsaved, plan.lost)
         if lost and not self.launch.single_node:
             lost += ", unless other nodes go on from memory"

@@ -11,6 +11,7 @@ from testbed.nvml_stand_in import Card
 from launch.supervisor.rendezvous import failures
 from launch.supervisor.rendezvous.coordinator import Coordinator
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
+from launch.supervisor.rendezvous.standing import Standing
 from trainer.config.schema.placement import LaunchConfig
 from trainer.run.directory import RunDir
 from trainer.run.lease import Lease
@@ -23,7 +24,8 @@ class Nodes:
     def __init__(self, folder, lease, names, launch):
         counts = [launch.nodes]
         self.spec = JobSpec(launch, counts, 1, {})
-        self.coordinator = Coordinator(self.spec, RunDir(folder), lease.fence, lambda: 0, Plan())
+        standing = Standing(RunDir(folder))
+        self.coordinator = Coordinator(self.spec, standing, lease.fence, lambda: 0, Plan())
         self.reports = {name: Report(name, name, name, name, self.spec.digest) for name in names}
         self.plans = {}
         self.exchange()

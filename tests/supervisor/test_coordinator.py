@@ -18,6 +18,7 @@ from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.participant import Participant
 from launch.supervisor.rendezvous.restarts import Restarts
+from launch.supervisor.rendezvous.standing import Standing
 from trainer.config.compose import compose
 from trainer.config.schema.placement import LaunchConfig
 from trainer.run.directory import RunDir
@@ -32,7 +33,10 @@ def agent(folder, name):
     """A supervisor's side of the rendezvous. It writes down each round that it is seated in."""
     spec = JobSpec(LaunchConfig(nodes=64, min_nodes=62, node_timeout=3), [62, 63, 64], 1, {})
     participant = Participant(
-        spec, RunDir(folder / "run"), Report(name, name, name, "127.0.0.1", spec.digest), SECRET
+        spec,
+        Standing(RunDir(folder / "run")),
+        Report(name, name, name, "127.0.0.1", spec.digest),
+        SECRET,
     )
     while True:
         plan = participant.plan(1)
@@ -91,7 +95,7 @@ def test_a_new_coordinator_waits_a_while_for_survivors_before_it_seats_spares(
     last = Plan("run", "round", members=list("abc"), nodes=list("abcxy"))
     now = 0
     lease = Lease.claim(LeaseWatcher(tmp_path, 3))
-    coordinator = Coordinator(spec, RunDir(tmp_path), lease.fence, lambda: now, last)
+    coordinator = Coordinator(spec, Standing(RunDir(tmp_path)), lease.fence, lambda: now, last)
 
     def report(node):
         return coordinator.handle_report(Report(node, node, node, "127.0.0.1", spec.digest))
@@ -136,7 +140,7 @@ def test_a_node_whose_supervisor_is_stuck_leaves_so_that_the_others_go_on(tmp_pa
         links = {}
         for name in ("stuck", "sound"):
             report = Report(name, name, name, "127.0.0.1", spec.digest)
-            links[name] = Participant(spec, RunDir(tmp_path), report, SECRET)
+            links[name] = Participant(spec, Standing(RunDir(tmp_path)), report, SECRET)
             stack.callback(links[name].close)
             until(lambda name=name: name in links[name].plan().nodes)
         until(lambda: links["sound"].plan().members == ["sound"], 30)

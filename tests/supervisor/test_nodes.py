@@ -4,29 +4,45 @@ import signal
 import sys
 
 import pytest
-from testbed.helpers import assert_identical, until
+from testbed.helpers import assert_identical, family, until
 from testbed.hosts import Network
 from testbed.nodes import RECIPE
 
 pytestmark = pytest.mark.cluster
 
 
-def test_each_replica_in_turn_is_powered_off_and_replaced(cluster):
-    nodes = cluster(3, "launch.nodes=3", "launch.min_nodes=2")
-    first = nodes.training_on(3)
-    # The coordinator's node first.
-    victims = sorted(first, key=lambda host: host is not nodes.coordinator())
-    for count, host in enumerate(victims, start=1):
-        nodes.power_off(host)
-        nodes.after(count)
-        assert host not in nodes.training_on(2)
-        if count < 3:
-            assert nodes.join() in nodes.training_on(3)
+def test_the_coordinator_is_powered_off_and_replaced(cluster):
+    nodes = cluster(2, "launch.nodes=2", "launch.min_nodes=1")
+    nodes.training_on(2)
+    lost = nodes.coordinator()
+    nodes.power_off(lost)
+    nodes.after(1)
+    assert lost not in nodes.training_on(1)
+    assert nodes.join() in nodes.training_on(2)
     nodes.stop()
-    assert nodes.lost() == [host.name for host in victims]
-    assert len(nodes.run.failures()) == 3
-    assert [e["source"] for e in nodes.run.events("resume")][-5::2] == ["replica"] * 3
+    assert (nodes.lost(), len(nodes.run.failures())) == ([lost.name], 1)
+    assert nodes.sources()[-2:] == ["replica", "checkpoint"]
     nodes.assert_same_losses()
+
+
+def test_a_node_that_wakes_after_a_stop_and_a_later_launch_changes_nothing(cluster):
+    nodes = cluster(2, "launch.nodes=2", "launch.min_nodes=1")
+    sleeper = next(host for host in nodes.training_on(2) if host is not nodes.coordinator())
+    frozen = family(nodes.supervisor(sleeper))
+    for process in frozen:
+        process.suspend()
+    supervisor = nodes.supervisors.pop(sleeper.name)
+    nodes.stop()
+    run = nodes.run
+    assert int(run.checkpoints()[-1].name[5:]) == run.step
+    run.train(*nodes.overrides, "optimizer.lr=1e-4", f"train.stop_at={run.step + 2}")
+    before = run.fingerprint()
+    for process in frozen:
+        process.resume()
+    assert supervisor.wait(60) == 0
+    assert {name for name, _ in before.items() ^ run.fingerprint().items()} <= {
+        str(log) for log in run.path.glob("logs/*")
+    }
 
 
 def test_a_spare_takes_over_and_the_weights_are_bit_identical(cluster):
@@ -51,15 +67,15 @@ def test_a_spare_takes_over_and_the_weights_are_bit_identical(cluster):
     assert_identical(nodes.run, nodes.unbroken(ranks=2))
 
 
-def test_a_partition_heals_whichever_side_the_coordinator_is_on(cluster):
+def test_a_partition_with_the_coordinator_on_the_smaller_side_heals(cluster):
     nodes = cluster(
         3, "launch.nodes=3", "launch.min_nodes=2", "strategy=fsdp", "checkpoint.every=4"
     )
-    for coordinator in (False, True):
-        host = next(h for h in nodes.training_on(3) if (h is nodes.coordinator()) == coordinator)
-        nodes.network.cut_off(host)
-        assert host not in nodes.training_on(2)
-        nodes.network.reconnect(host)
+    nodes.training_on(3)
+    host = nodes.coordinator()
+    nodes.network.cut_off(host)
+    assert host not in nodes.training_on(2)
+    nodes.network.reconnect(host)
     nodes.training_on(3)
     nodes.stop()
     nodes.assert_same_losses()

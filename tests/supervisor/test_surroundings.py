@@ -94,6 +94,34 @@ def test_a_run_that_ends_unsaved_says_what_is_lost(text, new_run, tmp_path, caps
     assert [path.name for path in (tmp_path / "away").glob("step*")] == ["step_00000005"]
 
 
+def test_a_purge_of_the_lease_and_of_run_json_costs_nothing(text, new_run, unbroken):
+    run = new_run()
+
+    def purge_twice_and_kill():
+        for kill in (False, True):
+            (worker,) = run.advance(3)
+            until(lambda: list(run.path.glob("lease.*")))[0].unlink()
+            if kill:
+                for name in ("run.json", "config.yaml"):
+                    (run.path / name).unlink()
+                os.kill(worker["pid"], signal.SIGKILL)
+
+    with meanwhile(purge_twice_and_kill):
+        run.train(*text, *PACED, "task.seconds=0.05", "launch.node_timeout=3")
+    assert run.failures() == [("crash", 0)]
+    assert_identical(run, unbroken)
+    first, second = (event["run"] for event in run.events("attempt"))
+    assert (second["id"], second["attempt"], run.config()["train"]["steps"]) == (first["id"], 1, 40)
+
+
+def test_a_killed_rank_is_said_to_have_failed_after_the_last_step_in_the_log(
+    text, new_run, tmp_path
+):
+    fault = ("task.how=kill", "task.at=30", "task.rank=0", f"task.marker={tmp_path}/struck")
+    run = new_run().train(*text, *PACED, *fault, "train.stop_at=30")
+    assert [event["step"] for event in run.events("failure")] == [29]
+
+
 def test_a_restart_with_nothing_saved_says_so(text, new_run, tmp_path):
     fault = ("task.how=kill", "task.at=4", "task.rank=0", f"task.marker={tmp_path}/struck")
     run = new_run().train(*text, *PACED, *fault, "train.steps=5", "launch.snapshot_gib=0")

@@ -16,6 +16,7 @@ from launch.supervisor.memory_server import MemoryServer
 from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec, Report
 from launch.supervisor.rendezvous.participant import Participant
+from launch.supervisor.rendezvous.standing import Standing
 from launch.supervisor.rendezvous.transport import serve_channels, stop_serving
 from trainer.config.schema.placement import LaunchConfig
 from trainer.distributed import messages
@@ -36,7 +37,7 @@ def join(tmp_path):
 
         def participant(name, secret=SECRET, spec=SPEC, **fields):
             report = Report(name, name, name, "127.0.0.1", spec.digest, **fields)
-            made = Participant(spec, RunDir(tmp_path), report, secret)
+            made = Participant(spec, Standing(RunDir(tmp_path)), report, secret)
             return stack.enter_context(contextlib.closing(made))
 
         yield participant

@@ -251,7 +251,7 @@ class RunDir:
     def request_stop(self, token: str) -> None:
         """Asks the nodes that exist now to stop, and the ranks under the lease with `token`.
 
-        The request stays, for a node that is frozen. The token keeps it from stopping a later launch.
+        It stays, for a node that is frozen. The token keeps it from stopping a later launch.
         """
         write_atomically(self.path / "stop", token)
 

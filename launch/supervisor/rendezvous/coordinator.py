@@ -88,6 +88,8 @@ class Coordinator:
 
     def handle_report(self, report: Report) -> Plan:
         """Takes in a node's report, ends or starts a round if it can, and returns the plan."""
+        if report.stopping and not self._look_for_stop():  # It is left from an earlier launch.
+            return Plan("exit", holder=self.plan.holder)
         if report.config != self.spec.digest and report.has_trained and not self._has_begun():
             # This node is the newcomer, and was only the quickest to claim the lease.
             own_node = next(iter(self.reports))
@@ -100,8 +102,6 @@ class Coordinator:
             return Plan("refuse", holder=self.plan.holder, config=spec.config, code=spec.code)
         if report.node in self._refused:
             return Plan("refuse", message=self._refused[report.node])
-        if report.stopping and not self._look_for_stop():  # It is left from an earlier launch.
-            return Plan("exit", holder=self.plan.holder)
         if report.node not in self.reports:
             self._last_arrival = self.clock()
             self._old_news[report.node] = self.plan.news

@@ -41,6 +41,7 @@ class Participant:
         self._error: Exception | None = None
         self._heard_at = self._clock()
         self._has_trained = False
+        self._stopping = False
         self._overtaken_at: float | None = None
         self._looked_at = self._heard_at
         self._report_changed = threading.Event()
@@ -130,7 +131,8 @@ class Participant:
         try:
             if fixed_endpoint:
                 self._follow(fixed_endpoint, "", watch)
-            elif not alone and holder and holder.endpoint:
+            # Also after a call to that endpoint, whose node may have been lost.
+            if not (alone or self._closing.is_set()) and holder and holder.endpoint:
                 self._follow(holder.endpoint, holder.token, watch)
         except WrongSecret:
             message = (
@@ -149,11 +151,11 @@ class Participant:
             return False
         if self._last_received.proven and not self.run.exists():
             raise moved(self.run.path)
-        self.update(urgent=False, stopping=standing.is_asked_to_stop())
+        self._stopping = standing.is_asked_to_stop()
         if not standing.is_overtaken() or may_join:
             self._overtaken_at = None
             return True
-        if self.report.stopping:
+        if self._stopping:
             self._show(Plan("exit", message=f"{self.run.path} has been stopped"))
             return False
         # The node may only have missed a change of coordinator. Then another one will lead again.
@@ -190,7 +192,7 @@ class Participant:
                 contextlib.closing(CoordinatorServer(coordinator, listener))
             )
             try:
-                self._publish(server.exchange(self.report))  # First, so that it is the first node.
+                self._exchange(server)  # First, so that it is the first node.
                 server.serve(self._secret)
                 self._exchange_loop(server)
             except Superseded:
@@ -223,7 +225,7 @@ class Participant:
             # The lease's silence then counts from the coordinator's, and not from our giving up.
             client.while_late = functools.partial(_look_at, watch)
             client.channel.socket.settimeout(self._timeout / 3)
-            self._publish(client.exchange(self.report))
+            self._exchange(client)
             self._exchange_loop(client)
             client.exchange(replace(self.report, state="gone"))
 
@@ -234,7 +236,7 @@ class Participant:
             steady = self._plan.action == "run" and self.report.state == "running"
             self._report_changed.wait(min(0.25, self._timeout / 10) if steady else 0.05)
             self._report_changed.clear()
-            self._publish(channel.exchange(self.report))
+            self._exchange(channel)
             if self._plan.round:
                 trained_at = self._clock()
             stranded = self._has_trained and self._clock() - trained_at > 2 * self._timeout
@@ -246,8 +248,10 @@ class Participant:
             ):
                 return
 
-    def _publish(self, plan: Plan) -> None:
-        """Takes in the coordinator's answer."""
+    def _exchange(self, channel: CoordinatorServer | CoordinatorClient) -> None:
+        """Sends this node's report, and takes in the plan that answers it."""
+        report = self.report
+        plan = channel.exchange(replace(report, stopping=True) if self._stopping else report)
         if plan.action == "refuse":
             raise _refusal(plan, self.spec)
         self._heard_at = self._clock()

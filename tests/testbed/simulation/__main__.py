@@ -1,4 +1,4 @@
-"""`python -m testbed.simulation FIRST COUNT` plays those seeds, and explains each kind of failure."""
+"""`python -m testbed.simulation FIRST COUNT` plays those seeds, and explains what fails."""
 
 import sys
 from collections import defaultdict

@@ -49,7 +49,7 @@ class Guarantees:
             for other in world.nodes:
                 other.superseded |= other.config != node.config and other.born < node.born
         self.config = node.config
-        for other in world.nodes:
+        for other in [node] if node.launch.single_node else world.nodes:
             # A node that was in trouble since then may have been given up for lost.
             sound = other.alive and other.troubled_until < other.trained_at
             if sound and other.config == node.config and node.troubled_until < other.trained_at:

@@ -9,6 +9,7 @@ KINDS = {
     "kill rank": 3,
     "hang rank": 1,
     "break node": 1,
+    "sick node": 1,
     "kill": 3,
     "power off": 3,
     "signal": 2,
@@ -54,7 +55,7 @@ class Schedule:
 def draw(seed):
     rng = random.Random(seed)
     nodes = rng.choice((1, 2, 2, 3))
-    kinds = rng.choices(list(KINDS), list(KINDS.values()), k=rng.randint(1, 5))
+    kinds = rng.choices(list(KINDS), list(KINDS.values()), k=rng.randint(1, 6))
     faults = tuple(
         Fault(
             round(rng.choice((0.1, 1.5, 1.5, 5)) * rng.uniform(0, 2), 2),

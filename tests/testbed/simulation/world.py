@@ -150,7 +150,8 @@ class World:
             if other.config == node.config and not other.broken
             if other.born < since + 2 * NODE_TIMEOUT and other.ended_at > self.kernel.now - 10
         ]
-        unreachable = self.schedule.endpoint and not node.has_seen_a_round
+        # Nobody may lead at first but the node at the endpoint.
+        unreachable = self.schedule.endpoint and not any(one.has_seen_a_round for one in company)
         return len(company) < self.schedule.min_nodes or unreachable
 
     def _start(self, config, host=None):
@@ -237,6 +238,8 @@ class World:
             case "break node" if rank and rank.given["proven"]:
                 node.broken = True
                 rank.fail(from_exception(rank.number, rank.step, NodeFault("it has lost a GPU")))
+            case "sick node" if rank:
+                rank.fault = "its GPU reports Xid 79"
             case "kill" | "power off":
                 node.end(closing=fault.kind == "kill")
             case "signal":
