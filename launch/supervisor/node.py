@@ -200,7 +200,7 @@ class _Node:
         """Ends this node, and says which steps only its memory holds."""
         lost = ""
         with contextlib.suppress(OSError):
-            lost = lost_steps(self.participant.report.step, self.run_dir.last_saved())
+            lost = lost_steps(self.participant.report.reached, self.run_dir.last_saved())
         raise FatalError("; ".join(filter(None, [*reasons, lost])))
 
     def _leave(self, plan: Plan) -> int:
@@ -317,6 +317,7 @@ class _Node:
             state=ended if ranks.done else "ready",
             port=self._port,
             step=ranks.step,
+            reached=ranks.step or self.participant.report.reached,
             has_trained=self.participant.report.has_trained or bool(ranks.step),
             readings=[],
             failures=[asdict(failure) for failure in ranks.failures],

@@ -115,9 +115,11 @@ class RunDir:
         """
         require_writable("run.dir", self.path)
         require_renames("run.dir", self.path)
+        # In this order, since another node may be beginning the run.
+        foreign = [name for name in _RUN_FILES if (self.path / name).exists()]
         if self.exists():
             self.identity()
-        elif foreign := [name for name in _RUN_FILES if (self.path / name).exists()]:
+        elif foreign:
             raise InputError(
                 f"run.dir={self.path} is not a run, and a run would overwrite its {foreign[0]}; "
                 "choose another folder"

@@ -224,6 +224,8 @@ class Lease:
         except FileExistsError:
             return None
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and not new_folders and not folder.is_dir():
+                return None  # The last holder has just taken its empty folder with it.
             with contextlib.suppress(OSError):
                 _file(folder, number).unlink()
             raise CannotClaim(f"cannot write to {folder}: {error.strerror}") from None

@@ -5,6 +5,7 @@ torch's own rendezvous compares the nodes' clocks, and cannot keep to the counts
 
 import contextlib
 import functools
+import math
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -20,7 +21,7 @@ from launch.supervisor.rendezvous.watchdog import find_hang
 from trainer.run import ledger
 from trainer.run.lease import Fence, Holder
 from trainer.run.records import Row, known_fields
-from trainer.utils.errors import Unavailable, lost_steps
+from trainer.utils.errors import lost_steps
 
 # A user's command that has run for this long counts as having made progress.
 _PROGRESS_SECONDS = 600.0
@@ -82,20 +83,29 @@ class Coordinator:
         if lost and self._last.round:
             self._failures.append(Failure(None, "node_lost", "node lost", 0, lost.host, lost.host))
         # Nodes that it does not expect may have snapshots, and need a moment to find the lease.
-        unknown = bool(lost.endpoint and not self._last.nodes) if lost else self._last.round
+        if self._last.nodes:
+            unknown = bool(self._last.round) and not lost
+        else:
+            unknown = self.run.events.last().get("event") not in (None, "finish", "interrupted")
         if unknown and not self.spec.launch.single_node:
             self._not_before += min(2.0, self.spec.launch.node_timeout / 2)
 
     def handle_report(self, report: Report) -> Plan:
         """Takes in a node's report, ends or starts a round if it can, and returns the plan."""
-        if report.stopping and not self._look_for_stop():  # It is left from an earlier launch.
-            return Plan("exit", holder=self.plan.holder)
-        if report.config != self.spec.digest and report.has_trained and not self._has_begun():
+        if report.stopping and not self._look_for_stop():
+            # This node came after the request. Only at first may it be part of the stopped launch.
+            is_new = self._inherited and self.clock() < self._not_before
+            if not is_new or report.config != self.spec.digest:
+                return Plan("exit", holder=self.plan.holder)
+            self._stopping = True
+        untried = self._inherited and not self.plan.proven
+        if report.config != self.spec.digest and report.has_trained and untried:
             # This node is the newcomer, and was only the quickest to claim the lease.
             own_node = next(iter(self.reports))
             self._refused[own_node] = (
                 f"it has other code or another config than {report.host} has been training with"
             )
+            self._not_before = math.inf
             return Plan(holder=self.plan.holder)
         if report.config != self.spec.digest:
             spec = self.spec
@@ -111,7 +121,7 @@ class Coordinator:
         if report.step and not self.plan.proven:
             self.plan = replace(self.plan, proven=True)
         if self._inherited:
-            self._reached = max(self._reached, report.step)
+            self._reached = max(self._reached, report.step or report.reached)
         if report.state == "gone":
             self._drop(report.node, "its supervisor has left")
         if report.fault and self.spec.launch.replace != "never":
@@ -126,12 +136,6 @@ class Coordinator:
         old_news = self._old_news.get(report.node, ())
         news = [item for item in self.plan.news if item not in old_news]
         return replace(self.plan, nodes=list(self.reports), servers=self._servers(), news=news)
-
-    def _has_begun(self) -> bool:
-        """Whether this launch has taken a step, or has at least stored its config."""
-        with contextlib.suppress(OSError, Unavailable):
-            return self.plan.proven or self.fence.holder.token in self.run.launches()
-        return False
 
     def _look_for_stop(self) -> bool:
         with contextlib.suppress(OSError):

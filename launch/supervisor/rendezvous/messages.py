@@ -32,6 +32,8 @@ class Report:
     round: str = ""
     state: Literal["ready", "running", "done", "interrupted", "gone"] = "ready"
     step: int = 0
+    # The last step that its ranks have taken in any round.
+    reached: int = 0
     readings: list[dict[str, Any]] = field(default_factory=list)
     failures: list[dict[str, Any]] = field(default_factory=list)
     # What its GPUs' sensors say is wrong with one of them.

@@ -256,8 +256,9 @@ class Participant:
             raise _refusal(plan, self.spec)
         self._heard_at = self._clock()
         self._has_trained = self._has_trained or bool(plan.round)
-        self._standing.leases.add(plan.holder["token"])
-        self._last_received = plan
+        if plan.nodes:  # Otherwise the coordinator has not taken this node in.
+            self._standing.leases.add(plan.holder["token"])
+            self._last_received = plan
         self._show(plan)
 
     def _show(self, plan: Plan) -> None:

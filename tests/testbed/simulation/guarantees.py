@@ -101,7 +101,8 @@ class Guarantees:
             other
             for other in world.nodes
             if other.config == node.config and other.born < node.trained_at - 1
-            if (other.alive or other.outcome == 0) and other.troubled_until < node.trained_at
+            if other.alive or (other.outcome == 0 and other.ended_at > node.trained_at)
+            if other.troubled_until < node.trained_at
             if not (other.broken or other.stop.raised)
         ]
         if node in able and len(able) >= world.schedule.min_nodes and not node.superseded:
@@ -115,8 +116,7 @@ class Guarantees:
         if "join_timeout" in message:
             return world.has_had_too_few(node)
         if "restarts without progress" in message:
-            no_state = "cannot use" in message and not node.memory
-            return no_state or world.schedule.command or self.faults > node.launch.max_restarts
+            return world.schedule.command or self.faults > node.launch.max_restarts
         if "lost a GPU" in message:
             return node.launch.single_node
         if any(words in message for words in ("config", "taken over", "in use by")):

@@ -6,7 +6,7 @@ from launch.supervisor.rendezvous import failures
 from launch.supervisor.rendezvous.failures import Failure
 from testbed.simulation.kernel import Event, Process, Thread, here, sleep
 from trainer.health.rank_status import RankStatus
-from trainer.utils.errors import FatalError, SaveError, using_storage
+from trainer.utils.errors import FatalError, NodeFault, SaveError, using_storage
 
 SAVE_EVERY = 4
 HANG_TIMEOUT = 8.0
@@ -43,6 +43,8 @@ class Rank:
 
     def poll(self, timeout):
         self.changed.wait(timeout)
+        if self.node.broken and not (self.done or self.failures):
+            self.fail(failures.from_exception(self.number, self.step, NodeFault("it lost a GPU")))
         if not (self.done or self.failures):
             for peer in filter(None, self.peers):
                 if peer.ended and not peer.done and self._reaches(peer.node):
@@ -91,6 +93,8 @@ class Rank:
             self._barrier()
             complete = self.world.saved >= self.world.schedule.steps or self._train(self._start())
         except (FatalError, SaveError) as error:
+            # A launch that has no state yet does not wait for storage.
+            self.world.guarantees.faults += not self.given["proven"]
             self.fail(failures.from_exception(0, self.step, error))
             return
         for peer in self.peers:

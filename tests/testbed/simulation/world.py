@@ -7,7 +7,7 @@ import math
 
 from launch.schedulers.stopping import ask_to_stop
 from launch.supervisor.node import Workload, supervise
-from launch.supervisor.rendezvous.failures import Failure, from_exception
+from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec
 from testbed.simulation.disk import Disk
 from testbed.simulation.guarantees import Guarantees, require
@@ -15,7 +15,7 @@ from testbed.simulation.kernel import Kernel, Process, Thread, here
 from testbed.simulation.network import Network
 from trainer.config.schema.placement import LaunchConfig, PlacementConfig, RunConfig
 from trainer.run.directory import RunDir
-from trainer.utils.errors import InputError, NodeFault
+from trainer.utils.errors import InputError
 from trainer.utils.signals import StopFlag
 
 NODE_TIMEOUT = 3.0
@@ -125,7 +125,10 @@ class World:
                 return False
             if len(live) < self.schedule.min_nodes:
                 return True
-            return len(training) == min(len(live), self.schedule.nodes) and all(
+            failures = {line for _, _, line in self.lines if " failed" in line}
+            shut_out = len(failures) >= self.launch.max_node_failures
+            wanted = self.schedule.min_nodes if shut_out else min(len(live), self.schedule.nodes)
+            return len(training) >= wanted and all(
                 node.config == training[0].config and node.has_seen_a_round for node in live
             )
 
@@ -237,7 +240,6 @@ class World:
                 rank.stuck = True
             case "break node" if rank and rank.given["proven"]:
                 node.broken = True
-                rank.fail(from_exception(rank.number, rank.step, NodeFault("it has lost a GPU")))
             case "sick node" if rank:
                 rank.fault = "its GPU reports Xid 79"
             case "kill" | "power off":
