@@ -56,6 +56,7 @@ class Coordinator:
             broken=last.broken,
             holder=asdict(fence.holder),
             proven=last.proven,
+            stopping=last.stopping,
         )
         self.reports: dict[str, Report] = {}
         self._heard_at: dict[str, float] = {}
@@ -73,7 +74,6 @@ class Coordinator:
         self._old_row: Row = {}
         # The failures of the round that is ending.
         self._failures: list[Failure] = []
-        self._stopping = False
         # Why each node that has to leave was refused, and the news from before each node came.
         self._refused: dict[str, str] = {}
         self._old_news: dict[str, list[list[str]]] = {}
@@ -97,7 +97,7 @@ class Coordinator:
             is_new = self._inherited and self.clock() < self._not_before
             if not is_new or report.config != self.spec.digest:
                 return Plan("exit", holder=self.plan.holder)
-            self._stopping = True
+            self.plan = replace(self.plan, stopping=True)
         untried = self._inherited and not self.plan.proven
         if report.config != self.spec.digest and report.has_trained and untried:
             # This node is the newcomer, and was only the quickest to claim the lease.
@@ -139,8 +139,9 @@ class Coordinator:
 
     def _look_for_stop(self) -> bool:
         with contextlib.suppress(OSError):
-            self._stopping = self._stopping or self._standing.is_asked_to_stop()
-        return self._stopping
+            if not self.plan.stopping and self._standing.is_asked_to_stop():
+                self.plan = replace(self.plan, stopping=True)
+        return self.plan.stopping
 
     def _may_leave(self, node: str) -> bool:
         """Whether a broken node's snapshots have been taken over, or it has to be replaced first.
@@ -230,7 +231,7 @@ class Coordinator:
         present = [report for report in members if report.round == self.plan.round]
         # The ranks of a user's command fail when one leaves, and that must not cut a save short.
         leaving = any(report.leaving for report in members)
-        command_stopping = self.spec.is_user_command and (leaving or self._stopping)
+        command_stopping = self.spec.is_user_command and (leaving or self.plan.stopping)
         if command_stopping and self.plan.action == "run":
             self.plan = replace(self.plan, action="pause")
         if not command_stopping and any(report.failures for report in present):
@@ -261,7 +262,7 @@ class Coordinator:
             self.plan = replace(self.plan, lost="", unsaved="")
         if done and self.spec.is_user_command:
             self._write(lambda: self.run.event("finish", step=0, complete=True))
-        if command_stopping and not (done or self._stopping):
+        if command_stopping and not (done or self.plan.stopping):
             self._write(lambda: self.run.event("interrupted", step=0))
         if done:
             self._write(lambda: ledger.charge_shutdown(self.run, self.plan.launched_at))
@@ -305,11 +306,14 @@ class Coordinator:
         if any(report.state == "running" for report in self.reports.values()):
             return  # A node still runs ranks that the previous coordinator started.
         if self._failures:
-            self._require_lease()  # The ranks may only have found that it is lost.
+            with contextlib.suppress(OSError):
+                self.fence.check()  # The ranks may only have found that the lease is lost.
             self._restart_or_exit()
         if self.plan.action == "exit" or not (candidates := self._enough_candidates()):
             return
-        self._require_lease()
+        # It gives way if it cannot read its lease, since the other nodes' mounts may work.
+        if not self.spec.launch.single_node:
+            self.fence.check()
         with contextlib.suppress(OSError):
             if self._standing.has_finished():
                 return self._exit(0, "")
@@ -352,7 +356,7 @@ class Coordinator:
         # Spares may reach a new coordinator before the survivors, whose snapshots are needed.
         late = self._expected.intersection(self.plan.members) - self.reports.keys()
         early = self.clock() < self._not_before
-        if self._stopping and (settled or not late) and not (early and self._inherited):
+        if self.plan.stopping and (settled or not late) and not (early and self._inherited):
             saved_step = self._last_saved_step()
             lost = "" if self._saved else lost_steps(self._reached, saved_step)
             # Otherwise one more round saves what only memory holds.
@@ -367,10 +371,6 @@ class Coordinator:
             self.plan = replace(self.plan, message="" if count else message)
             return []
         return [] if early else candidates
-
-    def _require_lease(self) -> None:
-        with contextlib.suppress(OSError):  # Nobody can take over on storage that fails.
-            self.fence.check()
 
     def _announce(self, members: list[str], candidates: list[str]) -> None:
         """Writes the events and console lines that say which nodes train in the new round."""

@@ -76,6 +76,8 @@ class Plan:
     patience: float = 1.0
     # Whether the round is halted for a hang, so that the ranks should dump their stacks.
     hung: bool = False
+    # Whether `pitstop stop` has asked this launch to stop.
+    stopping: bool = False
     # Whether any round has taken a step.
     proven: bool = False
     # The fields of the `MemoryUse` with which the run has last run out of memory.

@@ -151,7 +151,7 @@ class Participant:
             return False
         if self._last_received.proven and not self.run.exists():
             raise moved(self.run.path)
-        self._stopping = standing.is_asked_to_stop()
+        self._stopping = self._last_received.stopping or standing.is_asked_to_stop()
         if not standing.is_overtaken() or may_join:
             self._overtaken_at = None
             return True

@@ -64,7 +64,7 @@ class CoordinatorServer:
         It also checks the lease and runs the coordinator's timeouts.
         """
         with self._lock:
-            with contextlib.suppress(OSError):  # Nobody can take over on storage that fails.
+            with contextlib.suppress(OSError):  # Training goes on while storage fails.
                 self.coordinator.fence.check_if_due()
             self.coordinator.tick()
             return self.coordinator.handle_report(report)
