@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from launch.supervisor.rendezvous import failures
+from launch.supervisor.rendezvous import failures, seating
 from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.restarts import Restarts
@@ -94,10 +94,9 @@ class Coordinator:
         """Takes in a node's report, ends or starts a round if it can, and returns the plan."""
         if report.stopping and not self._look_for_stop():
             # This node came after the request. Only at first may it be part of the stopped launch.
-            is_new = self._inherited and self.clock() < self._not_before
-            if not is_new or report.config != self.spec.digest:
+            if not (self._inherited and self.clock() < self._not_before):
                 return Plan("exit", holder=self.plan.holder)
-            self.plan = replace(self.plan, stopping=True)
+            self.plan = replace(self.plan, stopping=report.config == self.spec.digest)
         untried = self._inherited and not self.plan.proven
         if report.config != self.spec.digest and report.has_trained and untried:
             # This node is the newcomer, and was only the quickest to claim the lease.
@@ -269,37 +268,13 @@ class Coordinator:
         if done and self.restarts.recent:
             self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
 
-    def _willing(self) -> list[Report]:
-        reports = self.reports.values()
-        return [r for r in reports if not r.leaving and r.node not in self.plan.broken]
-
     def _candidates(self) -> list[Report]:
-        """Returns the nodes that may train in the next round, best first.
-
-        Unreliable nodes count only if there would be too few without them.
-        """
-        willing = self._willing()
         unreliable = self.restarts.unreliable(self.spec.launch)
-        sound = [report for report in willing if report.name not in unreliable]
-        pool = sound if self.spec.largest_node_count(len(sound)) else willing
-        # Current members come first, or two benched nodes would take turns for ever.
-        benched = [report for report in pool if report.node in self.plan.benched]
-        benched.sort(key=lambda report: report.node not in self.plan.members)
-        fit = [report for report in pool if report.node not in self.plan.benched]
-        if self.spec.launch.replace == "shrink":
-            needed = self.spec.counts[0]
-        else:
-            needed = self.spec.largest_node_count(len(pool)) or len(pool)
-        return fit + benched[: max(0, needed - len(fit))]
+        return seating.candidates(self.reports.values(), self.plan, self.spec, unreliable)
 
     def _has_better_members(self) -> bool:
-        """Whether a new round could use more nodes, or do without a benched member."""
-        members = self.plan.members
-        candidates = [report.node for report in self._candidates()]
-        if not (count := self.spec.largest_node_count(len(candidates))):
-            return False
-        spared = any(node in self.plan.benched and node not in candidates for node in members)
-        return spared or count > len(members)
+        nodes = [report.node for report in self._candidates()]
+        return seating.has_better_members(self.plan, self.spec, nodes)
 
     def _form_round(self) -> None:
         """Handles the last round's failures, and starts a new round if enough nodes are here."""
@@ -318,13 +293,7 @@ class Coordinator:
             if self._standing.has_finished():
                 return self._exit(0, "")
             self._old_row = self.run.metrics.last()
-        count = self.spec.largest_node_count(len(candidates))
-        # Survivors keep their ranks where they can, and with them their snapshots.
-        newcomers = iter([node for node in candidates if node not in self.plan.members])
-        positions = [
-            node if node in candidates else next(newcomers, "") for node in self.plan.members
-        ]
-        members = [*filter(None, positions), *newcomers][:count]
+        members = seating.seat(self.plan, self.spec, candidates)
         if not self.spec.launch.single_node:
             self._announce(members, candidates)
         first = self.reports[members[0]]
@@ -356,7 +325,11 @@ class Coordinator:
         # Spares may reach a new coordinator before the survivors, whose snapshots are needed.
         late = self._expected.intersection(self.plan.members) - self.reports.keys()
         early = self.clock() < self._not_before
-        if self.plan.stopping and (settled or not late) and not (early and self._inherited):
+        if (
+            self.plan.stopping
+            and (settled or not self._expected)
+            and not (early and self._inherited)
+        ):
             saved_step = self._last_saved_step()
             lost = "" if self._saved else lost_steps(self._reached, saved_step)
             # Otherwise one more round saves what only memory holds.
@@ -375,7 +348,8 @@ class Coordinator:
     def _announce(self, members: list[str], candidates: list[str]) -> None:
         """Writes the events and console lines that say which nodes train in the new round."""
         hosts = [self.reports[node].host for node in members]
-        unused = [report for report in self._willing() if report.node not in candidates]
+        willing = seating.willing(self.reports.values(), self.plan)
+        unused = [report for report in willing if report.node not in candidates]
         shut_out = [report.host for report in unused if report.node not in self.plan.benched]
         for report in unused:
             if report.node in self.plan.members and (reason := self.plan.benched.get(report.node)):

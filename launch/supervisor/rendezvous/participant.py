@@ -112,13 +112,11 @@ class Participant:
     def _lead_or_follow(self, watch: LeaseWatcher) -> None:
         """Acts as the coordinator or as a follower while that lasts, if it can be either."""
         alone = self.spec.launch.single_node
-        before = watch.holder
         alive = watch.alive()
         holder = watch.holder
-        akin = bool(holder and holder.config == self.spec.digest)
-        if alive and akin and holder and before and before.token == holder.token:
+        if holder and holder.config == self.spec.digest:
             self._standing.leases.add(holder.token)
-        if not self._is_current(watch, may_join=akin and alive is not False):
+        if not self._is_current(watch):
             return
         fixed_endpoint = None if alone or self._last_received.nodes else self.spec.launch.endpoint
         if alive and holder and (alone or not holder.endpoint):
@@ -143,7 +141,7 @@ class Participant:
                 raise node_fault(self.spec.launch, message) from None
             self._plan = Plan(message=message)
 
-    def _is_current(self, watch: LeaseWatcher, may_join: bool = False) -> bool:
+    def _is_current(self, watch: LeaseWatcher) -> bool:
         """Whether this node's launch still has the run. If it never will again, the node ends."""
         standing = self._standing
         if standing.has_finished():
@@ -152,7 +150,7 @@ class Participant:
         if self._last_received.proven and not self.run.exists():
             raise moved(self.run.path)
         self._stopping = self._last_received.stopping or standing.is_asked_to_stop()
-        if not standing.is_overtaken() or may_join:
+        if not standing.is_overtaken():
             self._overtaken_at = None
             return True
         if self._stopping:
