@@ -4,7 +4,7 @@ import sys
 import time
 
 import pytest
-from testbed.helpers import PITSTOP, assert_identical, family, started, the_error
+from testbed.helpers import PITSTOP, assert_identical, family, started, the_error, until
 
 from trainer.checkpoint.storage import FileSystem
 from trainer.run.lease import Lease, LeaseWatcher, Superseded
@@ -24,8 +24,7 @@ def test_of_two_that_find_the_holder_dead_only_one_succeeds_it(tmp_path):
 
 
 def succeed(lease):
-    watch = LeaseWatcher(lease.fence.folder, 30)
-    return Lease.claim(watch)
+    return until(lambda: Lease.claim(LeaseWatcher(lease.fence.folder, 30)))
 
 
 def test_a_writer_that_thaws_just_before_its_commit_changes_nothing(tmp_path):

@@ -79,13 +79,15 @@ class Holder:
 def current_holder(folder: Path) -> Holder | None:
     """Reads who holds the lease on `folder`, alive or not. It is None if nobody does."""
     numbers = _numbers(folder)
-    if not numbers:
-        return None
+    return _read(folder, numbers[-1]) if numbers else None
+
+
+def _read(folder: Path, number: int) -> Holder:
     try:
-        fields = json.loads(_file(folder, numbers[-1]).read_bytes())
+        fields = json.loads(_file(folder, number).read_bytes())
         return Holder(**known_fields(Holder, fields))
     except (OSError, ValueError, AttributeError, TypeError):  # Just made, or just given up.
-        return Holder(numbers[-1])
+        return Holder(number)
 
 
 class LeaseWatcher:
@@ -220,7 +222,10 @@ class Lease:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with _file(folder, number).open("xb") as file:
-                file.write(_encoded(holder, 0))
+                # This process may have been frozen, and the holder have come back meanwhile.
+                revived = watch.holder and _read(folder, number - 1) != watch.holder
+                if not revived:
+                    file.write(_encoded(holder, 0))
         except FileExistsError:
             return None
         except OSError as error:
@@ -230,7 +235,7 @@ class Lease:
                 _file(folder, number).unlink()
             raise CannotClaim(f"cannot write to {folder}: {error.strerror}") from None
         *older, highest = _numbers(folder) or [0]
-        if highest != number:
+        if revived or highest != number:
             _file(folder, number).unlink(missing_ok=True)
             return None
         for stale in older:

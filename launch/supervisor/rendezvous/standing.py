@@ -14,7 +14,7 @@ class Standing:
         self._offset = run.events.size()
         self._finished = False
         self._old_request = run.stop_request()
-        # The tokens of the leases that came before this node, or that it has seen with its own config.
+        # The tokens of the leases from before this node, and of those seen with its own config.
         self.leases = set(run.launches())
 
     def is_asked_to_stop(self) -> bool:

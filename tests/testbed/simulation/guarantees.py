@@ -116,7 +116,8 @@ class Guarantees:
         if "join_timeout" in message:
             return world.has_had_too_few(node)
         if "restarts without progress" in message:
-            return world.schedule.command or self.faults > node.launch.max_restarts
+            no_state = "cannot use" in message and not node.memory
+            return no_state or world.schedule.command or self.faults > node.launch.max_restarts
         if "lost a GPU" in message:
             return node.launch.single_node
         if any(words in message for words in ("config", "taken over", "in use by")):

@@ -76,6 +76,7 @@ class World:
         self.saved = self.stops = self.config = 0
         self._hosts = (f"h{number}" for number in itertools.count())
         self._mending = []
+        self._lease_back_at = 0.0
         self._order = itertools.count()
 
     def log(self, line, who=None):
@@ -158,6 +159,9 @@ class World:
         return len(company) < self.schedule.min_nodes or unreachable
 
     def _start(self, config, host=None):
+        if self.kernel.now < self._lease_back_at:  # It may claim a lease that has been deleted.
+            for other in self.nodes:
+                other.troubled_until = max(other.troubled_until, self.kernel.now + 2 * NODE_TIMEOUT)
         node = Node(self, host or next(self._hosts), config)
         self.nodes.append(node)
         schedule = self.schedule
@@ -281,6 +285,7 @@ class World:
                     lambda: (broken.difference_update(hosts), disk.mend()),
                 )
             case "lose the lease" if "run.json" in files:
+                self._lease_back_at = self.kernel.now + 1
                 for name in [name for name in files if name.startswith("lease.")]:
                     del files[name]
             case "lose run.json":
