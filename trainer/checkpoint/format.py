@@ -54,7 +54,14 @@ class Progress:
     # Stream positions [start, stop) that changed nothing: not finite, or rolled back.
     skipped: list[list[int]] = field(default_factory=list)
     loss_scale: dict[str, float] | None = None
+    # The first and the last step of the latest streak of steps that were not finite.
+    not_finite: list[int] | None = None
     rollbacks: int = 0
+    # The last step that had diverged when the run last rolled back.
+    diverged_at: int = 0
+    # What rollbacks have decided, as [step, samples]: after that step, so many are passed over.
+    # The step may still lie ahead.
+    jumps: list[list[int]] = field(default_factory=list)
     # How far each source of a mixture has come; see `trainer.data.formats.mixture`.
     mixture: dict[str, Any] | None = None
     # For a fork: its parent's `id` and `dir`, and the `step` and `samples` at which it began.
@@ -68,6 +75,16 @@ class Progress:
     def age(self) -> Age:
         """How far the run has come, counting rollbacks first."""
         return Age(self.rollbacks, self.step)
+
+    @property
+    def streak(self) -> int:
+        """How many steps in a row, up to this one, were not finite."""
+        first, last = self.not_finite or (0, None)
+        return self.step - first + 1 if last == self.step else 0
+
+    def jumped(self, after: int, last: int) -> int:
+        """How many samples are passed over between the ends of the steps `after` and `last`."""
+        return sum(samples for step, samples in self.jumps if after <= step < last)
 
 
 @dataclass

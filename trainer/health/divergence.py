@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from trainer.checkpoint.format import Progress
+from trainer.config.schema.training import TrainConfig
 from trainer.utils.errors import Diverged
 
 # A run has diverged after this many skipped steps in a row.
@@ -16,16 +18,21 @@ _SCALE_HALVINGS = 16
 class DivergenceDetector:
     """Counts the steps in a row whose gradient norm is not finite.
 
-    It keeps the norms on the device until the host has another reason to wait for them.
+    It keeps the norms on the device until the host has another reason to wait for them. The count
+    is in the run's `progress`, so that a restart goes on with it.
     """
 
-    def __init__(self, loss_is_scaled: bool) -> None:
+    def __init__(self, progress: Progress, train: TrainConfig, loss_is_scaled: bool) -> None:
+        self._progress = progress
+        self._train = train
         self._allowance = _SCALE_HALVINGS if loss_is_scaled else 0
         self._pending: dict[int, Tensor] = {}
-        self._seen = 0
-        self._latest = 0
-        # How many steps in a row have been skipped.
-        self.streak = 0
+        self._diverged: Diverged | None = None
+
+    @property
+    def streak(self) -> int:
+        """How many steps in a row have been skipped, once `skipped_steps` has looked."""
+        return self._progress.streak
 
     def observe(self, step: int, grad_norm: Tensor) -> None:
         """Remembers a step's gradient norm, without waiting for the device."""
@@ -37,23 +44,38 @@ class DivergenceDetector:
         self._pending = {}
         norms = list(pending.values())
         values = torch.stack(norms).tolist() if len(norms) > 1 else [n.item() for n in norms]
-        self._seen += len(values)
         skipped = []
         for step, value in zip(pending, values, strict=True):
-            if self.streak < LIMIT + self._allowance:  # From there on, the rollback decides.
-                self.streak = 0 if math.isfinite(value) else self.streak + 1
-                self._latest = step
-                if self.streak:
-                    skipped.append(step)
+            if math.isfinite(value) or self._diverged:  # From there on, the rollback decides.
+                continue
+            skipped.append(step)
+            before = self._progress.not_finite
+            first = before[0] if before and before[1] == step - 1 else step
+            self._progress.not_finite = [first, step]
+            if step - first + 1 >= self._limit(step):
+                message = f"the loss or gradient has not been finite since step {first}"
+                self._diverged = Diverged(message, first, step)
         return skipped
 
-    def check(self, step: int, last: bool) -> None:
-        """Raises `Diverged` if too many steps in a row have been skipped.
+    def check(self) -> None:
+        """Raises `Diverged` if too many steps in a row have been skipped."""
+        if self._diverged:
+            raise self._diverged
 
-        A run too short to reach the limit has diverged if its whole second half was skipped.
+    def end_of_streak(self, first: int) -> int:
+        """The step at which a streak from `first` on would count as a divergence."""
+        return min(first + LIMIT + self._allowance - 1, self._train.steps)
+
+    def _limit(self, step: int) -> int:
+        """A run too short to reach `LIMIT` has diverged if its whole second half was skipped.
+
+        `train.stop_at` must not change a run's course, so there it takes all steps.
         """
-        limit = min(LIMIT, max(2, (self._seen + 1) // 2), step) if last else LIMIT
-        if self.streak >= max(1, limit) + self._allowance:
-            first = self._latest - self.streak + 1
-            message = f"the loss or gradient has not been finite since step {first}"
-            raise Diverged(message, first, self._latest)
+        parent = self._progress.parent
+        taken = step - (parent["step"] if parent else 0)
+        limit = LIMIT
+        if step == self._train.steps:
+            limit = min(max(2, (taken + 1) // 2), step)
+        elif step == self._train.last_step:
+            limit = step
+        return min(limit, LIMIT) + self._allowance

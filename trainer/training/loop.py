@@ -32,11 +32,14 @@ def steps(state: TrainState, last_step: int, log_every: int = 1) -> Iterator[Ste
 
 
 def _batches(state: TrainState, last_step: int) -> Iterator[Batch]:
-    """The batches that are still to come, one of `train.stages` after the other."""
+    """The batches that are still to come, from one stage or jump to the next."""
     progress = state.progress
     loader = state.train_loader
-    for stage, count in state.stages.spans(progress.step, last_step):
-        start = progress.samples
-        if isinstance(loader.source, Mixture):
-            progress.mixture = loader.source.reweigh(progress.mixture, start, stage.weights)
-        yield from loader.batches(start, start + count * stage.global_batch, stage.global_batch)
+    jumps = [step for step, _ in progress.jumps if step < last_step]
+    for end in [*jumps, last_step]:
+        for stage, count in state.stages.spans(progress.step, end):
+            start = progress.samples + progress.jumped(progress.step, progress.step + 1)
+            size = stage.global_batch
+            if isinstance(loader.source, Mixture):
+                progress.mixture = loader.source.reweigh(progress.mixture, start, stage.weights)
+            yield from loader.batches(start, start + count * size, size)

@@ -1,5 +1,6 @@
 """What the loop, the checkpointer and the callbacks share while a rank trains."""
 
+import bisect
 import contextlib
 import time
 from collections.abc import Iterator
@@ -65,9 +66,11 @@ class Trainer:
         length = info.shape[0] if info.vocab_size and info.shape else None
         tokens = self.state.tokens_per_sample or length
         self.speed = SpeedMeter(
-            self.progress.samples, tokens, self._peak_samples_per_second, self.heartbeat.running
+            self.samples_trained, tokens, self._peak_samples_per_second, self.heartbeat.running
         )
-        self.divergence = DivergenceDetector(self.state.loss_scale.dynamic)
+        self.divergence = DivergenceDetector(
+            self.progress, self.state.train, self.state.loss_scale.dynamic
+        )
         self.heartbeat.step = self.progress.step
         self.monitor.compared = self.progress.step
         # All that has been logged at the present step, and the part that is not yet written.
@@ -116,17 +119,20 @@ class Trainer:
         with self.speed.paused(), self.accounts.charging(account):
             yield
 
-    def position(self, step: int) -> int:
-        """The samples consumed up to a recent `step`."""
-        return self.progress.samples - self.state.stages.samples(step, self.progress.step)
+    @property
+    def samples_trained(self) -> int:
+        """The samples consumed so far, without those that rollbacks have passed over."""
+        return self.progress.samples - self.progress.jumped(0, self.progress.step)
 
     def account_for_skipped_steps(self) -> None:
         """Records the steps skipped as not finite, and raises `Diverged` if they are too many."""
         steps = self.divergence.skipped_steps()
         for step in steps:
-            self.progress.skipped.append([self.position(step - 1), self.position(step)])
+            stop = self.state.position(step)
+            start = stop - self.state.stages.at(step).global_batch
+            bisect.insort(self.progress.skipped, [start, stop])
             self.reporter.event("step_skipped", step=step)
         if steps and not self.state.loss_scale.dynamic:
             more = f" and {len(steps) - 1} more" if len(steps) > 1 else ""
             self.reporter.say(f"skipped step {steps[0]}{more}: loss or gradient not finite")
-        self.divergence.check(self.progress.step, self.progress.step == self.last_step)
+        self.divergence.check()

@@ -16,7 +16,7 @@ class StepMetrics:
         trainer = self.trainer
         if trainer.due(trainer.log_every):
             self.log_result(trainer.result.numbers())
-            trainer.log(trainer.speed.read(trainer.progress.samples))
+            trainer.log(trainer.speed.read(trainer.samples_trained))
             trainer.log({"memory_gib": devices.peak_memory(trainer.world.device) / 2**30})
 
     def log_result(self, result: dict[str, float]) -> None:

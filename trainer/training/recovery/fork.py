@@ -98,4 +98,5 @@ def load(parent: Checkpoint, state: TrainState) -> None:
     state.load(parent, fork=True)
     progress.parent = describe_parent(parent.manifest)
     progress.rollbacks = 0
+    progress.diverged_at = 0
     progress.stopped_at = None

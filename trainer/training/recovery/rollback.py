@@ -1,6 +1,5 @@
-"""Takes a run back to a checkpoint. A diverged run also skips the data in between."""
+"""Takes a run back to a checkpoint. A diverged run also skips the data that led there."""
 
-import contextlib
 from collections import Counter
 
 from trainer.checkpoint.compatibility import CheckpointFinder
@@ -8,15 +7,17 @@ from trainer.training.recovery.checkpointer import Checkpointer
 from trainer.training.recovery.resume import set_aside_damaged
 from trainer.utils.errors import Corrupted, Diverged, FatalError
 
+# Unless it saves by steps, a run takes back so many steps before those that were not finite.
+_STEPS_BACK = 10
+# If that does not help, it goes back this many times as far.
+_FURTHER = 10
+
 
 class Rollbacks:
     """Recovers from divergence and corrupted weights without restarting the process."""
 
     def __init__(self, checkpointer: Checkpointer) -> None:
         self.checkpointer = checkpointer
-        # The step that the last divergence went back to, and the last step that had diverged.
-        self._last_target = 0
-        self._last_diverged = 0
         # How often corruption has led back to each checkpoint, by its step.
         self._corruptions: Counter[int] = Counter()
 
@@ -51,52 +52,87 @@ class Rollbacks:
         checkpointer.supervision.rescue = rescue
 
     def roll_back_diverged(self, error: Diverged) -> None:
-        """Reloads a checkpoint from before the divergence, and skips the samples since then.
+        """Goes back to a step before the divergence, and skips the samples since then.
 
+        That step follows from the state alone. Which checkpoints exist depends on time and on
+        failures, so it only decides how many steps are repeated on the way there.
         All ranks call it together. It raises if there is no checkpoint or no rollback left.
         """
         checkpointer = self.checkpointer
-        trainer = self.checkpointer.trainer
+        trainer = checkpointer.trainer
         state = checkpointer.state
-        store = checkpointer.saver.store
-        progress = checkpointer.state.progress
+        progress = state.progress
         checkpointer.supervision.heartbeat.beat("start")
-        with contextlib.suppress(Diverged):
+        try:
             checkpointer.wait_for_save()
-        finder = CheckpointFinder(store, state.world)
+        except Diverged as earlier:
+            error = earlier
+        first, last = self._diverged_steps(error)
+        finder = CheckpointFinder(checkpointer.saver.store, state.world)
         all_steps = finder.steps
-        good_steps = [step for step in finder.steps if step < error.first]
-        if error.first <= self._last_diverged:  # The harm was done before the last target.
-            good_steps = [step for step in good_steps if step < self._last_target] or good_steps[:1]
+        good_steps = [step for step in all_steps if step < error.first]
         if not good_steps or progress.rollbacks >= state.train.max_rollbacks:
             why = (
                 "train.max_rollbacks is used up" if good_steps else "there is no earlier checkpoint"
             )
             raise Diverged(f"{error}, and {why}. Check the data, or lower optimizer.lr")
-        skip_to = trainer.position(error.last)
+        target = max(self._target(first, error.first - 1), good_steps[0])
+        jumps = [jump for jump in progress.jumps if jump[0] < target]
+        jumps.append([target, state.distance(target, last)])
         rollbacks = progress.rollbacks + 1
-        finder.steps = good_steps
-        try:
-            finder.load(state.load)
-        except FatalError as load_error:
-            raise Diverged(f"{error}, and {load_error}") from None
-        set_aside_damaged(finder, trainer.reporter)
+        finder.steps = [step for step in good_steps if step <= target]
+        self._load(finder, error)
         if state.world.rank == 0:
             for step in all_steps:
-                if step > progress.step and step not in finder.rejected:
-                    store.set_aside(step, "diverged")
+                if step > target:
+                    finder.store.set_aside(step, "diverged")
         saved_age = progress.age
-        skip_from = progress.samples
-        skipped = [skip_from, skip_to]
-        progress.skipped.append(skipped)
-        progress.samples = skip_to
         progress.rollbacks = rollbacks
+        progress.diverged_at = last
         progress.stopped_at = None
-        self._last_target = progress.step
-        self._last_diverged = error.last
+        self._plan(jumps)
+        skipped = progress.skipped[-1]
         trainer.reporter.event("rollback", step=progress.step, skipped=skipped, reason=str(error))
         trainer.reporter.say(
-            f"{error}; going back to step {progress.step}, past samples {skip_from} to {skip_to}"
+            f"{error}; going back to step {progress.step}, and after step {target} past samples "
+            f"{skipped[0]} to {skipped[1]}"
         )
         trainer.begin()
         checkpointer.begin(saved_age)
+
+    def _diverged_steps(self, error: Diverged) -> tuple[int, int]:
+        """The streak that shows the divergence, also if a save has found the overflow before."""
+        progress = self.checkpointer.state.progress
+        first = error.last + 1
+        if progress.not_finite and progress.not_finite[0] <= error.last <= progress.not_finite[1]:
+            first = progress.not_finite[0]
+        last = self.checkpointer.trainer.divergence.end_of_streak(first)
+        return first, max(last, progress.diverged_at)
+
+    def _target(self, first: int, latest: int) -> int:
+        """The step to go back to, at most `latest`, for a streak that began at step `first`."""
+        progress = self.checkpointer.state.progress
+        target = first - 1 - _STEPS_BACK
+        if first <= progress.diverged_at:  # The harm was done before the last target.
+            before = progress.jumps[-1][0]
+            latest = min(latest, before - 1)
+            target = min(target, progress.diverged_at - _FURTHER * (progress.diverged_at - before))
+        every = self.checkpointer.config.every
+        return latest // every * every if every and isinstance(every, int) else target
+
+    def _load(self, finder: CheckpointFinder, error: Diverged) -> None:
+        try:
+            finder.load(self.checkpointer.state.load)
+        except FatalError as load_error:
+            raise Diverged(f"{error}, and {load_error}") from None
+        set_aside_damaged(finder, self.checkpointer.trainer.reporter)
+
+    def _plan(self, jumps: list[list[int]]) -> None:
+        """Gives the loaded state these jumps in place of those that it still had ahead."""
+        state = self.checkpointer.state
+        progress = state.progress
+        progress.jumps = jumps
+        progress.skipped = [span for span in progress.skipped if span[0] < progress.samples]
+        for step, samples in jumps:
+            if step >= progress.step:
+                progress.skipped.append([state.position(step), state.position(step) + samples])

@@ -79,6 +79,15 @@ class TrainState:
         """This rank's part of what a checkpoint holds, by key. All ranks call it together."""
         return self.strategy.state() | self.callback_state.collect()
 
+    def distance(self, after: int, last: int) -> int:
+        """How far the data advances between the ends of the steps `after` and `last`."""
+        return self.stages.samples(after, last) + self.progress.jumped(after, last)
+
+    def position(self, step: int) -> int:
+        """The samples consumed by the end of `step`, which may be past or still to come."""
+        now = self.progress.step
+        return self.progress.samples + self.distance(now, step) - self.distance(step, now)
+
     def saved_progress(self) -> Progress:
         """The progress as a checkpoint has it, with the loss scale and `train.norm_batch`."""
         chosen = {"train": {"norm_batch": self.train.norm_batch}} if self.train.norm_batch else {}
