@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from trainer.checkpoint.format import Damaged, Manifest
 from trainer.checkpoint.owner import Owner
@@ -14,10 +15,26 @@ from trainer.distributed.world import World
 from trainer.run.directory import CHECKPOINT_FOLDER
 from trainer.utils.errors import InputError, using_storage
 
+# How many of the latest multiples of `checkpoint.every` a rollback can always go back to.
+_TARGETS_KEPT = 2
+
 
 def folder_name(step: int) -> str:
     """Returns the name of the folder that holds the checkpoint of `step`."""
     return f"step_{step:08d}"
+
+
+class _Summary(NamedTuple):
+    """What pruning needs from a manifest."""
+
+    scores: dict[str, float]
+    # Whether an earlier launch's `keep_every` keeps it, or another folder's run saved it. What one
+    # launch has promised to keep, a later one with other settings does not remove.
+    is_protected: bool = False
+    # Whether its own step was not finite, so that a rollback may have to go behind it.
+    in_streak: bool = False
+    # Whether the run ends with it.
+    is_final: bool = False
 
 
 class CheckpointStore:
@@ -27,6 +44,7 @@ class CheckpointStore:
         self.storage = open_storage(url)
         self.url = self.storage.url
         self._scores: dict[int, dict[str, float]] = {}
+        self._summaries: dict[int, _Summary] = {}
         # Set by a run that writes to a `checkpoint.dir`, which other runs may name too.
         self.owner: Owner | None = None
 
@@ -69,7 +87,7 @@ class CheckpointStore:
         new = next(name for name in names if name not in taken)
         with using_storage(self.url):
             self.storage.rename(folder_name(step), new)
-        self._scores.pop(step, None)
+        self._forget(step)
         return new
 
     def manifests(self) -> Iterator[Manifest]:
@@ -90,6 +108,7 @@ class CheckpointStore:
         """
         if step in self.steps():
             self.set_aside(step, "replaced")
+        self._summaries.pop(step, None)
         return self.storage.begin(folder_name(step))
 
     def prune(self, config: CheckpointConfig, committed: int) -> None:
@@ -103,6 +122,8 @@ class CheckpointStore:
     def _prune(self, config: CheckpointConfig, committed: int) -> None:
         steps = [step for step in self.steps() if step <= committed]
         kept = set(steps[-config.keep :])
+        if steps and not self._summary(steps[-1]).is_final:
+            kept |= self._for_rollbacks(config, steps)
         if config.keep_every:
             # A failure can put a milestone's save off, and then the next step stands for it.
             periods = itertools.groupby(steps, lambda step: step // config.keep_every)
@@ -112,29 +133,44 @@ class CheckpointStore:
             ranked = sorted((score, step) for step, score in scores.items() if math.isfinite(score))
             kept |= {step for _, step in ranked[: config.keep_best]}
         for step in steps:
-            if step not in kept and not self._is_protected(step):
+            if step not in kept and not self._summary(step).is_protected:
                 self.storage.remove(folder_name(step))
-                self._scores.pop(step, None)
+                self._forget(step)
 
-    def _is_protected(self, step: int) -> bool:
-        """Whether an earlier launch's `keep_every` keeps `step`, or another folder's run saved it.
+    def _for_rollbacks(self, config: CheckpointConfig, steps: list[int]) -> set[int]:
+        """The checkpoints that a rollback would need, which saves at stops must not push out."""
+        sound = (step for step in reversed(steps) if not self._summary(step).in_streak)
+        needed = list(itertools.islice(sound, config.keep))
+        if needed and config.every and isinstance(config.every, int):
+            newest = needed[0] // config.every
+            for back in range(min(config.keep - 1, _TARGETS_KEPT)):
+                target = (newest - back) * config.every
+                needed += [step for step in steps if step <= target][-1:]
+        return set(needed)
 
-        What one launch has promised to keep, a later one with other settings does not remove.
-        """
-        with contextlib.suppress(Damaged):
-            manifest = Folder(self.storage, folder_name(step)).manifest()
-            if self.owner and not self.owner.may_remove(manifest):
-                return True
+    def _summary(self, step: int) -> _Summary:
+        """Reads a checkpoint's manifest only once, since a run may keep thousands."""
+        if step not in self._summaries:
+            try:
+                manifest = Folder(self.storage, folder_name(step)).manifest()
+            except Damaged:
+                return _Summary({})
             every = manifest.config.get("checkpoint", {}).get("keep_every")
-            return bool(every) and step % every == 0
-        return False
+            is_foreign = self.owner and not self.owner.may_remove(manifest)
+            is_protected = bool(is_foreign or (every and step % every == 0))
+            in_streak = bool(manifest.progress.streak)
+            is_final = step == manifest.config.get("train", {}).get("steps")
+            self._summaries[step] = _Summary(manifest.scores, is_protected, in_streak, is_final)
+        return self._summaries[step]
+
+    def _forget(self, step: int) -> None:
+        self._scores.pop(step, None)
+        self._summaries.pop(step, None)
 
     def note_scores(self, step: int, scores: dict[str, float]) -> None:
         """Remembers for `keep_best` the scores of a step that was saved before it was evaluated."""
         self._scores[step] = scores
 
     def _score(self, step: int, metric: str) -> float:
-        with contextlib.suppress(Damaged):
-            if step not in self._scores:
-                self._scores[step] = Folder(self.storage, folder_name(step)).manifest().scores
-        return self._scores.get(step, {}).get(metric, math.nan)
+        scores = self._scores[step] if step in self._scores else self._summary(step).scores
+        return scores.get(metric, math.nan)
