@@ -13,23 +13,40 @@ from trainer.utils.clock import RunningClock
 _ROW_SECONDS = 1.0
 
 
-def open_totals(run: RunDir, launched_at: float, ranks: int) -> tuple[Totals, str]:
-    """Returns the ledger's totals up to now, and the account to charge until a step is done."""
-    submitted = min(float(run.job().get("submitted", launched_at)), launched_at)
+def open_totals(
+    run: RunDir, launch_seconds: float, proven: bool, clocks: dict[str, float], ranks: int
+) -> tuple[Totals, str]:
+    """Returns the ledger's totals up to now, and the account to charge until a step is done.
+
+    The launch began `launch_seconds` ago, and is `proven` if it is known to have taken a step.
+    `clocks` are the nodes' present readings, in the order of their ranks.
+    """
+    now = time.time()
+    submitted = min(float(run.job().get("submitted", now)), now - launch_seconds)
     totals = ledger.latest(run) or Totals(submitted, submitted)
+    gap = max(0, totals.measured_until(clocks) or now - totals.time)
+    same_launch = bool(totals.ranks) and (proven or gap < launch_seconds)
+    if same_launch:
+        gap = min(gap, launch_seconds)
     recent = run.metrics.recent() + [e for e in run.events.recent() if e["event"] == "failure"]
     reached = max((row["step"] for row in recent if row["time"] > totals.time), default=0)
-    same_launch = bool(totals.ranks) and totals.time > launched_at
+    trained = 0.0
     if reached > totals.step > 1:  # The last attempt went on after its last row.
         pace = totals.seconds["training"] / (totals.step - 1)
-        ended = min(totals.time + (reached - totals.step) * pace, max(r["time"] for r in recent))
-        totals.charge_until("training", ended)
-    ledger.charge_last_failure(run, totals)
+        seen = max(row["time"] for row in recent) - totals.time
+        trained = min((reached - totals.step) * pace, seen, gap)
+    # In seconds after the last row.
+    failed = max(trained, min(ledger.seconds_to_last_failure(run, totals), gap))
+    launched = max(failed, gap - launch_seconds)
+    totals.charge("training", trained)
+    totals.charge("recovery", failed - trained)
+    totals.charge("queueing", launched - failed)
     totals.step = max(totals.step, reached)
     totals.ranks = ranks
     account = "recovery" if same_launch or not totals.closed else "start_up"
-    totals.charge_until("queueing", launched_at)
-    totals.charge_until(account, time.time())
+    totals.charge(account, gap - launched)
+    names = list(clocks)
+    totals.clocks = {name: clocks[name] for name in names[:1] + names[-1:]}
     return totals, account
 
 
@@ -45,6 +62,7 @@ class Accounts:
         self._earlier_joules = totals.joules or 0.0
         self._since = clock()
         self._row_at = 0.0
+        self._offsets = {name: then - time.monotonic() for name, then in totals.clocks.items()}
 
     def _charge(self, account: str) -> None:
         now = self._clock()
@@ -87,6 +105,7 @@ class Accounts:
         totals = self.totals
         self._row_at = self._since + _ROW_SECONDS
         totals.time = time.time()
+        totals.clocks = {n: round(time.monotonic() + by, 4) for n, by in self._offsets.items()}
         totals.closed = closed
         if joules is not None:
             totals.joules = self._earlier_joules + joules

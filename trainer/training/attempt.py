@@ -15,7 +15,7 @@ from trainer.config.secrets import public_tree
 from trainer.data import Data
 from trainer.health.monitor import HealthMonitor
 from trainer.run.directory import Attempt, RunDir
-from trainer.run.ledger import Totals
+from trainer.run.ledger import Totals, read_clock
 from trainer.run.records import has_evaluation
 from trainer.telemetry import trackers
 from trainer.telemetry.accounts import Accounts, open_totals
@@ -102,7 +102,6 @@ class PreparedAttempt:
         peak_flops = None
         previous_config: dict[str, Any] = {}
         previous_code: dict[str, str] = {}
-        totals = (Totals(0, 0), "start_up")
         if world.rank == 0:
             with using_storage(self.store.url):
                 self.store.storage.take_over(supervision.fence)
@@ -115,12 +114,11 @@ class PreparedAttempt:
                 previous_code = run_dir.environment().get("code", {})
                 attempt = self._record(environment | {"code": previous_code | self.code})
                 run_trackers = trackers.Trackers(self.tracker_names, run_dir, attempt.number)
-                totals = open_totals(run_dir, supervision.launched_at, world.size)
             console = open_console(config.train.last_step, state.stages)
             timeout = config.log.tracker_timeout
             reporter = LeadReporter(run_dir, supervision.fence, console, run_trackers, timeout)
-        accounts = Accounts(*totals, supervision.heartbeat.running)
         attempt, peak_flops = world.broadcast_object((attempt, peak_flops))
+        accounts = self._open_accounts()
         stack.enter_context(logging_to(run_dir.log(f"rank{world.rank}", attempt.number)))
         stack.push(
             lambda _, error, __: reporter.close(patient=not error or isinstance(error, FatalError))
@@ -149,6 +147,19 @@ class PreparedAttempt:
         return Trainer(
             state, reporter, attempt, supervision, monitor, accounts, config.log.every, peak_flops
         )
+
+    def _open_accounts(self) -> Accounts:
+        """Takes up the ledger on rank 0. The ranks have just met, so they read their clocks now."""
+        world = self.state.world
+        supervision = self.supervision
+        readings = world.gather_object((supervision.launch_seconds, read_clock()))
+        totals = (Totals(0, 0), "start_up")
+        if world.rank == 0:
+            seconds = max(seconds for seconds, _ in readings)
+            clocks = {name: now for _, clock in readings for name, now in clock.items()}
+            with using_storage(self.run_dir.path):
+                totals = open_totals(self.run_dir, seconds, supervision.proven, clocks, world.size)
+        return Accounts(*totals, supervision.heartbeat.running)
 
     @property
     def _config_may_be_new(self) -> bool:

@@ -31,6 +31,8 @@ class Supervision:
     proven: bool = False
     # When the launch began, as Unix time.
     launched_at: float = field(default_factory=time.time)
+    # When it began on this node, by `time.monotonic`, if a supervisor has seen that.
+    began: float | None = None
     # Whether this node has trained in this launch. Otherwise it gets a check before it does.
     has_trained: bool = False
     # How many GPUs it has trained on.
@@ -44,3 +46,10 @@ class Supervision:
     # Set by the rank. After a failure it keeps the state as a snapshot, if the state is known to
     # be complete. Training cannot go on after a call.
     rescue: Callable[[], None] = lambda: None
+
+    @property
+    def launch_seconds(self) -> float:
+        """How long ago the launch began on this node."""
+        if self.began is None:
+            return max(0, time.time() - self.launched_at)
+        return time.monotonic() - self.began
