@@ -1,8 +1,13 @@
 """Passes Python objects between ranks over gloo. Only what is signed is unpickled."""
 
+import contextlib
 import hmac
+import os
 import pickle
+import secrets
 import struct
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +22,7 @@ _HEAD_BYTES = 512
 _LENGTH = struct.Struct("<Q")
 _INLINE_BYTES = _HEAD_BYTES - _LENGTH.size
 _SIGNATURE_BYTES = 32
+_SECRET_FILE = "pitstop-secret-"
 
 
 def pack(value: Any, secret: str) -> bytes:
@@ -31,12 +37,14 @@ def unpack(message: bytes, secret: str) -> Any:
     if not hmac.compare_digest(_signature(body, secret), message[:_SIGNATURE_BYTES]):
         raise InputError(
             "a message from another rank is not signed with this run's secret; "
-            f"{SECRET_VARIABLE} has to be the same for all"
+            f"{SECRET_VARIABLE} has to be the same for all, or unset with a run.dir that all see"
         )
     return pickle.loads(body)
 
 
 def _signature(body: Any, secret: str) -> bytes:
+    if not secret:
+        raise InputError(f"these ranks share no secret; give all the same {SECRET_VARIABLE}")
     return hmac.digest(secret_bytes(secret), body, "sha256")
 
 
@@ -71,6 +79,34 @@ def gather(message: bytes, group: dist.ProcessGroup | None) -> list[bytes]:
             start += rest.numpy().tobytes()
         messages.append(start)
     return messages
+
+
+def secret_of_node(group: dist.ProcessGroup | None) -> str:
+    """Returns a new secret to ranks that share a machine.
+
+    It passes through a file that only this user can read. Only the file's name is sent.
+    """
+    with contextlib.ExitStack() as stack:
+        name = b""
+        if not dist.get_rank():
+            file = stack.enter_context(tempfile.NamedTemporaryFile(prefix=_SECRET_FILE))
+            file.write(secrets.token_hex(_SIGNATURE_BYTES).encode())
+            file.flush()
+            name = os.fsencode(file.name)
+        secret = _read_own(Path(os.fsdecode(broadcast(name, group))))
+        gather(b"", group)  # The file has to stay until all have read it.
+    return secret
+
+
+def _read_own(path: Path) -> str:
+    """Reads a secret, or nothing from a file that someone else may have made or may know."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with contextlib.suppress(OSError, ValueError), os.fdopen(os.open(path, flags)) as file:
+        status = os.fstat(file.fileno())
+        is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o077
+        if is_private and path.name.startswith(_SECRET_FILE):
+            return file.read()
+    return ""
 
 
 def _head(message: bytes) -> Tensor:

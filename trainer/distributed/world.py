@@ -19,6 +19,8 @@ import torch.distributed as dist
 
 from trainer.config.arguments import launched
 from trainer.distributed import allocator, cpu, messages, transport
+from trainer.run.directory import RunDir
+from trainer.run.secret import run_secret
 from trainer.utils.channel import SECRET_VARIABLE, allow_many_sockets
 from trainer.utils.errors import InputError
 
@@ -202,8 +204,11 @@ def _agree_on_prefix(shared: dist.Store, rank: int, size: int) -> str:
     return name
 
 
-def init_world(device_choice: str) -> World:
-    """Joins the process group, or adopts the one that the user's script has made."""
+def init_world(device_choice: str, run_dir: str | None = None) -> World:
+    """Joins the process group, or adopts the one that the user's script has made.
+
+    Ranks on several nodes that were given no secret find one in `run_dir`.
+    """
     size = int(os.environ["WORLD_SIZE"]) if launched() else 1
     rank = int(os.environ["RANK"]) if launched() else 0
     if dist.is_initialized():
@@ -233,8 +238,27 @@ def init_world(device_choice: str) -> World:
             )
         atexit.register(destroy_world)
     control = None if dist.get_backend() == "gloo" else _control_group()
-    secret = os.environ.get(SECRET_VARIABLE, "")
+    secret = _secret(run_dir, control) if size > 1 else run_secret(None)
     return World(rank, size, local_rank, local_size, device, control, secret)
+
+
+def _secret(run_dir: str | None, control: dist.ProcessGroup | None) -> str:
+    """What the ranks sign their messages with. If it is empty, they can exchange only numbers."""
+    if os.environ.get(SECRET_VARIABLE):
+        return run_secret(None)
+    size = str(dist.get_world_size())
+    # Not every launcher says whether the ranks share a node.
+    if os.environ.get("LOCAL_WORLD_SIZE", None if run_dir else size) == size:
+        return messages.secret_of_node(control)
+    if not run_dir:
+        return ""
+    try:
+        return run_secret(RunDir(run_dir))
+    except OSError as error:
+        raise InputError(
+            f"cannot keep the ranks' secret in run.dir={run_dir}: {error.strerror}; "
+            f"make it writable, or give all ranks the same {SECRET_VARIABLE}"
+        ) from None
 
 
 def _control_group() -> Any:

@@ -49,7 +49,7 @@ def score(run_dir: str, step: Step, overrides: list[str]) -> dict[str, Any] | No
         return True
 
     with ending_on_a_hang(heartbeat):
-        world = init_world(config.train.device)
+        world = init_world(config.train.device, run_dir)
         saved = store.open(step, world)
         history = History(saved.manifest.data.labels, labels_are_fixed=True)
         with kept.in_use(RunDir(run_dir), saved.manifest, tree):
