@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+import traceback
 
 import psutil
 
@@ -16,6 +17,7 @@ from trainer.config.secrets import public_yaml, scrub
 from trainer.run.launch_time import with_one_time
 from trainer.run.stored_config import compose_or_reuse
 from trainer.utils.errors import EXIT_INTERRUPTED, Corrupted, FatalError, InputError, SaveError
+from trainer.utils.output import printable
 from trainer.utils.textfile import print_in_utf8
 
 _REPORT_TIMEOUT = datetime.timedelta(seconds=30)
@@ -24,6 +26,7 @@ _REPORT_TIMEOUT = datetime.timedelta(seconds=30)
 def main(argv: list[str], prog: str = "python -m trainer") -> int:
     """Trains as the command line `argv` says, and returns the exit code."""
     print_in_utf8()
+    sys.excepthook = _print_traceback
     try:
         return _train(argv, prog)
     except FatalError as error:
@@ -37,7 +40,11 @@ def main(argv: list[str], prog: str = "python -m trainer") -> int:
         raise
     except (SaveError, Corrupted) as error:
         message = "; ".join(filter(None, [str(error), getattr(error, "lost", "")]))
-        return FatalError(message).report() if os.environ.get("RANK", "0") == "0" else 1
+        return FatalError(message).report(scrub) if os.environ.get("RANK", "0") == "0" else 1
+
+
+def _print_traceback(kind: type[BaseException], error: BaseException, stack: object) -> None:
+    sys.stderr.write(printable(scrub("".join(traceback.format_exception(error)))))
 
 
 def _train(argv: list[str], prog: str) -> int:

@@ -15,6 +15,7 @@ from trainer.config.arguments import config_sources
 from trainer.config.compose import merge_config, placement_config
 from trainer.utils.errors import InputError
 from trainer.utils.files import require_writable, write_atomically
+from trainer.utils.output import printable
 
 
 def main(argv: list[str]) -> int:
@@ -51,7 +52,7 @@ def main(argv: list[str]) -> int:
         found = [finding._asdict() for finding in findings]
         print(json.dumps({"ok": healthy, "findings": found, "nodes": nodes}))
     elif examination.is_leader or not job.fixed_size:  # Slurm joins the output of all nodes.
-        print("\n".join(map(str, findings)))
+        print(printable("\n".join(map(str, findings))))
     if arguments.output and examination.is_leader and any(node["devices"] for node in nodes):
         arguments.output.parent.mkdir(parents=True, exist_ok=True)
         text = yaml.safe_dump(describe(nodes), sort_keys=False)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from launch.commands.arguments import ANY_PLACE, checkpoint_parser
 from trainer.utils.errors import InputError
+from trainer.utils.output import printable
 
 
 def main(argv: list[str]) -> int:
@@ -55,5 +56,5 @@ def main(argv: list[str]) -> int:
             arguments.overrides,
         )
         line = f"wrote {done.tensors} tensors of step {done.step} to {done.path}"
-    print(json.dumps(done._asdict()) if arguments.json else line)
+    print(json.dumps(done._asdict()) if arguments.json else printable(line))
     return 0

@@ -6,6 +6,7 @@ from launch.commands.arguments import config_parser
 from trainer.config.arguments import config_sources
 from trainer.config.compose import compose
 from trainer.config.schema.model import HFModelConfig
+from trainer.utils.output import printable
 
 
 def main(argv: list[str]) -> int:
@@ -44,5 +45,6 @@ def main(argv: list[str]) -> int:
     shown = classes.describe(data)
     if found["sample"]:
         shown.append(f"the first sample, with its targets in [[ ]]: {found['sample']}")
-    print(json.dumps(found) if arguments.json else "\n".join([*data.notes, *shown, summary]))
+    text = printable("\n".join([*data.notes, *shown, summary]))
+    print(json.dumps(found) if arguments.json else text)
     return 0

@@ -1,9 +1,11 @@
 """`pitstop sample`: continues a text with a checkpoint."""
 
 import json
+import sys
 
 from launch.commands.arguments import inference_parser
 from trainer.run.directory import RunDir
+from trainer.utils.output import printable
 
 
 def main(argv: list[str]) -> int:
@@ -24,5 +26,6 @@ def main(argv: list[str]) -> int:
 
     as_json = arguments.pop("json")
     text = inference.sample(**arguments)
-    print(json.dumps({"text": text}) if as_json else text)
+    shown = printable(text) if sys.stdout.isatty() else text
+    print(json.dumps({"text": text}) if as_json else shown)
     return 0

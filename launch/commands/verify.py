@@ -3,6 +3,7 @@
 import json
 
 from launch.commands.arguments import ANY_PLACE, checkpoint_parser
+from trainer.utils.output import printable
 
 
 def main(argv: list[str]) -> int:
@@ -18,7 +19,7 @@ def main(argv: list[str]) -> int:
         problems = store.verify(step)
         found.append({"step": step, "ok": not problems, "problems": problems})
         if not arguments.json:
-            print(f"step {step}: {'; '.join(problems) or 'sound'}", flush=True)
+            print(printable(f"step {step}: {'; '.join(problems) or 'sound'}"), flush=True)
     sound = all(result["ok"] for result in found)
     if arguments.json:
         print(json.dumps({"ok": sound, "checkpoints": found}))

@@ -14,6 +14,7 @@ from trainer.run.directory import RunDir
 from trainer.run.lease import Superseded
 from trainer.training.supervision import Supervision
 from trainer.utils.errors import InputError, SaveError, using_storage
+from trainer.utils.output import printable
 
 
 def check(config: Config, supervision: Supervision) -> None:
@@ -54,7 +55,7 @@ def check(config: Config, supervision: Supervision) -> None:
         raise error
     hosts = [node["host"] for node in nodes]
     for finding in findings:
-        print(f"pitstop: {finding}", file=sys.stderr, flush=True)
+        print(printable(f"pitstop: {finding}"), file=sys.stderr, flush=True)
         supervision.findings.append(finding._asdict())
         if finding in failed and hosts.count(finding.host) == 1:
             supervision.heartbeat.unfit[str(hosts.index(finding.host) * size)] = finding.message

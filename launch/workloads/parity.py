@@ -13,6 +13,7 @@ from trainer.config.schema.strategy import DDPConfig
 from trainer.training import trial
 from trainer.training.trial import Trial
 from trainer.utils.errors import FatalError, InputError
+from trainer.utils.output import printable
 
 
 class Comparison(NamedTuple):
@@ -45,7 +46,7 @@ def _run_trial(config: Config, ranks: int, steps: int) -> Trial:
         return results[0]
     if results.exit_code:
         raise (InputError if results.exit_code == 2 else FatalError)(results.reason)
-    sys.stderr.write(results.traceback)
+    sys.stderr.write(printable(results.traceback))
     raise FatalError(f"rank {results.rank} of {ranks} failed: {results.reason}")
 
 

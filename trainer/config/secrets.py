@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 import yaml
 
@@ -23,8 +24,20 @@ _OTHER_PASS = re.compile(
     r"(^|_)(n|num|one|two|single|multi|first|second|last|forward|backward|low|high|band|by|per)_pass$",
     re.IGNORECASE,
 )
-_URL_SECRET = re.compile(
-    r"(?<=://)(?<!ssh://)[^/@\s]+(?=@)|(?<=[?&])[\w-]*(?:token|sig|key|secret|credential)[\w-]*=[^&\s]+",
+# A colon in a URL's authority starts a password, unless it is a port's or an IPv6 address's.
+_USER = r"(?!\[)[^/:\s]*:(?!(?:\d+|\$\{?\w+\}?)(?:[/?#\s]|$)|//)"
+# Nobody escapes a password, so it may hold `@` and `/`. It ends at the URL's last `@`.
+_URL_USER = re.compile(rf"(?<=://)(?:{_USER}|(?<!ssh://)[^/@\s]+(?=@))(?:(?!://)\S)*(?=@)")
+# A value that is just a URL may have spaces in its password too.
+_WHOLE_URL_USER = re.compile(rf"\A([\w+.:-]+://){_USER}(?:(?!://).)*(?=@\S*\Z)")
+_URL_QUERY = re.compile(
+    r"(?<=[?&])[\w-]*(?:token|sig|key|secret|credential)[\w-]*=[^&\s]+", re.IGNORECASE
+)
+# As in a query or a connection string, where a password may be short, quoted or in braces.
+_PASSWORD = re.compile(
+    r"""((?<![\w-])(?:password|passwd|(?-i:[Pp]wd))=|(?<=[?&;])(?:pwd|pass)=|--password[ ]+(?!-)"""
+    r"""|authorization["']?:[ ]*["']?(?:bearer|basic|token)[ ]+)"""
+    r"""(?!["']?[$`<]|(?:None|null|true|false)\b|[/~])(?:'.*?'|".*?"|\{.*?\}|[^\s&])[^\s&]*""",
     re.IGNORECASE,
 )
 # As in a shell line or a flag. A value that starts with `$` refers to a secret, as does a path.
@@ -45,10 +58,23 @@ def remember_secrets(value: Any, key: str = "") -> None:
             remember_secrets(item, key)
     elif _is_secret(key) and type(value) in (str, int) and len(str(value)) >= _SHORTEST_IN_CONFIG:
         _known_secrets.update({str(value), repr(str(value))[1:-1]})
+    elif isinstance(value, str):
+        for user in _URL_USER.finditer(value):
+            _remember_password(user[0].partition(":")[2], value[user.end() :])
+
+
+def _remember_password(password: str, rest: str) -> None:
+    """Also registers its parts, which a client that splits the URL elsewhere takes for the host."""
+    host = re.split(r"[:/?\s]", rest)[0]
+    parts = re.split(r"[@/?#]", password)
+    forms = [password, unquote(password), *parts, *[parts[-1] + host] * (len(parts) > 1)]
+    remember_secrets(forms, "password")
 
 
 def scrub(text: str) -> str:
     """`text` without credentials in URLs, and without the values of secret keys and variables."""
+    # Or taking out a known part would hide from the patterns where the rest of a password ends.
+    text = _URL_USER.sub(REDACTED, text)
     for secret in sorted(_known_secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
     return _without_credentials(text)
@@ -58,7 +84,9 @@ def _without_credentials(text: str) -> str:
     for name in filter(is_secret_variable, os.environ):
         if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
             text = text.replace(value, REDACTED)
-    return _URL_SECRET.sub(REDACTED, _ASSIGNMENT.sub(_without_secret, text))
+    text = _URL_USER.sub(REDACTED, _WHOLE_URL_USER.sub(rf"\1{REDACTED}", text))
+    text = _ASSIGNMENT.sub(_without_secret, _PASSWORD.sub(rf"\1{REDACTED}", text))
+    return _URL_QUERY.sub(REDACTED, text)
 
 
 def _without_secret(assignment: re.Match[str]) -> str:

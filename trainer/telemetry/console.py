@@ -9,7 +9,7 @@ from collections import deque
 
 from trainer.config.schema.stages import Stages
 from trainer.run.records import Row
-from trainer.utils.output import is_blocked
+from trainer.utils.output import is_blocked, printable
 
 _REDRAW_SECONDS = 0.25
 # How many lines wait while nobody reads them, and for how long at the end.
@@ -27,7 +27,7 @@ class PlainConsole:
 
     def say(self, line: str) -> None:
         """Prints a message. If the output is not being read, it is kept for later."""
-        self._unread.append(line)
+        self._unread.append(printable(line))
         self._flush()
 
     def _flush(self, patience: float = 0.0) -> None:
@@ -84,7 +84,8 @@ class LiveConsole(PlainConsole):
 
     def training(self, row: Row) -> None:
         """Puts a training row's figures beside the bar."""
-        self._bar.update(self._task, completed=row["step"], description=self._figures(row))
+        figures = printable(self._figures(row))
+        self._bar.update(self._task, completed=row["step"], description=figures)
 
     def advance(self, step: int) -> None:
         """Moves the bar to `step` and redraws it, at most four times a second."""
@@ -118,4 +119,4 @@ def describe_evaluation(row: Row) -> str:
     scores = {k: v for k, v in row.items() if k not in ("step", "time") and "val_count" not in k}
     count = sum(value for key, value in row.items() if key.partition("/")[0] == "val_count")
     shown = [f"{key} {value:.4f}" for key, value in scores.items()]
-    return "  ".join([f"step {row['step']}", *shown, f"on {count:,} targets"])
+    return printable("  ".join([f"step {row['step']}", *shown, f"on {count:,} targets"]))

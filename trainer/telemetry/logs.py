@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.config.secrets import scrub
+from trainer.utils.output import printable
 
 log = logging.getLogger("trainer")
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        """Formats a record, with any secrets scrubbed out."""
-        return scrub(super().format(record))
+        """Formats a record, without secrets or escape codes."""
+        return printable(scrub(super().format(record)))
 
 
 class _Handler(logging.Handler):

@@ -1,8 +1,17 @@
-"""Tells whether anyone reads a stream, so that a full pipe need not stop a run."""
+"""Keeps output harmless: a full pipe must not stop a run, nor a text drive the terminal."""
 
 import contextlib
+import re
 import select
 from typing import TextIO
+
+# All control characters but the tab and the line feed, and those that reorder a line.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters written out, as Python would in a string."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def is_blocked(stream: TextIO | None, seconds: float = 0.0) -> bool:
