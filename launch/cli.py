@@ -53,7 +53,9 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:  # Outside the ranks, this is a storage fault and not a bug.
-        return FatalError(error).report()
+        from trainer.config.secrets import scrub
+
+        return FatalError(error).report(scrub)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

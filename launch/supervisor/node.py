@@ -33,7 +33,7 @@ from trainer.run.secret import run_secret
 from trainer.utils.channel import SECRET_VARIABLE, allow_many_sockets
 from trainer.utils.clock import AwakeClock
 from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, InputError, lost_steps
-from trainer.utils.output import is_blocked
+from trainer.utils.output import is_blocked, printable
 from trainer.utils.signals import StopFlag
 
 # How many node timeouts to wait for missing nodes in an allocation that cannot grow.
@@ -83,6 +83,7 @@ class _Node:
     def __init__(self, work: Workload, stop: StopFlag, stack: contextlib.ExitStack) -> None:
         assert work.config.run.dir
         self.work = work
+        self._began = time.monotonic() - (time.time() - work.launched_at)
         self.spec = work.spec
         self.launch = work.config.launch
         self.stop = stop
@@ -177,7 +178,7 @@ class _Node:
             _print_notice(f"{plan.message}; starting again")
             return EXIT_INTERRUPTED
         if plan.exit_code:
-            sys.stderr.write(plan.traceback)
+            sys.stderr.write(printable(plan.traceback))
             raise (InputError if plan.exit_code == 2 else FatalError)(plan.message)
         return 0
 
@@ -337,6 +338,7 @@ class _Node:
             "seconds": plan.seconds,
             "proven": plan.proven,
             "launched_at": plan.launched_at,
+            "began": self._began,
             "has_trained": self.participant.report.has_trained,
             "gpus": self._gpus,
             "out_of_memory": plan.out_of_memory,
@@ -385,4 +387,4 @@ class _Node:
 def _print_notice(line: str) -> None:
     with contextlib.suppress(OSError):  # The terminal may have gone.
         if not is_blocked(sys.stderr):
-            print(f"pitstop: {line}", file=sys.stderr, flush=True)
+            print(f"pitstop: {printable(line)}", file=sys.stderr, flush=True)

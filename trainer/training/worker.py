@@ -65,7 +65,7 @@ def run(
     given = given or UserObjects()
     if message := missing_gpus(config.train.device):
         raise InputError(message)
-    world = init_world(config.train.device)
+    world = init_world(config.train.device, config.run.dir)
     if supervision and (uuid := devices.gpu_uuid(world.device)):
         supervision.tell("gpu", uuid)
     run_dir = RunDir(config.run.dir or _default_run_dir(world))

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from trainer.utils.output import printable
+
 # The exit code of a run that has saved after a signal, and is to be started again.
 EXIT_INTERRUPTED = 75
 _BLAME = "raised in "
@@ -18,7 +20,7 @@ class FatalError(Exception):
 
     def report(self, clean: Callable[[str], str] = str) -> int:
         """Prints the message, passed through `clean`, to stderr and returns the exit code."""
-        print(f"pitstop: error: {clean(str(self))}", file=sys.stderr, flush=True)
+        print(f"pitstop: error: {printable(clean(str(self)))}", file=sys.stderr, flush=True)
         return self.exit_code
 
 

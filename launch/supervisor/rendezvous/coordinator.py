@@ -383,7 +383,8 @@ class Coordinator:
         )
         verdict = self._judge.verdict(failure, known)
         for event, fields in verdict.events:
-            self._write(functools.partial(self.run.event, event, **fields))
+            clocks = {"clocks": ledger.read_clock()} if event == "failure" else {}
+            self._write(functools.partial(self.run.event, event, **fields, **clocks))
         if not failure.exit_code:
             self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
         lost = failure.lost or lost_steps(self._reached, known.saved_step)

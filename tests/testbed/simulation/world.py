@@ -154,8 +154,11 @@ class World:
             if other.config == node.config and not other.broken
             if other.born < since + 2 * NODE_TIMEOUT and other.ended_at > self.kernel.now - 10
         ]
-        # Nobody may lead at first but the node at the endpoint.
-        unreachable = self.schedule.endpoint and not any(one.has_seen_a_round for one in company)
+        # Nobody may lead at first but the node at the endpoint, and nobody while the disk is full.
+        leaderless = not any(one.has_seen_a_round for one in company) or any(
+            fault.lasts > JOIN_TIMEOUT for fault in self.schedule.faults
+        )
+        unreachable = self.schedule.endpoint and leaderless and not node.has_seen_a_round
         return len(company) < self.schedule.min_nodes or unreachable
 
     def _start(self, config, host=None):

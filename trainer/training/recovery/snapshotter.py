@@ -145,8 +145,10 @@ class Snapshotter:
         if not replica or not self.snapshots or not replica.result.grad_norm.isfinite():
             return
         start = self._start_progress
-        step = self.state.stages.step_reaching(start.step, replica.samples - start.samples)
         info = self._info()
+        step = info.progress.step
+        if start.samples + self.state.distance(start.step, step) < replica.samples:
+            step += 1  # The loop had not yet counted it.
         progress = replace(info.progress, step=step, samples=replica.samples)
         info = replace(info, progress=progress, result=replica.result.numbers())
         self.snapshots.rescue(FlatState(replica.state), info)
