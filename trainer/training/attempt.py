@@ -170,7 +170,7 @@ class PreparedAttempt:
         """On rank 0: counts the attempt in the run directory."""
         start = self.start
         launch = self.supervision.fence.holder.token
-        config = self.config if self._config_may_be_new else None
+        config = self.config if self._config_may_be_new or not self.run_dir.has_config() else None
         attempt = self.run_dir.begin_attempt(
             config, environment, launch, start.inherited, start.parent, self.hub_commits
         )
