@@ -27,7 +27,10 @@ def reserved(layout: Layout, stage: Stage) -> float:
 
 def state(layout: Layout, stage: Stage) -> float:
     """Returns the bytes of weights, gradients and optimizer state, as the update begins."""
-    return _persistent(layout, stage) + _gradients(layout, stage)
+    gradients = _gradients(layout, stage)
+    if layout.zero in (1, 2) and _accumulated_size(layout) > layout.weight_size:
+        gradients /= 2  # What was accumulated in fp32 has been freed, and its flat copy is left.
+    return _persistent(layout, stage) + gradients
 
 
 def weights(layout: Layout, stage: Stage) -> float:
