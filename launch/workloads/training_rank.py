@@ -12,7 +12,7 @@ from launch.supervisor.fork_server import end_with_supervisor
 from launch.supervisor.rendezvous import failures
 from trainer.config.schema import Config
 from trainer.config.schema.model import HFModelConfig
-from trainer.config.secrets import remember_secrets, scrub
+from trainer.config.secrets import remember_secrets
 from trainer.config.tree import to_tree
 from trainer.data import hub
 from trainer.data.formats import registry
@@ -21,7 +21,7 @@ from trainer.models.hf.weights import weights_folder
 from trainer.run.directory import RunDir
 from trainer.training import worker
 from trainer.training.supervision import Supervision
-from trainer.utils.errors import NodeFault, Unavailable
+from trainer.utils.errors import NodeFault, Stale, Unavailable
 
 
 def train(config: Config, supervision: Supervision) -> bool:
@@ -38,11 +38,12 @@ def train(config: Config, supervision: Supervision) -> bool:
             quick.check(config, supervision)
         return worker.run(config, None, supervision) is not None
     except Unavailable as error:
-        if not supervision.proven:
+        step = supervision.heartbeat.step
+        is_stale = isinstance(error, Stale)
+        if not (supervision.proven or step or is_stale):
             raise
-        rank = int(os.environ["RANK"]) if error.rank is None else error.rank
-        failure = failures.from_exception(rank, 0, OSError(str(error)))
-        failure = replace(failure, reason=scrub(str(error)), bad_input=True)
+        failure = failures.from_exception(int(os.environ["RANK"]), step, error)
+        failure = replace(failure, cause="data", exit_code=0, bad_input=not is_stale)
         raise failures.ReportedFailure(failure) from None
 
 

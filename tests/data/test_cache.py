@@ -48,12 +48,9 @@ def test_a_kill_loses_only_the_part_in_hand(tmp_path):
     assert not list(tmp_path.rglob("draft*"))
 
 
-def test_text_is_tokenised_once_and_a_damaged_cache_is_named(corpus, tmp_path):
+def test_text_is_tokenised_once_and_a_cache_that_cannot_be_written_is_named(corpus, tmp_path):
     overrides = (f"data.path={corpus}", f"data.cache={tmp_path}")
     (first,), (second,) = (load(*overrides).train.tokens.shards for _ in range(2))
     assert first == second
-    first.path.write_bytes(b"cut")
-    with pytest.raises(InputError, match=f"damaged in {first.path.parent}"):
-        load(*overrides)
     with pytest.raises(InputError, match="cannot write the cache"):
         load(f"data.path={corpus}", f"data.cache={corpus}/below")

@@ -20,7 +20,6 @@ from trainer.config.schema.data import TokensConfig
 from trainer.data import LoadContext
 from trainer.data.formats import tokens as token_format
 from trainer.data.text import fields, token_files
-from trainer.data.text.stream import mapped
 from trainer.utils.errors import InputError
 
 
@@ -76,7 +75,7 @@ def test_a_long_text_is_cut_where_that_changes_no_token(corpus, tmp_path, senten
     theirs.save_pretrained(tmp_path)
     (tmp_path / "long").write_text(text, encoding="utf-8")
     data = load(f"data.path={tmp_path}/long", f"data.tokenizer={tmp_path}")
-    assert mapped(data.train.tokens.shards[0]).tolist() == theirs.encode(text + "</s>")
+    assert data.train.tokens.shards[0].read().tolist() == theirs.encode(text + "</s>")
 
 
 def learnt(source):
@@ -210,7 +209,7 @@ def test_no_change_to_a_numpy_header_gives_other_tokens(tmp_path_factory, place,
     except InputError as error:
         assert "shard.npy" in str(error)
     else:
-        assert mapped(data.train.tokens.shards[0]).tolist() == list(range(700))
+        assert data.train.tokens.shards[0].read().tolist() == list(range(700))
 
 
 def test_wide_tokens_without_a_header_are_not_read_as_narrow_ones(tmp_path):

@@ -55,12 +55,23 @@ def test_passes_of_minutes_raise_no_alarm():
     assert [rank.step(1, 150, 1) for _ in range(5)][2:] == [[1500] * 3] * 3
 
 
-def test_a_callback_may_take_ten_whole_steps():
+def test_a_callback_has_half_an_hour_and_teaches_nothing_about_passes():
     rank = Rank()
     for _ in range(4):
-        rank.step(*[1] * 66)
-    with rank.heartbeat.unhurried():
-        assert rank.wait(1) == 663
+        rank.step(1)
+    for allowed in (1800, 9000):
+        with rank.heartbeat.in_callback("on_step of the callback upload"):
+            assert rank.wait(900) == allowed
+        assert rank.step(1) == [60]
+
+
+def test_without_a_supervisor_a_rank_also_waits_that_long_for_anothers_callback():
+    rank = Rank()
+    for _ in range(4):
+        rank.step(1)
+    for rank.heartbeat.judges_alone, allowed in ((False, 60), (True, 1800)):
+        with rank.heartbeat.awaiting_callback("on_step of the callback upload"):
+            assert rank.wait(1) == allowed
 
 
 @pytest.mark.parametrize(("seconds", "limit"), [(3, 120), (50, 240), (900, 1800)])
@@ -112,6 +123,23 @@ def idle_behind_a_busy_gpu():
 @pytest.mark.gpu
 def test_only_passes_that_the_gpu_has_reached_are_progress():
     assert on_ranks(1, idle_behind_a_busy_gpu) == [[50, 0]]
+
+
+def allowed_in_a_callback_behind_a_busy_gpu():
+    rank = Rank()
+    for _ in range(4):
+        rank.step(1)
+    rank.heartbeat.pass_counter = PassCounter(torch.device("cuda", 0))
+    torch.cuda._sleep(1 << 31)
+    with rank.heartbeat.in_callback("on_step of the callback probe"):
+        allowed = [rank.heartbeat.read().allowed]
+        torch.cuda.synchronize()
+        return [*allowed, rank.heartbeat.read().allowed]
+
+
+@pytest.mark.gpu
+def test_a_callback_that_waits_for_the_steps_gpu_gets_only_the_steps_time():
+    assert on_ranks(1, allowed_in_a_callback_behind_a_busy_gpu) == [[60, 1800]]
 
 
 @pytest.mark.slow

@@ -59,6 +59,8 @@ class LoadContext:
     # Takes a line for the console, about a file or a folder that is left out.
     note: Callable[[str], None] = lambda line: None
     head: HeadFacts | None = None
+    # Takes the entries of `Data.versions`.
+    versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def known_classes(self) -> History:
@@ -141,6 +143,9 @@ class Data:
     has_documents: bool = False
     # For each class, how many training and how many validation targets have it.
     class_counts: np.ndarray | None = None
+    # For the files that training reads where they lie: a digest, with the time of those that are
+    # too large to compare. Within one launch they must not change.
+    versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def val_sets(self) -> dict[str, Source]:

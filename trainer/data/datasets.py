@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainer.data import Data, DataInfo, Source
+from trainer.data import Data, DataInfo, Source, files
 from trainer.data.batching.collate import PROBE_BATCH_SIZE, collate
 from trainer.data.broken import first_few
 from trainer.data.classes import are_distinct
 from trainer.data.iterables import IterableSource
-from trainer.utils.errors import InputError
+from trainer.utils.errors import DATA_SET, InputError, blaming
 from trainer.utils.seeds import derive_seed, seed_all
 
 
@@ -30,10 +30,11 @@ class MapSource:
     def batch(self, indices: np.ndarray, seed: int, position: int) -> tuple[Any, Any]:
         """Loads and collates the samples, with the global generators seeded anew for each."""
         samples = []
-        for offset, index in enumerate(indices.tolist()):
-            # A sample's augmentation must not depend on which rank or process loads it.
-            seed_all(derive_seed(seed, "sample", position + offset))
-            samples.append(self.dataset[index])
+        with blaming(DATA_SET), files.reaching(DATA_SET):
+            for offset, index in enumerate(indices.tolist()):
+                # A sample's augmentation must not depend on which rank or process loads it.
+                seed_all(derive_seed(seed, "sample", position + offset))
+                samples.append(self.dataset[index])
         return self.collate(samples)
 
 

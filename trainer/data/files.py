@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema.data import FilesConfig
+from trainer.config.targets import describe_user_error
 from trainer.data import LoadContext
 from trainer.data.broken import first_few
 from trainer.data.splits import by_name
 from trainer.utils import extras
-from trainer.utils.errors import InputError, Unavailable
+from trainer.utils.errors import InputError, Stale, Unavailable
 from trainer.utils.textfile import encoding_of
 
 _SYSTEM = ("__macosx", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini")
@@ -54,7 +55,7 @@ def find(
                 shown = first_few([str(file.relative_to(path)) for file in others])
                 load_context.note(f"ignored in {place}, as files of another kind: {shown}")
             return files
-        raise InputError(
+        raise Unavailable(  # As a mount point looks while nothing is mounted.
             f"{key}={place} has no file that matches {' or '.join(patterns + otherwise)}"
         )
     if numbers := re.search(r"\{(\d+)\.\.(\d+)\}", place):
@@ -180,6 +181,23 @@ def stamp(file: Path) -> list[Any]:
     return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
+def changed(file: object) -> Stale:
+    """The error for a file that is no longer as it was when the data was loaded."""
+    return Stale(f"{file} has changed since this launch began")
+
+
+@contextlib.contextmanager
+def reaching(what: str) -> Iterator[None]:
+    """Raises `Unavailable` if the system fails the user's code, or a library, in the block."""
+    try:
+        yield
+    except OSError as error:
+        # Libraries such as Pillow raise one without a number for a file that is damaged.
+        if error.errno or isinstance(error, FileNotFoundError | ConnectionError | TimeoutError):
+            raise Unavailable(f"cannot read {what}: {describe_user_error(error)}") from error
+        raise
+
+
 @contextlib.contextmanager
 def open_text(file: Path, encoding: str = "utf-8") -> Iterator[tuple[io.TextIOWrapper, Any]]:
     """Opens a plain, gzip or zstd file, and yields its text and the raw file.
@@ -189,6 +207,7 @@ def open_text(file: Path, encoding: str = "utf-8") -> Iterator[tuple[io.TextIOWr
     damage: tuple[type[Exception], ...] = (EOFError, zlib.error, gzip.BadGzipFile)
     try:
         with file.open("rb") as raw:
+            modified = os.fstat(raw.fileno()).st_mtime_ns
             stream: Any = raw
             if (magic := raw.peek(4)[:4]).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=raw)
@@ -202,6 +221,8 @@ def open_text(file: Path, encoding: str = "utf-8") -> Iterator[tuple[io.TextIOWr
             encoding = encoding_of(stream.peek(4), encoding)
             with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
                 yield text, raw
+                if os.fstat(raw.fileno()).st_mtime_ns != modified:
+                    raise Stale(f"{file} has changed while it was read")
     except damage as error:
         raise InputError(f"{file} is cut short or damaged: {error}") from None
     except UnicodeError:

@@ -13,11 +13,11 @@ import xxhash
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from trainer.data import Data
+from trainer.data import Data, files
 from trainer.data.batching.collate import PROBE_BATCH_SIZE, collate
 from trainer.data.batching.loader import Batch, Loader
 from trainer.distributed.world import World
-from trainer.utils.errors import InputError
+from trainer.utils.errors import DATA_SET, InputError, blaming
 from trainer.utils.seeds import derive_seed, seed_all
 
 _COMPARED = 8
@@ -50,9 +50,10 @@ class IterableSource:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(number)
         seed_all(derive_seed(seed, "epoch", number))
-        for count, sample in enumerate(self.dataset):
-            yield sample
-            seed_all(derive_seed(seed, "sample", number, count))
+        with blaming(DATA_SET), files.reaching(DATA_SET):
+            for count, sample in enumerate(self.dataset):
+                yield sample
+                seed_all(derive_seed(seed, "sample", number, count))
 
     def batch(self, indices: np.ndarray, seed: int, position: int) -> tuple[Any, Any]:
         """A batch of the filler sample, repeated, for trial passes."""

@@ -85,6 +85,9 @@ class Heartbeat:
         self._beats = 0
         self._phase_beats: Counter[str] = Counter()
         self._unhurried = False
+        self._callback = ""
+        # Set where no supervisor compares the ranks.
+        self.judges_alone = False
         # Of each phase: the longest time without progress, and the longest from beat to beat.
         self._longest_pass: dict[str, _Longest] = defaultdict(_Longest)
         self._longest_beat: dict[str, _Longest] = defaultdict(_Longest)
@@ -106,13 +109,35 @@ class Heartbeat:
 
     @contextlib.contextmanager
     def unhurried(self) -> Iterator[None]:
-        """For work that the passes and start-ups so far say nothing about, such as a callback."""
+        """For work that the passes and start-ups so far say nothing about, such as loading."""
         self._unhurried = True
         try:
             yield
         finally:
             self._beats += 1
             self._unhurried = False
+
+    @contextlib.contextmanager
+    def in_callback(self, name: str) -> Iterator[None]:
+        """For the user's code between steps. Its time is neither limited by a pass's nor one."""
+        if self._phase_beats["step"]:
+            # Until the GPU is here, it is the step that a callback's `.item()` waits for.
+            self.pass_counter.mark()
+        self._callback = name
+        self._beats += 1
+        try:
+            yield
+        finally:
+            self._beats += 1
+            self._callback = ""
+
+    def awaiting_callback(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """For the wait until all ranks have left a callback, which a supervisor sees by itself."""
+        return self.in_callback(name) if self.judges_alone else contextlib.nullcontext()
+
+    def beat_in_callback(self) -> None:
+        """Records that a callback is getting on."""
+        self._beats += 1
 
     def rest(self, seconds: float, cut_short: Callable[[], bool]) -> None:
         """Sleeps for `seconds` or until `cut_short()`, and keeps beating so as not to look hung."""
@@ -141,12 +166,17 @@ class Heartbeat:
         beats = self._beats
         phase = self.phase
         passes, device_is_busy = self.pass_counter.read()
+        callback = "" if device_is_busy else self._callback
         # A host can go on filling the queue of a GPU that is stuck.
         if passes != self._seen[1] or (beats != self._seen[0] and not device_is_busy):
-            self._note_progress(now, phase)
+            self._note_progress(now, "callback" if callback else phase)
             self._seen = (beats, passes)
         status = RankStatus(self.step, phase, beats, now - self._seen_at, unfit=self.unfit)
-        status.allowed = self.patience * self._allowed(phase, device_is_busy)
+        status.callback = callback
+        allowed = (
+            self._allowed_callback(phase) if callback else self._allowed(phase, device_is_busy)
+        )
+        status.allowed = self.patience * allowed
         status.durations = self._durations()
         if status.idle > 2 * TICK:
             stacks = _stacks()
@@ -173,6 +203,8 @@ class Heartbeat:
             for phase in ("step", "eval")
             if self._phase_beats[phase] > 1
         }
+        if "callback" in self._longest_pass:
+            found["callback"] = self._longest_pass["callback"].seconds(0)
         if "step" in found:
             first_pass = self._longest_pass["step"].first.get(1, 0)
             found["start"] = self._longest_beat["start"].first.get(0, 0) + first_pass
@@ -188,10 +220,16 @@ class Heartbeat:
             return fixed
         # A GPU that is still busy with the step also holds up whatever its host has gone on to.
         learnt = self._longest_pass["step"].seconds(self._phase_beats["step"]) * device_is_busy
-        longest = self._longest_beat if self._unhurried else self._longest_pass
-        learnt = max(learnt, longest[phase].seconds(beat))
+        learnt = max(learnt, self._longest_pass[phase].seconds(beat))
         minimum = 0 if fixed and phase == "eval" else _MIN_TIMEOUTS[phase]
         return max(_MARGIN * learnt, fixed, minimum)
+
+    def _allowed_callback(self, phase: str) -> float:
+        """A callback may upload or benchmark now and then, which no earlier call has shown."""
+        longest = max(self._longest_pass["callback"].seconds(0), self._earlier.get("callback", 0))
+        is_early = self._phase_beats[phase] <= 2 and phase not in self._earlier
+        unhurried = not self.timeout or phase == "start" or is_early
+        return max(_MARGIN * longest, self.timeout or 0, START_TIMEOUT * unhurried)
 
     def _allowed_at_first(self, phase: str) -> float:
         """The limit for start-up and a phase's first beats, which a restart has from the last."""
@@ -256,6 +294,7 @@ def ending_on_a_hang(
     heartbeat: Heartbeat, stacks: Path | None = None
 ) -> contextlib.AbstractContextManager[None]:
     """Exits on a hang, where no supervisor would notice it. Stacks go to `stacks`, or stderr."""
+    heartbeat.judges_alone = True
 
     def watch() -> None:
         status = heartbeat.read()

@@ -20,6 +20,8 @@ class RankStatus:
     durations: dict[str, float] = field(default_factory=dict)
     # On rank 0: the ranks whose nodes had better be replaced, with the reasons.
     unfit: dict[str, str] = field(default_factory=dict)
+    # The hook and the callback that it is in, once its device has got through the step.
+    callback: str = ""
     # The rest is filled in once a rank has stood still for a moment.
     place: str = ""
     waiting: bool = True

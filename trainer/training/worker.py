@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from trainer.checkpoint.compatibility import looking_for_base
+from trainer.checkpoint.compatibility import check_samples, looking_for_base
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.arguments import HUB_COMMIT, launched
 from trainer.config.schema import Config
@@ -35,6 +35,7 @@ from trainer.training.generation import TextGenerator
 from trainer.training.recovery.compile_caches import CompileCaches
 from trainer.training.recovery.out_of_memory import MemoryFit
 from trainer.training.recovery.resume import ResumePoint
+from trainer.training.recovery.salvage import Salvage
 from trainer.training.result import Result, template_of, with_model
 from trainer.training.setup import preflight
 from trainer.training.setup.agreement import require_same_code
@@ -77,7 +78,8 @@ def run(
     with world.sync_errors(), _as_an_outage(supervision):
         store = _open_store(config, run_dir)
     if supervision:
-        return _attempt(config, given, world, run_dir, store, supervision)
+        with Salvage(run_dir, store, supervision, world).noting_failures():
+            return _attempt(config, given, world, run_dir, store, supervision)
     with _unsupervised(config, run_dir, world, stop or StopFlag()) as own_supervision:
         own_supervision.launched_at = launched_at or own_supervision.launched_at
         return _attempt(config, given, world, run_dir, store, own_supervision)
@@ -139,10 +141,15 @@ def _attempt(
     supervision: Supervision,
 ) -> Result | None:
     """Builds everything, loads the newest state, and trains until the end or a stop."""
-    # Nothing is written until every check has passed on every rank.
+    # A new launch writes nothing until every check has passed on every rank.
     tracker_names = trackers.enabled_trackers(config.log, config.wandb)
-    start, hub_commits = _find_start(config, world, run_dir, store, supervision)
-    components = _checked_components(start, given, world, supervision)
+    with _as_an_outage(supervision), supervision.heartbeat.unhurried():
+        start = ResumePoint(config, run_dir, store, supervision, world)
+    salvage = Salvage(run_dir, store, supervision, world)
+    salvage.save_if_wanted(start)
+    with salvage.saving_before_a_refusal(start):
+        hub_commits = _find_model(start, world, run_dir)
+        components = _checked_components(start, given, world, supervision)
     data = components.data
     config = with_steps(start.config, data, start.parent)
     fit = MemoryFit(config, world, supervision)
@@ -154,6 +161,7 @@ def _attempt(
     code = user_code.digests(user_code.loaded())
     require_same_code(code, world, supervision.has_trained)
     _load(start, state, supervision)
+    salvage.prepare(config, state)
     metrics: dict[str, Any] | None = {}
     if _has_work_left(config, start, run_dir, world):
         metrics = PreparedAttempt(
@@ -177,16 +185,12 @@ def _attempt(
     return with_model(Result(run_dir.path, state.progress.step, metrics), build, store)
 
 
-def _find_start(
-    config: Config, world: World, run_dir: RunDir, store: CheckpointStore, supervision: Supervision
-) -> tuple[ResumePoint, dict[str, str]]:
-    """Finds the state to go on from, and the commit of the hub's model that goes with it."""
-    with _as_an_outage(supervision), supervision.heartbeat.unhurried():
-        start = ResumePoint(config, run_dir, store, supervision, world)
+def _find_model(start: ResumePoint, world: World, run_dir: RunDir) -> dict[str, str]:
+    """Finds the pretrained model that goes with the state, and returns its commit on the hub."""
     with looking_for_base(start.saved):
         hub_commits = _pin_hub_model(start.config, run_dir, world)
     start.require_base_files()
-    return start, hub_commits
+    return hub_commits
 
 
 def _checked_components(
@@ -201,6 +205,9 @@ def _checked_components(
         start.history,
         supervision.has_trained,
     )
+    if snapshot := start.snapshot:
+        with world.sync_errors():  # So that all ranks can save before they give up.
+            check_samples(snapshot.progress.step, snapshot.note.fingerprint, components.data.info)
     start.check(components)
     return components
 

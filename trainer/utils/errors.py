@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 # The exit code of a run that has saved after a signal, and is to be started again.
 EXIT_INTERRUPTED = 75
 _BLAME = "raised in "
+DATA_SET = "the data set"
 
 
 class FatalError(Exception):
@@ -37,7 +39,11 @@ class NodeFault(FatalError):
 
 
 class Unavailable(InputError):
-    """A file cannot be reached. Once training has been under way, that is worth a restart."""
+    """A file cannot be reached. Once training has been under way, that is worth waiting for."""
+
+
+class Stale(Unavailable):
+    """A file is no longer what was loaded. Loading the data anew may mend that."""
 
 
 class Diverged(FatalError):
@@ -107,6 +113,13 @@ def blaming(culprit: str) -> Iterator[None]:
 def blame(error: BaseException) -> str:
     """The note that `blaming` has added to `error`, or an empty string."""
     return next((note for note in getattr(error, "__notes__", ()) if note.startswith(_BLAME)), "")
+
+
+def was_raised_between_steps(error: BaseException) -> bool:
+    """Whether `blaming` has put `error` down to a callback or the data set, and so to no pass."""
+    # A loader process sends only the text of its error, which includes the note.
+    text = f"{blame(error)}\n{error}"
+    return bool(re.search(rf"^{_BLAME}(\w+ of the callback |{DATA_SET}$)", text, re.MULTILINE))
 
 
 def brief(error: BaseException) -> str:

@@ -18,6 +18,7 @@ from trainer.utils.errors import (
     SaveError,
     SaveGivenUp,
     blame,
+    was_raised_between_steps,
 )
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc", re.IGNORECASE)
@@ -62,6 +63,10 @@ class Failure:
     # After running out of memory: the fields of the ranks' `MemoryUse`, and whether on a GPU.
     memory_use: dict[str, Any] = field(default_factory=dict)
     on_gpu: bool = False
+    # Whether a callback or the data set has raised it, which a smaller pass would not change.
+    between_steps: bool = False
+    # After a hang in a callback: for how long that had run.
+    callback_seconds: float = 0.0
 
     def __str__(self) -> str:
         who = (self.host or "training") if self.rank is None else f"rank {self.rank} on {self.host}"
@@ -96,8 +101,10 @@ def from_exception(rank: int, step: int, error: BaseException) -> Failure:
     reason = scrub(f"{name}: {error}".partition("\n")[0].removesuffix(": "))[:500]
     if note := blame(error):
         reason += f" ({note})"
+    failure = Failure(rank, "oom", reason, step, error=name, traceback=text)
+    failure.between_steps = was_raised_between_steps(error)
     if _OUT_OF_GPU_MEMORY.search(str(error)):
-        return Failure(rank, "oom", reason, step, error=name, traceback=text, on_gpu=True)
+        return replace(failure, on_gpu=True)
     secondary = name.startswith("Dist") or bool(
         isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
     )
@@ -105,7 +112,7 @@ def from_exception(rank: int, step: int, error: BaseException) -> Failure:
         "oom" if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) else "crash"
     )
     repeatable = "" if secondary or isinstance(error, OSError) else name
-    return Failure(rank, cause, reason, step, error=repeatable, traceback=text, secondary=secondary)
+    return replace(failure, cause=cause, error=repeatable, secondary=secondary)
 
 
 def from_exit(rank: int, step: int, code: int, memory_ran_out: bool) -> Failure:

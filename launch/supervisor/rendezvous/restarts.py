@@ -24,8 +24,21 @@ class Restarts:
     # The latest failures, and when the one before them came.
     recent: list[dict[str, Any]] = field(default_factory=list)
     since: float = 0.0
+    # The nodes that were alone in not reaching the data, and when.
+    cut_off: dict[str, float] = field(default_factory=dict)
     # The fields of the `MemoryUse` with which the run has last run out of memory.
     out_of_memory: dict[str, Any] = field(default_factory=dict)
+
+    def count(self, failure: Failure, saved: int) -> None:
+        """Refills the budget if the run has got further than before, and counts a hang."""
+        # A rank that fails as it starts reports step 0, however far the run has come.
+        reached = max(failure.step, saved)
+        if reached > self.furthest:
+            self.used = 0
+            self.hangs = 0
+        self.furthest = max(self.furthest, reached)
+        if failure.cause == "hang":
+            self.hangs += 1
 
     def judge(
         self, failure: Failure, config: LaunchConfig, dispensable: bool, saved: int = 0
@@ -37,14 +50,7 @@ class Restarts:
         """
         earlier = self.recent[-1] if self.recent else {}
         stalled = saved <= earlier.get("saved", 0)
-        # A rank that fails as it starts reports step 0, however far the run has come.
-        reached = max(failure.step, saved)
-        if reached > self.furthest:
-            self.used = 0
-            self.hangs = 0
-        self.furthest = max(self.furthest, reached)
-        if failure.cause == "hang":
-            self.hangs += 1
+        self.count(failure, saved)
         # How many failures in a row before this one raised the same error at the same step.
         repeats = 0
         if failure.error and (failure.step or stalled):
@@ -54,7 +60,7 @@ class Restarts:
                 repeats += 1
         # Twice on one node may be that node's hardware, so the others get one try.
         local = repeats == 1 and dispensable and earlier["node"] == failure.node
-        blamed = not failure.secondary and failure.cause != "save"
+        blamed = not failure.secondary and failure.cause not in ("save", "data")
         entry = {key: getattr(failure, key) for key in ("cause", "error", "step", "node")}
         self.recent.append(
             entry
@@ -73,10 +79,11 @@ class Restarts:
         return None
 
     def unreliable(self, config: LaunchConfig) -> set[str]:
-        """Returns the nodes with `launch.max_node_failures` failures in a day of training."""
+        """Returns the nodes that have failed too often, or been cut off, in a day of training."""
         strikes: Counter[str] = Counter()
         for entry in self.recent:
             if self.seconds - entry["at"] < _DAY:
                 strikes[entry["node"]] += entry["strikes"]
         limit = min(config.max_node_failures, _REMEMBERED)
-        return {node for node, count in strikes.items() if count >= limit}
+        failing = {node for node, count in strikes.items() if count >= limit}
+        return failing | {node for node, at in self.cut_off.items() if self.seconds - at < _DAY}

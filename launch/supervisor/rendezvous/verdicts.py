@@ -13,6 +13,9 @@ from trainer.training.recovery.memory_use import MemoryUse
 from trainer.utils.durations import format_duration
 from trainer.utils.errors import EXIT_INTERRUPTED
 
+# The ranks save before the try that follows a second hang, so a run cannot end sooner.
+_FEWEST_TRIES_OF_A_CALLBACK = 3
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -53,6 +56,8 @@ class Judge:
         # Since when storage has kept the ranks from starting, and how it failed last.
         self._storage_since: float | None = None
         self._storage_reason = ""
+        # The nodes that have failed to read the data since then, and whether each has trained.
+        self._without_data: dict[str, bool] = {}
         # The step and the reason of the last bad input that was held against a node that trained.
         self._suspect_input = (-1, "")
 
@@ -75,7 +80,12 @@ class Judge:
             return Verdict(failure.reason, failure.exit_code, events=events)
         if failure.cause == "save" and known.proven:
             return self._wait_for_storage(failure, events)
-        self._storage_since = None
+        if failure.cause == "data" and known.proven:
+            self._find_cut_off_node(failure, known)
+            return self._wait_for_storage(failure, events)
+        self.note_progress()
+        if failure.callback_seconds:
+            return self._give_callback_more_time(failure, known, events)
         if use and not use.advice:
             self.restarts.out_of_memory = vars(use)
             if use.leaner_gib:
@@ -83,6 +93,8 @@ class Judge:
             sizes = {"step": failure.step, "was": use.size, "now": use.smaller}
             line = f"{failure}; trying a micro-batch of {use.smaller} in place of {use.size}"
             return Verdict(line, events=[*events, ("micro_batch_reduced", sizes)])
+        if use:  # What has not helped must not slow down the next try, or a later launch.
+            self.restarts.out_of_memory = {}
         launch = self.spec.launch
         if why := self.restarts.judge(failure, launch, known.dispensable, known.saved_step):
             return Verdict(f"{failure}; {why}", 1, events=events)
@@ -103,6 +115,9 @@ class Judge:
             return False
         if failure.node_fault or not failure.bad_input:
             return failure.node_fault
+        if failure.cause == "data" and not known.node_has_trained:
+            # The data may be away for all, and a newcomer only the first to need it.
+            return known.dispensable and not any(self._without_data.values())
         found = (failure.step or known.reached, failure.reason)
         if not known.node_has_trained:
             return found != self._suspect_input
@@ -117,6 +132,29 @@ class Judge:
     def note_progress(self) -> None:
         """Takes note that a round has got further than the last, so that storage has worked."""
         self._storage_since = None
+        self._without_data.clear()
+
+    def _find_cut_off_node(self, failure: Failure, known: Circumstances) -> None:
+        """Does without a node that has been alone in lacking the data, until another lacks it."""
+        self._without_data[failure.node] = known.node_has_trained
+        waited = 0 if self._storage_since is None else self.clock() - self._storage_since
+        if failure.on_several_nodes or len(self._without_data) > 1:
+            for node in self._without_data:
+                self.restarts.cut_off.pop(node, None)
+        elif known.dispensable and waited > self.spec.launch.node_timeout:
+            self.restarts.cut_off[failure.node] = self.restarts.seconds
+
+    def _give_callback_more_time(
+        self, failure: Failure, known: Circumstances, events: list[Any]
+    ) -> Verdict:
+        """It may only be slow, so this uses up no restarts and counts against no node."""
+        self.restarts.count(failure, known.saved_step)
+        limit = self.spec.retry_seconds
+        if self.restarts.hangs < _FEWEST_TRIES_OF_A_CALLBACK or failure.callback_seconds < limit:
+            return Verdict(f"{failure}; trying again with twice the time", events=events)
+        why = f"giving up after checkpoint.retry_seconds={limit:g}"
+        advice = "if it is only slow, let it call run.log now and then"
+        return Verdict(f"{failure}; {why} ({advice})", 1, events=events)
 
     def _wait_for_storage(self, failure: Failure, events: list[Any]) -> Verdict:
         """The state is in the snapshots, so this uses up no restarts."""
@@ -137,8 +175,8 @@ class Judge:
 
 
 def _use_at_fault(failure: Failure) -> MemoryUse | None:
-    """What the ranks trained with, if they have run out of the kind of memory that it takes."""
-    if failure.cause != "oom" or not failure.memory_use:
+    """What the ranks trained with, if they have run out of the memory that a pass takes."""
+    if failure.cause != "oom" or not failure.memory_use or failure.between_steps:
         return None
     use = MemoryUse(**failure.memory_use)
     return use if failure.on_gpu or not use.on_gpu else None

@@ -21,6 +21,9 @@ def find_hang(readings: list[RankStatus], ranks_per_node: int = 1) -> Failure | 
     if not frozen and idle <= max(reading["allowed"] for reading in readings):
         return None
     culprit = _find_culprit(readings, ranks_per_node)
+    is_dead = culprit and (culprit["frozen"] or culprit["silent"])
+    if not is_dead and (busy := [reading for reading in readings if reading.get("callback")]):
+        culprit = _find_culprit(busy, ranks_per_node) or busy[0]
     if not culprit:
         ((place, count),) = Counter(reading["place"] for reading in readings).most_common(1)
         where = f"no rank stands out ({count} of {len(readings)} are at {place})"
@@ -30,6 +33,8 @@ def find_hang(readings: list[RankStatus], ranks_per_node: int = 1) -> Failure | 
         )
     if culprit["frozen"] or culprit["silent"]:
         reason = "frozen" if culprit["frozen"] else "not answering"
+    elif culprit.get("callback"):
+        reason = f"{culprit['callback']} has not returned from {culprit['place']}"
     elif culprit["gpu_behind"]:
         reason = "its GPU has not reached its next collective"
     else:
@@ -38,6 +43,8 @@ def find_hang(readings: list[RankStatus], ranks_per_node: int = 1) -> Failure | 
     reason = f"hang: {reason}, with no progress for {culprit['idle']:.0f} s"
     if culprit.get("output_unread") and not culprit["frozen"]:
         reason = f"nothing reads its standard output, so any print waits ({reason})"
+    elif culprit.get("callback") and not is_dead:
+        return Failure(culprit["rank"], "hang", reason, culprit["step"], callback_seconds=idle)
     return Failure(culprit["rank"], "hang", reason, culprit["step"])
 
 

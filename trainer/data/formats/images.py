@@ -95,20 +95,24 @@ def _index(
     roots: list[Path], numbers: dict[str, int], stamps: Any, load_context: LoadContext
 ) -> ImageIndex:
     paths: list[bytes] = []
+    modified: list[int] = []
     rows: list[tuple[int, int, int, int]] = []
     for root in roots:
         before = len(rows)
         others = [entry.path for entry in _entries(root) if not entry.is_dir()]
         for folder in _folders(root):
             load_context.beat()
+            first = len(modified)
             for entry in _images(folder, others):
                 status = entry.stat()
                 rows.append((len(paths), numbers[folder.name], 0, status.st_size))
                 paths.append(os.fsencode(entry.path))
+                modified.append(status.st_mtime_ns)
                 stamps.update(b"%s %d %d\0" % (paths[-1], status.st_size, status.st_ctime_ns))
+            load_context.versions[f"an image in {folder}"] = f"@{sum(modified[first:])}"
         if len(rows) == before:
             raise InputError(f"{root} has no images in a folder for each class")
         if others:
             shown = first_few([os.path.relpath(path, root) for path in others])
             load_context.note(f"ignored in {root}, as no image in a class's folder: {shown}")
-    return ImageIndex(np.array(paths), np.array(rows, ROW))
+    return ImageIndex(np.array(paths), np.array(modified), np.array(rows, ROW))

@@ -45,6 +45,7 @@ def load(
     )
     data = _load_all(config, given, load_context)
     data.notes += notes
+    data.versions = load_context.versions
     return data
 
 

@@ -46,7 +46,8 @@ def load(config: TokensConfig, load_context: LoadContext) -> Data:
     train = _shards(train_files, config.dtype, load_context)
     val = _shards(val_files, config.dtype, load_context)
     digests = _digests(train, vocab_size)
-    _digests(val, vocab_size)
+    for shard, digest in zip(train + val, digests + _digests(val, vocab_size), strict=True):
+        load_context.versions[str(shard.path)] = digest
     info = DataInfo(
         xxhash.xxh3_128_hexdigest(" ".join(d.partition("@")[0] for d in digests).encode()),
         vocab_size,

@@ -16,6 +16,7 @@ from trainer.data.broken import BrokenRecord, SkipReport
 from trainer.data.images import encoded
 from trainer.data.images.encoded import ROW, SUFFIXES, ImageIndex
 from trainer.data.progress import ProgressBar
+from trainer.data.text.stream import FileArray
 from trainer.utils.errors import InputError, Unavailable
 
 _LONGEST_LABEL = 1 << 20
@@ -77,15 +78,19 @@ def _index(
         np.array(rows, ROW).tofile(folder / "rows")
         return vars(skip_report) | {"names": list(names)}
 
+    statuses = list(map(files.stat, shards))
     keys = ([files.stamp(shard), config.label, config.skip_broken] for shard in shards)
     entries = [cache.entry(config.cache, "tar", key) for key in keys]
-    sizes = [files.stat(shard).st_size for shard in shards]
+    sizes = [status.st_size for status in statuses]
     parts = cache.build(entries, sizes, write, "indexing", load_context.beat)
-    tables = [np.fromfile(folder / "rows", ROW) for folder, _ in parts]
+    tables = [FileArray.cached(part, "rows", ROW).read().copy() for part in parts]
     for number, rows in enumerate(tables):
         rows["file"] = number
     paths = np.array([os.fsencode(shard.absolute()) for shard in shards])
-    return ImageIndex(paths, np.concatenate(tables)), [summary for _, summary in parts]
+    modified = [status.st_mtime_ns for status in statuses]
+    load_context.versions.update({str(s): f"@{m}" for s, m in zip(shards, modified, strict=True)})
+    index = ImageIndex(paths, np.array(modified), np.concatenate(tables))
+    return index, [summary for _, summary in parts]
 
 
 def _samples(

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from trainer.config.schema.data import ImageFilesConfig
-from trainer.data import Data, DataInfo, LoadContext, cache, classes, holdout
+from trainer.data import Data, DataInfo, LoadContext, cache, classes, files, holdout
 from trainer.data.broken import BrokenRecord, SkipReport, with_skip_reports
 from trainer.data.datasets import MapSource
 from trainer.data.images import decoding
@@ -30,12 +30,13 @@ _CHECKED_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class ImageIndex:
-    """Lists each image's file, offset, size and label.
+    """Lists each image's file, offset, size and label, and when each file was modified.
 
     It holds arrays, because a DataLoader worker would copy each Python object that it touches.
     """
 
     paths: np.ndarray
+    modified: np.ndarray
     rows: np.ndarray
 
     def where(self, number: int) -> str:
@@ -54,10 +55,11 @@ class ImageIndex:
                 stream.seek(offset)
                 # If the image is a whole file, one more byte shows whether that has grown.
                 content = stream.read(size if offset else size + 1)
+                modified = os.fstat(stream.fileno()).st_mtime_ns
         except OSError as error:
             raise Unavailable(f"cannot read {self.where(number)}: {error.strerror}") from None
-        if len(content) != size:
-            raise InputError(f"{self.where(number)} has changed since this launch began")
+        if len(content) != size or modified != self.modified[file]:
+            raise files.changed(os.fsdecode(self.paths[file]))
         return decoding.decode(content, background)
 
 

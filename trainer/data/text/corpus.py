@@ -11,17 +11,15 @@ import xxhash
 from trainer.config.schema.data import DocumentsConfig
 from trainer.data import Data, DataInfo, LoadContext, cache
 from trainer.data.broken import SkipReport, with_skip_reports
+from trainer.data.cache import Part
 from trainer.data.holdout import Subset
 from trainer.data.progress import ProgressBar
 from trainer.data.text import sequences, tokenizers, writer
 from trainer.data.text.documents import Document, DocumentSource, ReadContext
 from trainer.data.text.sequences import PaddedRows, Sequences
-from trainer.data.text.stream import FileArray, Stream, mapped
+from trainer.data.text.stream import FileArray, Stream
 from trainer.data.text.tokenizers import ByteTokenizer, CharTokenizer, HFTokenizer, Tokenizer
 from trainer.utils.errors import InputError
-
-# A folder in the cache, with its summary.
-Part = tuple[Path, dict[str, Any]]
 
 
 def load(
@@ -151,25 +149,25 @@ class _Corpus:
 
     def samples(self, key: str, parts: list[Part]) -> Sequences:
         """Packs the parts' tokens into samples. `key` names the split in messages."""
-        folders = [folder for folder, summary in parts if summary["bytes"][writer.TOKENS]]
-        if not folders:
+        filled = [(folder, summary) for folder, summary in parts if summary["bytes"][writer.TOKENS]]
+        if not filled:
             first = next((summary["first"] for _, summary in parts if summary["first"]), None)
             what = f"{key}={self.config.path}" if key == "data.path" else "the validation data"
             problem = f"has only broken records: {first}" if first else "is empty"
             raise InputError(f"{what} {problem}")
 
         def stream(name: str, dtype: str, limit: int) -> Stream:
-            return Stream([FileArray.of(folder / name, dtype) for folder in folders], limit)
+            return Stream([FileArray.cached(part, name, dtype) for part in filled], limit)
 
         tokens = stream(writer.TOKENS, self.tokenizer.dtype, self.tokenizer.limit)
         mask = None if self.kind == "text" else stream(writer.MASK, "u1", 2)
         context = self.load_context.context
         documents: tuple[FileArray, ...] = ()
         if self.config.mask_documents and self.packing != "none":
-            documents = tuple(FileArray.of(folder / writer.EDGES, "<i8") for folder in folders)
+            documents = tuple(FileArray.cached(part, writer.EDGES, "<i8") for part in filled)
         if self.packing == "concat":
             return Sequences(tokens, mask, context, 0, len(tokens), document_edges=documents)
-        edges, cut, without_targets = self._rows(folders)
+        edges, cut, without_targets = self._rows(filled)
         count = sum(shard.length - 1 for shard in edges)
         if without_targets == count:
             raise InputError(
@@ -188,7 +186,7 @@ class _Corpus:
             tokens, mask, context, 0, count, document_edges=documents, edges=edges, rows=rows
         )
 
-    def _rows(self, folders: list[Path]) -> tuple[tuple[FileArray, ...], int, int]:
+    def _rows(self, tokenised: list[Part]) -> tuple[tuple[FileArray, ...], int, int]:
         """Packs documents into rows, through the cache.
 
         It returns the rows' edges, how many records are cut, and how many rows have no target.
@@ -196,13 +194,13 @@ class _Corpus:
         row_length = self.load_context.context + 1
 
         def write(number: int, folder: Path, progress: ProgressBar) -> dict[str, Any]:
-            edges = mapped(FileArray.of(folders[number] / writer.EDGES, "<i8"))
+            edges = FileArray.cached(tokenised[number], writer.EDGES, "<i8").read()
             rows = _pack_whole_documents(edges, row_length) if self.packing == "whole" else edges
             rows.tofile(folder / writer.EDGES)
             starts = rows[:-1] + 1
             stops = np.minimum(rows[1:], rows[:-1] + row_length)
             if self.kind != "text":
-                mask = mapped(FileArray.of(folders[number] / writer.MASK, "u1")).view(bool)
+                mask = FileArray.cached(tokenised[number], writer.MASK, bool).read()
                 # Moves each start on to the first token from there that is learnt.
                 answer_starts = np.flatnonzero(mask[1:] & ~mask[:-1]) + 1
                 following = np.append(answer_starts, len(mask))[answer_starts.searchsorted(starts)]
@@ -212,12 +210,12 @@ class _Corpus:
                 "idle": int((starts >= stops).sum()),
             }
 
-        keys = ([folder.name, row_length, self.packing] for folder in folders)
+        keys = ([folder.name, row_length, self.packing] for folder, _ in tokenised)
         entries = [cache.entry(self.config.cache, "rows", key) for key in keys]
-        parts = cache.build(entries, [1] * len(folders), write, "packing", self.load_context.beat)
+        parts = cache.build(entries, [1] * len(entries), write, "packing", self.load_context.beat)
         cut = sum(summary["cut"] for _, summary in parts)
         without_targets = sum(summary["idle"] for _, summary in parts)
-        row_edges = tuple(FileArray.of(folder / writer.EDGES, "<i8") for folder, _ in parts)
+        row_edges = tuple(FileArray.cached(part, writer.EDGES, "<i8") for part in parts)
         return row_edges, cut, without_targets
 
 

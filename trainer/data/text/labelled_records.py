@@ -28,7 +28,7 @@ from trainer.data.text import corpus, examples, tokenizers
 from trainer.data.text.documents import Table
 from trainer.data.text.examples import ExampleBuilder, Fields
 from trainer.data.text.labelled import Example, LabelledSource, Masker, pad_token
-from trainer.data.text.stream import FileArray, mapped
+from trainer.data.text.stream import FileArray
 from trainer.utils.errors import InputError
 
 # A part's files, with their types. `edges` has two numbers for each example and for the end:
@@ -56,8 +56,8 @@ class _Cached:
         part = self.parts[number]
         labels: Any = np.zeros(0)
         if last_label > first_label:
-            labels = self._labels(number, slice(first_label, last_label))
-        tokens, types = (mapped(part[name])[begin:end] for name in ("tokens", "token_types"))
+            labels = self._labels(number, first_label, last_label)
+        tokens, types = (part[name].read(begin, end) for name in ("tokens", "token_types"))
         return Example(tokens, types, labels if self.has_values else labels.astype(np.int64))
 
     def lengths(self, indices: np.ndarray) -> np.ndarray:
@@ -67,10 +67,10 @@ class _Cached:
         row = self.rows[index]
         number = int(self.firsts.searchsorted(row, "right")) - 1
         row = row - self.firsts[number]
-        return number, mapped(self.parts[number]["edges"])[2 * row : 2 * row + 4]
+        return number, self.parts[number]["edges"].read(2 * row, 2 * row + 4)
 
-    def _labels(self, number: int, span: slice) -> np.ndarray:
-        labels = np.array(mapped(self.parts[number]["labels"])[span])
+    def _labels(self, number: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        labels = self.parts[number]["labels"].read(start, stop).copy()
         if (renumbering := self.renumbering[number]) is not None:
             labels[labels >= 0] = renumbering[labels[labels >= 0].astype(np.int64)]
         return labels
@@ -78,8 +78,8 @@ class _Cached:
     def targets(self) -> tuple[np.ndarray, np.ndarray]:
         """The class of each target in all examples of the parts, and the number of its example."""
         filled = [number for number, part in enumerate(self.parts) if part["labels"].length]
-        labels = np.concatenate([self._labels(number, slice(None)) for number in filled])
-        sizes = np.concatenate([np.diff(mapped(self.parts[n]["edges"])[1::2]) for n in filled])
+        labels = np.concatenate([self._labels(number) for number in filled])
+        sizes = np.concatenate([np.diff(self.parts[n]["edges"].read()[1::2]) for n in filled])
         owners = np.repeat(np.arange(len(sizes)), sizes)
         if self.has_values:  # Independent labels, of which a record has those that are 1.
             labels = np.where(labels == 1, np.arange(len(labels)) % sizes[0], IGNORE)
@@ -204,7 +204,7 @@ def _tokenise(
     fields: Fields,
     tokenizer: Any,
     tables: list[Table],
-) -> list[corpus.Part]:
+) -> list[cache.Part]:
     """Writes one part of the cache for each table."""
     head = load_context.head
     assert head
@@ -327,11 +327,11 @@ def _labels(
 
 
 def _examples(
-    parts: list[corpus.Part], style: str, renumbering: list[np.ndarray | None], what: str
+    parts: list[cache.Part], style: str, renumbering: list[np.ndarray | None], what: str
 ) -> _Cached:
     arrays = [
-        {name: FileArray.of(folder / name, dtype) for name, dtype in _FILES.items()}
-        for folder, _ in parts
+        {name: FileArray.cached(part, name, dtype) for name, dtype in _FILES.items()}
+        for part in parts
     ]
     firsts = np.cumsum([0, *(part["edges"].length // 2 - 1 for part in arrays)])
     if not firsts[-1]:

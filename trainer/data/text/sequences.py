@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.config.schema.data import SequenceConfig
 from trainer.data import IGNORE, Data, DataInfo, holdout
-from trainer.data.text.stream import FileArray, Stream, mapped
+from trainer.data.text.stream import FileArray, Stream
 from trainer.utils.errors import InputError
 
 
@@ -87,10 +87,8 @@ class Sequences:
         for row, start in zip(marks, starts.tolist(), strict=True):
             first, last = shard_starts.searchsorted([start, start + self.context], "right") - 1
             for number in range(first, last + 1):
-                edges = mapped(self.document_edges[number])
-                offset = start - shard_starts[number]
-                low, high = edges.searchsorted([offset, offset + width])
-                row[edges[low:high] - offset] = True
+                offset = int(start - shard_starts[number])
+                row[self.document_edges[number].between(offset, offset + width) - offset] = True
         return marks
 
 
@@ -118,8 +116,8 @@ class PaddedRows(Sequences):
         firsts = np.cumsum([0, *(shard.length - 1 for shard in self.edges)])
         rows = self.rows[indices]
         numbers = firsts.searchsorted(rows, "right") - 1
-        places = zip(numbers, rows - firsts[numbers], strict=True)
-        spans = np.array([mapped(self.edges[number])[row : row + 2] for number, row in places])
+        places = zip(numbers.tolist(), (rows - firsts[numbers]).tolist(), strict=True)
+        spans = np.array([self.edges[number].read(row, row + 2) for number, row in places])
         starts = spans[:, 0]
         stops = spans[:, 1]
         return self.tokens.edges[numbers] + starts, stops - starts

@@ -1,16 +1,25 @@
-"""Arrays in files, memory-mapped and joined into one."""
+"""Arrays in files, joined into one. What is read is checked, so a change or damage never passes.
 
+They are not memory-mapped: a file that shrinks or a mount that fails would then end in SIGBUS.
+"""
+
+import bisect
+import contextlib
 import functools
-import mmap
 import os
 import resource
+import weakref
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.data import files
-from trainer.utils.errors import InputError, Unavailable
+from trainer.data import cache, checksums, files
+from trainer.data.checksums import BLOCK, SUM
+from trainer.utils.errors import InputError, Stale, Unavailable
+
+# A search reads one in so many values, until it has found their neighbourhood.
+_STRIDE = 1024
 
 
 class FileArray(NamedTuple):
@@ -19,40 +28,110 @@ class FileArray(NamedTuple):
     path: Path
     offset: int
     length: int
-    dtype: str
-    # The file's size and time when it was checked.
+    dtype: np.dtype[Any]
+    # The file's size, mtime and ctime when it was checked.
     size: int
     modified: int
+    changed: int
+    # For a file of the cache, which goes by those: the offset of its checksums, and their seal.
+    sums: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, path: Path, dtype: str, offset: int = 0) -> "FileArray":
+    def of(cls, path: Path, dtype: Any, offset: int = 0) -> "FileArray":
         """Describes the array that runs from `offset` to the file's end."""
         status = files.stat(path)
         length = (status.st_size - offset) // np.dtype(dtype).itemsize
-        return cls(path.absolute(), offset, length, dtype, status.st_size, status.st_mtime_ns)
+        stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return cls(path.absolute(), offset, length, np.dtype(dtype), *stamp)
+
+    @classmethod
+    def cached(cls, part: cache.Part, name: str, dtype: Any) -> "FileArray":
+        """Describes the array in the file `name` of a part of the cache."""
+        folder, summary = part
+        return cls.of(folder / name, dtype)._replace(sums=tuple(summary["sums"][name]))
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The values from `start` to `stop` or the array's end. They cannot be written to."""
+        stop = self.length if stop is None else min(stop, self.length)
+        begin = self.offset + start * self.dtype.itemsize
+        end = self.offset + stop * self.dtype.itemsize
+        if begin >= end:
+            return np.zeros(0, self.dtype)
+        try:
+            content = self._verified(begin, end) if self.sums else self._unchanged(begin, end)
+        except OSError as error:
+            _opened.cache_clear()
+            kind = Stale if self.sums else Unavailable
+            raise kind(f"cannot read {self.path}: {error.strerror}") from None
+        return np.frombuffer(content, self.dtype)
+
+    def between(self, low: int, high: int) -> np.ndarray:
+        """Of an array that is sorted, the values from `low` up to `high`."""
+
+        def value(place: int) -> int:
+            return int(self.read(place, place + 1)[0])
+
+        places = range(0, self.length, _STRIDE)
+        first = last = bisect.bisect_left(places, low, 1, key=value) - 1
+        while last + 1 < len(places) and value(places[last + 1]) < high:
+            last += 1
+        values = self.read(first * _STRIDE, (last + 1) * _STRIDE)
+        return values[slice(*values.searchsorted([low, high]))]
+
+    def _unchanged(self, begin: int, end: int) -> bytes:
+        """A write changes a file's times before its content, so those are looked at afterwards."""
+        file = _opened(self, None)
+        content = file.read(begin, end)
+        status = os.fstat(file.descriptor)
+        # Deleting or replacing the file changes its ctime too, and leaves what is open as it was.
+        changed = status.st_ctime_ns if status.st_nlink else self.changed
+        stamp = (status.st_size, status.st_mtime_ns, changed)
+        if stamp != (self.size, self.modified, self.changed) or len(content) != end - begin:
+            raise files.changed(self.path)
+        return content
+
+    def _verified(self, begin: int, end: int) -> memoryview:
+        assert self.sums
+        offset, seal = self.sums
+        first = begin // BLOCK
+        last = -(-end // BLOCK)
+        content = _opened(self, None).read(first * BLOCK, min(last * BLOCK, self.size))
+        sums = _opened(self, checksums.FILE).read(
+            offset + first * SUM.itemsize, offset + last * SUM.itemsize
+        )
+        if len(content) < end - first * BLOCK or checksums.of(content, seal) != sums:
+            with contextlib.suppress(OSError):
+                os.utime(self.path)  # So that the cache verifies this part.
+            raise Stale(f"the cache is damaged in {self.path.parent}; the next start mends it")
+        return memoryview(content)[begin - first * BLOCK : end - first * BLOCK]
 
 
-# Each mapping holds a file descriptor, so the process's limit on those bounds the cache.
+class _OpenFile:
+    """A file that stays open for as long as it is referred to."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        # Otherwise each sample would pull in what follows it.
+        os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def read(self, begin: int, end: int) -> bytes:
+        content = os.pread(self.descriptor, end - begin, begin)
+        # One call reads at most 2 GiB.
+        if 0 < len(content) < end - begin:
+            return content + self.read(begin + len(content), end)
+        return content
+
+
 @functools.lru_cache(min(16_384, max(64, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)))
-def mapped(shard: FileArray) -> np.ndarray:
-    """Memory-maps an array, and refuses a file that has changed since it was checked."""
-    try:
-        with shard.path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if (status.st_size, status.st_mtime_ns) != (shard.size, shard.modified):
-                raise InputError(f"{shard.path} has changed since this launch began")
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise Unavailable(f"cannot read {shard.path}: {error.strerror}") from None
-    # Otherwise each sample would pull in the megabytes around it.
-    memory.madvise(mmap.MADV_RANDOM)
-    return np.frombuffer(memory, shard.dtype, shard.length, shard.offset)
+def _opened(array: FileArray, sibling: str | None) -> _OpenFile:
+    return _OpenFile(array.path.with_name(sibling) if sibling else array.path)
 
 
 class Stream:
     """Reads several `FileArray`s as one array, and checks that each value is below `limit`.
 
-    It holds no mapping itself, so it can be pickled.
+    It holds no open file itself, so it can be pickled.
     """
 
     def __init__(self, shards: list[FileArray], limit: int) -> None:
@@ -69,7 +148,7 @@ class Stream:
         numbers = self.edges.searchsorted(starts, "right") - 1
         places = zip(rows, numbers.tolist(), (starts - self.edges[numbers]).tolist(), strict=True)
         for row, number, start in places:
-            while len(values := mapped(self.shards[number])[start : start + len(row)]) < len(row):
+            while len(values := self.shards[number].read(start, start + len(row))) < len(row):
                 row[: len(values)] = values
                 row = row[len(values) :]
                 number = number + 1

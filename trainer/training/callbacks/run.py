@@ -60,6 +60,7 @@ class Run:
 
     def log(self, **values: Any) -> None:
         """Adds numbers to this step's row. Where ranks give different ones, the lowest's count."""
+        self._trainer.heartbeat.beat_in_callback()
         for name, value in values.items():
             if name in _TAKEN:
                 raise InputError(f"run.log({name}=...): that name is taken; choose another")

@@ -72,12 +72,14 @@ class SyncedCallback:
         world = trainer.world
         # What it draws is then the same on all ranks, and after a resume.
         seed_all(derive_seed(trainer.state.train.seed, self.name, hook, run.step), world.device)
-        with blaming(f"{hook} of the callback {self.name}"), trainer.heartbeat.unhurried():
+        name = f"{hook} of the callback {self.name}"
+        with blaming(name), trainer.heartbeat.in_callback(name):
             method(run)
         requests.leave_average()
-        save, stop, logged = world.all_reduce_max(
-            [requests.save, requests.stop, bool(requests.logged)]
-        )
+        with trainer.heartbeat.awaiting_callback(name):
+            save, stop, logged = world.all_reduce_max(
+                [requests.save, requests.stop, bool(requests.logged)]
+            )
         if logged:
             for values in reversed(world.all_gather_object(requests.logged)):
                 trainer.log(values)

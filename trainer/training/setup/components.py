@@ -4,10 +4,7 @@ import contextlib
 import functools
 import importlib
 import json
-import mmap
-import os
-import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.checkpoint.compatibility import changed_files
 from trainer.checkpoint.format import model_state
 from trainer.config import support
 from trainer.config.schema import Config
 from trainer.config.schema.custom import Custom
 from trainer.config.schema.model import DecoderConfig, HFModelConfig, ModelConfig
 from trainer.config.targets import describe_user_error, instantiate, locate
-from trainer.data import Data, DataInfo, History, Source, iterables
+from trainer.data import Data, DataInfo, History, Source, files, iterables
 from trainer.data.batching.collate import PROBE_BATCH_SIZE
 from trainer.data.formats import registry
 from trainer.distributed import devices
@@ -38,7 +36,8 @@ from trainer.tasks import custom
 from trainer.tasks.task import Task
 from trainer.training.setup import default_loss
 from trainer.training.setup.agreement import require_same_data
-from trainer.utils.errors import InputError
+from trainer.training.setup.scratch import Scratch
+from trainer.utils.errors import InputError, Unavailable
 from trainer.utils.seeds import derive_seed, seed_all
 
 
@@ -96,11 +95,10 @@ def build_components(
     if is_split and isinstance(config.model, HFModelConfig) and not has_trained:
         with world.sync_errors():  # Before any weights are read, or any data is tokenised.
             _require_layout(config, empty_model(config.model, DataInfo("")))
-    data = _load_data(
-        config, world, functools.partial(registry.load, config, given.data, beat, history), scratch
-    )
+    read = functools.partial(registry.load, config, given.data, beat, history)
+    data = _load_data(config, world, read, Scratch(scratch))
     require_same_data(data.info, world, has_trained)
-    with world.sync_errors():
+    with world.sync_errors(), _telling_outages("the files of the model or the task"):
         seed_all(derive_seed(config.train.seed, "task"))  # It may build a model of its own.
         task = build_task(config, given.task, world.device)
         model = build_model(config.model, data.info, config.train.seed, given.model)
@@ -239,12 +237,20 @@ def _meta_init_if_supported(factory: Any) -> contextlib.AbstractContextManager[N
     return empty_parameters() if hasattr(factory, "initial_values") else contextlib.nullcontext()
 
 
-def _load_data(config: Config, world: World, read: Callable[[], Data], scratch: int | None) -> Data:
-    """Loads the data on every rank."""
+def _load_data(config: Config, world: World, read: Callable[[], Data], scratch: Scratch) -> Data:
+    """Loads the data on every rank. A restart takes what was loaded before, if not stale."""
     users_code = registry.is_users_code(config.data)
+    is_stale = bool(scratch) and world.any_rank(scratch.has("data_is_stale"))
+    earlier = None if users_code else scratch.read("data")
 
     def load() -> Data:
-        return _read_cached(read, scratch, world) if scratch and not users_code else read()
+        if earlier and not is_stale:
+            return earlier
+        with _telling_outages("the data"):
+            data = read()
+        if earlier:
+            _require_unchanged(earlier, data)
+        return data
 
     # Rank 0 goes first where loading may download or unpack.
     may_write = users_code or getattr(config.data, "download", False)
@@ -252,26 +258,36 @@ def _load_data(config: Config, world: World, read: Callable[[], Data], scratch: 
         data = load() if world.rank == 0 or not may_write else None
     with world.sync_errors():
         data = data or load()
+    if not world.local_rank:
+        if data is not earlier and not users_code:
+            scratch.write("data", data)
+        scratch.mark("data_is_stale", False)
     return iterables.compare_ranks(data, world)
 
 
-def _read_cached(read: Callable[[], Data], descriptor: int, world: World) -> Data:
-    """Returns the data cached in the file `descriptor`, or reads it and caches it there.
+def _require_unchanged(earlier: Data, data: Data) -> None:
+    for name, version in earlier.versions.items():
+        now = data.versions.get(name, "")
+        if now != version:
+            only_time = now and now.partition("@")[0] == version.partition("@")[0]
+            advice = "if only its time has changed," if only_time else "restore it, and"
+            raise InputError(f"{files.changed(name)}; {advice} launch the run again")
+    if data.info.fingerprint != earlier.info.fingerprint:
+        what = f"the data ({changed_files(earlier.info.files, data.info.files)})"
+        raise InputError(f"{what} is not as this launch found it; restore it, and launch again")
 
-    The file has no name, so only this launch can have written its pickle. The first byte is written
-    last, and marks the pickle as complete.
-    """
-    if os.pread(descriptor, 1, 0) == b"y":
-        with mmap.mmap(descriptor, 0) as memory, memoryview(memory)[1:] as content:
-            return pickle.loads(content)
-    data = read()
-    if not world.local_rank:
-        with contextlib.suppress(OSError, pickle.PicklingError, TypeError, AttributeError):
-            with open(descriptor, "r+b", closefd=False) as file:
-                file.seek(1)
-                pickle.dump(data, file, pickle.HIGHEST_PROTOCOL)
-            os.pwrite(descriptor, b"y", 0)
-    return data
+
+@contextlib.contextmanager
+def _telling_outages(what: str) -> Iterator[None]:
+    """Raises as `Unavailable` the bad input that is due to a file which could not be read."""
+    try:
+        with files.reaching(what):
+            yield
+    except InputError as error:
+        cause = error.__cause__ or error.__context__
+        if isinstance(error, Unavailable) or not isinstance(cause, OSError):
+            raise
+        raise Unavailable(str(error)) from error.__cause__
 
 
 def build_task(config: Config, given: Any, device: torch.device) -> Task:
