@@ -67,10 +67,7 @@ class FileArray(NamedTuple):
 
     def between(self, low: int, high: int) -> np.ndarray:
         """Of an array that is sorted, the values from `low` up to `high`."""
-
-        def value(place: int) -> int:
-            return int(self.read(place, place + 1)[0])
-
+        value = functools.partial(_value, self)
         places = range(0, self.length, _STRIDE)
         first = last = bisect.bisect_left(places, low, 1, key=value) - 1
         while last + 1 < len(places) and value(places[last + 1]) < high:
@@ -104,6 +101,11 @@ class FileArray(NamedTuple):
                 os.utime(self.path)  # So that the cache verifies this part.
             raise Stale(f"the cache is damaged in {self.path.parent}; the next start mends it")
         return memoryview(content)[begin - first * BLOCK : end - first * BLOCK]
+
+
+@functools.lru_cache(16_384)  # All searches in an array begin at the same few places.
+def _value(array: FileArray, place: int) -> int:
+    return int(array.read(place, place + 1)[0])
 
 
 class _OpenFile:

@@ -93,8 +93,11 @@ class Salvage:
             raise
 
     def _save(self, start: ResumePoint) -> None:
-        snapshot = start.snapshot
         world = self._world
+        if start.snapshot:
+            with self._supervision.heartbeat.unhurried():  # Only a verified one is worth saving.
+                start.snapshot = start.snapshot_finder.newest(start.saved_age)
+        snapshot = start.snapshot
         if not snapshot or snapshot.progress.step <= start.saved_age.step:
             return
         kept = None if world.local_rank else self._scratch.read("manifest")
@@ -116,7 +119,7 @@ class Salvage:
                     manifest = self._completed(manifest, config.best_metric)
                     store.owner = Owner.of(self._run_dir) if config.dir else None
             saver = AsyncSaver(store, config, world, on_progress=heartbeat.beat_if_starting)
-            saver.save(_read_share(snapshot, world), manifest, 0)
+            saver.save(_read_share(snapshot, world), manifest, pinnable=0)
             saver.wait()
             start.saved_age = snapshot.progress.age
             if world.rank == 0:
