@@ -11,13 +11,15 @@ import pytest
 import torch
 from testbed.corpora import headerless
 from testbed.helpers import TINY, Run, assert_identical, meanwhile, until
-from testbed.user_code import REGRESSION
+from testbed.user_code import REGRESSION, Points
 
-from launch.supervisor.rendezvous.failures import Failure
+from launch.supervisor.rendezvous.failures import Failure, from_exception
 from launch.supervisor.rendezvous.messages import JobSpec
 from launch.supervisor.rendezvous.restarts import Restarts
 from launch.supervisor.rendezvous.verdicts import Circumstances, Judge
 from trainer.config.schema.placement import LaunchConfig
+from trainer.data.batching.loader import BatchSplit, Loader
+from trainer.data.datasets import MapSource
 
 STEPS = (
     "train.steps=6",
@@ -207,3 +209,18 @@ def test_a_micro_batch_that_has_not_helped_is_not_kept(text, new_run, unbroken):
     assert run.events("micro_batch_reduced")[-1]["now"] == 1
     assert_identical(run.train(*cramped, "task.room=7"), unbroken(*text))
     assert re.findall(r"micro-batch (\d+)", run.log())[-1] == "7"
+
+
+class Greedy(Points):
+    def __getitem__(self, index):
+        raise MemoryError
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_data_sets_lack_of_memory_is_put_down_to_no_pass(workers):
+    cpu = torch.device("cpu")
+    loader = Loader(MapSource(Greedy()), None, BatchSplit(0, 1, 2), len, 0, cpu, workers)
+    with pytest.raises(MemoryError) as raised:
+        next(loader.batches(0, 2, 2))
+    failure = from_exception(0, 3, raised.value)
+    assert (failure.cause, failure.between_steps) == ("oom", True)
