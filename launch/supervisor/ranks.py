@@ -123,7 +123,9 @@ class Ranks:
             worker.ended = code is not None
             if code is not None and (not worker.state or (code and worker.state == "halting")):
                 ran_out = failures.oom_kills() > self._oom_kills
-                self._record(failures.from_exit(worker.number, self.step, code, ran_out))
+                failure = failures.from_exit(worker.number, self.step, code, ran_out)
+                failure.between_steps = bool(worker.reading["callback"])
+                self._record(failure)
         # The ranks would go on calling a store that has died until their start counts as hung.
         if self._store and self._store.exitcode is not None and not self.done:
             self._store = None

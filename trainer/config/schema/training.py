@@ -262,7 +262,7 @@ class CheckpointConfig:
 
     retry_seconds: float = option(
         3600.0,
-        "For how long a full or failing disk is tried again before the run ends.",
+        "For how long a failing disk, absent data or a stuck callback is tried again.",
         at_least=0,
     )
 
