@@ -117,6 +117,7 @@ def test_a_rank_whose_experts_get_no_token_trains_on(new_run, one_process, compi
     whole = ("train.compile=true", "train.precision=bf16") if compiled else ()
     run = new_run().train(*overrides, *layout("fsdp ep=2"), *whole, ranks=2)
     assert set(run.column("expert_load_max")) == {4}
+    assert set(run.column("val_count")) == {17 * 12}  # Its labels are not taken for unshifted ones.
     if compiled:
         assert_compiled(run)
         assert_near_curve(run, one_process(*overrides), 5e-2)

@@ -47,7 +47,9 @@ def test_experts_at_full_size_compile_whole_and_wait_once_in_each_block():
 def test_a_users_class_of_30b_is_never_whole_on_a_gpu(tp):
     model = ("model._target_=testbed.user_code.Giant", "data.context=512", "train.global_batch=64")
     found = dry_run.measure(64, *model, "strategy=fsdp", f"strategy.tp={tp}", "train.compile=false")
-    assert found["built_gib"] == pytest.approx(4 * 30e9 / 64 / 2**30, rel=0.1)
+    share, block = 4 * 30e9 / 64 / 2**30, 4 * 30e9 / 73 / 2**30
+    assert found["held_gib"] == pytest.approx(share, rel=0.1)
+    assert found["built_gib"] < share + block  # The trial of its loss takes one block.
     assert [step["allocator_retries"] for step in found["steps"]] == [0] * 3
 
 

@@ -149,6 +149,7 @@ def _run(ranks, steps, most_passes, overrides):
     found = {
         "attention": str(built.strategy.setup.attention),
         "built_gib": torch.cuda.max_memory_reserved() / 2**30,
+        "held_gib": torch.cuda.memory_allocated() / 2**30,
         "layout": choice.overrides,
         "splits": emulated_gpu.counters()["splits"],
         "notices": built.notices,

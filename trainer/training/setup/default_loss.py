@@ -66,7 +66,7 @@ def _users(source: Any) -> Iterator[Any]:
 
 
 def _labels_are_inputs(source: Any, ignored: int) -> bool:
-    counted = same = following = 0
+    counted = same = only_same = only_next = 0
     for index in range(min(_ENOUGH, len(source) or 1)):
         inputs, labels = source.batch(np.full(PROBE_BATCH_SIZE, index), 0, 0)
         if isinstance(inputs, Mapping):
@@ -78,10 +78,13 @@ def _labels_are_inputs(source: Any, ignored: int) -> bool:
             return False
         counted += int((labels[0] != ignored).sum())
         same += int((labels[0] == tokens[0]).sum())
-        following += int((labels[0, :-1] == tokens[0, 1:]).sum())
+        # A token that repeats fits both conventions.
+        is_own, is_next = (labels[0, :-1] == one for one in (tokens[0, :-1], tokens[0, 1:]))
+        only_same += int((is_own & ~is_next).sum())
+        only_next += int((is_next & ~is_own).sum())
         if counted >= _ENOUGH:
             break
-    return same > max(0.9 * counted, following)
+    return same > 0.9 * counted and only_same > only_next
 
 
 def _shifted(collate: Callable[[Any], Any], ignored: int, samples: Any) -> tuple[Any, Tensor]:
