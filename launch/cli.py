@@ -20,6 +20,7 @@ _COMMANDS = {
     "report": "write one HTML page about a run, or several",
     "doctor": "check nodes, network and storage",
     "parity": "compare a layout with one process, step by step",
+    "drill": "kill ranks and nodes in a short run, and check the recovery",
     "eval": "score a run's checkpoint on the validation split",
     "sample": "generate text with a run's checkpoint",
     "verify": "check every byte of a run's checkpoints",

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from launch.commands.arguments import config_parser, split_command
 from launch.schedulers.tools import require_program
-from launch.supervisor import fork_server, job_spec
-from launch.supervisor.node import Workload, supervise
+from launch.workloads import training
 from trainer.config.arguments import config_sources
 from trainer.config.compose import merge_config, placement_config
 from trainer.config.schema.placement import RunConfig
@@ -33,8 +32,5 @@ def main(argv: list[str]) -> int:
         raise InputError(f"{run_dir.path} holds a run of pitstop train; choose another run.dir")
     stop = StopFlag()
     with stop.raised_by_signals(impatient=True):
-        fork_server.start()
         print(f"run directory: {config.run.dir}", flush=True)
-        spec = job_spec.command_spec(config, command)
-        run = fork_server.Lazy("launch.workloads.command:run")
-        return supervise(Workload(config, spec, run, (config, command), []), stop)
+        return training.run_command(config, command, stop)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from launch.commands.arguments import config_parser
 from launch.supervisor import fork_server
+from launch.workloads.curves import rounding_tolerance
 from trainer.config.arguments import config_sources
 from trainer.config.compose import compose
 from trainer.config.schema import Config
@@ -32,7 +33,7 @@ def main(argv: list[str]) -> int:
     config = _comparable(compose(arguments.overrides, *config_sources(arguments)))
     tolerance = arguments.tolerance
     if tolerance is None:
-        tolerance = 1e-5 if config.train.precision == "fp32" else 2e-2
+        tolerance = rounding_tolerance(config.train.precision == "fp32")
     steps = arguments.steps
 
     fork_server.start(*fork_server.needs(config))

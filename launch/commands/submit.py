@@ -5,7 +5,9 @@ import shlex
 import sys
 from dataclasses import replace
 
+from launch.commands import drill
 from launch.commands.arguments import add_json_argument, split_command
+from launch.drill.settings import set_job_apart
 from launch.schedulers.jobs import Submission
 from launch.schedulers.lookup import SCHEDULERS
 from launch.schedulers.submission import prepare, require_files
@@ -22,7 +24,8 @@ def main(argv: list[str]) -> int:
     """Queues the job, or with `--dry-run` prints its script or manifests."""
     parser = Parser(
         prog="pitstop submit",
-        usage="pitstop submit slurm|k8s [--dry-run] [--doctor] [KEY=VALUE ...] [-- COMMAND]",
+        usage="pitstop submit slurm|k8s [--dry-run] [--doctor|--drill] [KEY=VALUE ...] "
+        "[-- COMMAND]",
         description="Queue a run, or with COMMAND a script of your own. "
         "The same run.dir again resumes.",
     )
@@ -30,16 +33,27 @@ def main(argv: list[str]) -> int:
     parser.add_argument("scheduler", choices=SCHEDULERS)
     add_config_arguments(parser)
     parser.add_argument("--dry-run", action="store_true", help="only print the script or manifests")
-    parser.add_argument(
-        "--doctor", action="store_true", help="run pitstop doctor, and not training"
-    )
+    instead = parser.add_mutually_exclusive_group()
+    for name in ("doctor", "drill"):
+        instead.add_argument(
+            f"--{name}", action="store_true", help=f"run pitstop {name}, and not training"
+        )
+    drill.add_options(parser)
     add_json_argument(parser)
     arguments, command = split_command(parser, argv)
     scheduler = SCHEDULERS[arguments.scheduler]
+    options = drill.given_options(arguments)
+    if options and not arguments.drill:
+        raise InputError(f"{options[0]} needs --drill")
 
     def prepared(launch: Launch) -> Submission:
         tree = merge_config(arguments.overrides, *config_sources(arguments), launch=launch)
-        return prepare(arguments.scheduler, tree, command, arguments.doctor)
+        if not arguments.drill:
+            return prepare(arguments.scheduler, tree, command, arguments.doctor)
+        set_job_apart(tree)
+        real = prepare(arguments.scheduler, tree, command, doctor=False)
+        drill.check_options(arguments, real.config.launch, bool(command))
+        return replace(real, arguments=["drill", *options, *real.arguments[1:]])
 
     submission = prepared(launch := Launch())
     run = RunDir(submission.config.run.dir or "")
@@ -67,8 +81,11 @@ def main(argv: list[str]) -> int:
     if job.namespace:
         where += ["-n", job.namespace]
     print(f"{job}: {config.launch.all_nodes} node(s) with {gpus} GPUs each")
-    print(f"run directory: {config.run.dir}")
-    print(f"  pitstop status {shlex.join(where)}\n  {scheduler.logs_command(job, config)}")
+    if arguments.drill:
+        print(f"the drill's folder: {config.run.dir}")
+    else:
+        print(f"run directory: {config.run.dir}\n  pitstop status {shlex.join(where)}")
+    print(f"  {scheduler.logs_command(job, config)}")
     return 0
 
 

@@ -1,6 +1,7 @@
-"""Supervises one training run, or a sweep of them."""
+"""Supervises one training run, a sweep of them, or a user's command."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from launch.schedulers import allocation
@@ -8,19 +9,22 @@ from launch.supervisor import fork_server, job_spec
 from launch.supervisor.fork_server import Lazy
 from launch.supervisor.node import Workload, supervise
 from trainer.config.schema import Config
-from trainer.config.schema.placement import RunConfig
+from trainer.config.schema.placement import PlacementConfig, RunConfig
 from trainer.config.tree import to_tree
 from trainer.run import user_code
 from trainer.run.directory import RunDir, new_name
 from trainer.utils.errors import EXIT_INTERRUPTED, FatalError
 from trainer.utils.signals import StopFlag
 
-_TRAIN = Lazy("launch.workloads.training_rank:train")
+TRAIN = Lazy("launch.workloads.training_rank:train")
 _WARM_UP = Lazy("launch.workloads.training_rank:warm_up")
+_COMMAND = Lazy("launch.workloads.command:run")
 
 
-def run(config: Config, launched_at: float, stop: StopFlag) -> int:
-    """Supervises this node's ranks until the run ends, and returns the exit code."""
+def run(
+    config: Config, launched_at: float, stop: StopFlag, rank: Callable[..., bool] = TRAIN
+) -> int:
+    """Supervises this node's ranks, which run `rank`, to the end. Returns the exit code."""
     preload = fork_server.needs(config)
     fork_server.start(*preload)
     config = replace(config, run=RunConfig(config.run.dir or new_name()))
@@ -28,8 +32,15 @@ def run(config: Config, launched_at: float, stop: StopFlag) -> int:
     kept = job.is_requeued and user_code.stored(RunDir(config.run.dir or ""), job.job["id"])
     sources = kept or user_code.read_ahead(to_tree(config))
     spec = job_spec.training_spec(config, sources)
-    work = Workload(config, spec, _TRAIN, (config,), preload, launched_at, sources, _WARM_UP)
+    work = Workload(config, spec, rank, (config,), preload, launched_at, sources, _WARM_UP)
     return supervise(work, stop)
+
+
+def run_command(config: PlacementConfig, command: list[str], stop: StopFlag) -> int:
+    """Supervises this node's ranks, which each run `command`. Returns the exit code."""
+    fork_server.start()
+    spec = job_spec.command_spec(config, command)
+    return supervise(Workload(config, spec, _COMMAND, (config, command), []), stop)
 
 
 def run_sweep(configs: list[Config], titles: list[str], stop: StopFlag) -> int:

@@ -173,6 +173,21 @@ def test_a_cancelled_job_saves_and_stays_cancelled_and_stop_knows_the_job(slurm,
     assert slurm.field(queued, "State") == "CANCELLED"
 
 
+def test_the_demo_passes_a_drill_with_a_lost_node(slurm, tmp_path):
+    places = (f"run.dir={tmp_path}/run", f"checkpoint.dir={tmp_path}/saves")
+    nodes = ("launch.nodes=2", "launch.node_timeout=3", "strategy=fsdp", "train.device=cpu")
+    job = submit(slurm, "--drill", "experiment=demo", *places, *nodes)
+    assert (slurm.end_of(job), slurm.field(job, "RestartCnt")) == ("COMPLETED", "0")
+    assert [path.name for path in tmp_path.iterdir()] == ["run.drill"]
+    log = (tmp_path / "run.drill" / "logs" / f"slurm_{job}.log").read_text()
+    assert log.count("the curves agree: all 16 steps are identical") == 1
+    assert "Slurm would bring no node back" in log
+    (faulted,) = map(Run, tmp_path.glob("run.drill/*/faulted"))
+    assert faulted.failures() == [("crash", 1), ("hang", 0), ("node_lost", None)]
+    assert [event["source"] for event in faulted.events("resume")] == ["snapshot"] * 3
+    assert len({worker["host"] for worker in faulted.workers()}) == 2
+
+
 def test_a_config_error_in_the_job_is_not_requeued(slurm, text, tmp_path):
     run = HeldRun(tmp_path, text)
     job = submit(slurm, *run.overrides, "launch.nodes=2", "model._target_=testbed.user_code.Absent")

@@ -1,0 +1,1 @@
+"""`pitstop drill`: a calm run, a run with faults, and what the two show."""
