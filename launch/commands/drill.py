@@ -170,7 +170,7 @@ def _cells(fault: Fault) -> list[str]:
 
 def _describe_curves(curves: Curves | None) -> str:
     if not curves:
-        return "no curves were compared, as no loss was logged after a fault"
+        return "no curves were compared, for lack of losses in metrics.jsonl"
     if not curves.gap:
         return f"the curves agree: all {curves.steps} steps are identical"
     return (

@@ -15,8 +15,6 @@ C = TypeVar("C", bound=PlacementConfig)
 _SUFFIX = ".drill"
 # Keys that name what a real run of the same config may be using.
 _SHARED_WITH_THE_RUN = ("checkpoint.dir", "log.prometheus_port", "slurm.name", "k8s.name")
-# The checkpoint interval of a run without snapshots, which needs a save before its first fault.
-_SAVE_STEPS = 2
 
 
 def drills_folder(run_dir: str | None) -> str:
@@ -80,8 +78,10 @@ def shortened(config: Config, steps: int) -> Config:
         # A parent that is still training would give the second run a later step.
         train = replace(train, fork_from=f"{store.url}/step_{parent.progress.step:08d}")
     every = config.checkpoint.every
-    if not (isinstance(every, int) and 0 < every <= _SAVE_STEPS):
-        every = _SAVE_STEPS if config.launch.snapshot_gib == 0 else "auto"
+    if config.launch.snapshot_gib == 0:
+        every = 1  # A save waits for the one before, so one is complete at the first fault.
+    elif not (isinstance(every, int) and 0 < every < steps):
+        every = "auto"
     samples = min(config.eval.samples or train.global_batch, train.global_batch)
     return replace(
         config,

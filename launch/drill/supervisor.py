@@ -35,7 +35,10 @@ class Supervisor:
         self._is_busy = False
         self._pipe, child_end = multiprocessing.Pipe()
         environment = {k: v for k, v in os.environ.items() if k not in _JOB_VARIABLES}
-        program = f"from {__name__} import serve; serve({child_end.fileno()})"
+        program = (
+            f"import sys; sys.path[:] = {sys.path!a}\n"
+            f"from {__name__} import serve; serve({child_end.fileno()})"
+        )
         with log.open("ab") as output, child_end:
             # If the drill dies while this group is frozen, the kernel wakes it, and it ends.
             self._process = subprocess.Popen(

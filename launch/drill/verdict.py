@@ -108,7 +108,7 @@ def _nothing_restored(fault: Fault, config: PlacementConfig) -> str:
         advice = (
             "no snapshot had survived, so a real run would go back to its last checkpoint. Give "
             "the snapshots more memory with launch.snapshot_gib, or drill the way back from a "
-            "checkpoint with checkpoint.every=2"
+            "checkpoint with checkpoint.every=1"
         )
     return f"after {fault}, training began again from its first step: {advice}"
 

@@ -70,6 +70,27 @@ def test_a_model_that_keeps_unsaved_state_fails(tmp_path, capsys):
     assert "agree" not in said
 
 
+def test_two_nodes_started_by_hand_lose_one_and_go_on(text, tmp_path):
+    nodes = ("launch.nodes=2", "launch.min_nodes=1", "launch.address=127.0.0.1")
+    own = ("launch.node_timeout=3", "train.device=cpu", f"run.dir={tmp_path}/run")
+    words = (PITSTOP, "drill", "--steps=12", *text, *nodes, *own)
+    logs = (tmp_path / "first", tmp_path / "second")
+    with started(*words, log=logs[0]) as first, started(*words, log=logs[1]) as second:
+        assert (first.wait(600), second.wait(60)) == (0, 0)
+    for log in logs:
+        assert "went on without the lost node\nthe curves agree" in log.read_text()
+    (faulted,) = map(Run, tmp_path.glob("run.drill/*/faulted"))
+    assert faulted.failures() == [("crash", 1), ("hang", 0), ("node_lost", None)]
+    assert faulted.column("world_size")[-3:] == [1, 1, 1]
+
+
+def test_a_recovery_that_fails_fails_the_drill(tmp_path, capsys):
+    arguments = (f"run.dir={tmp_path}/run", "launch.max_restarts=0", "--seconds=0.1")
+    said = drill(capsys, *arguments, "--", "sleep", "600", code=1)
+    assert "the run has failed after the killed rank" in said
+    assert "giving up after 0 restarts" in said
+
+
 def test_a_command_without_metrics_is_restarted_and_no_curves_are_claimed(tmp_path, capsys):
     said = drill(capsys, f"run.dir={tmp_path}/run", "--seconds=1", "--", "sleep", "600", code=0)
     (faulted,) = map(Run, tmp_path.glob("run.drill/*/faulted"))

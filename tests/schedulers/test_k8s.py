@@ -101,6 +101,17 @@ def test_a_run_survives_the_deletion_of_pod_0_within_a_budget_of_no_retries(k8s,
 
 
 @pytest.mark.cluster
+def test_a_drill_passes_with_a_spare_in_place_of_the_lost_node(k8s, held):
+    held.release()
+    job = submit(k8s, "--drill", "--steps=12", *held.overrides, "launch.spares=1")
+    reaches(k8s, job, "Complete")
+    (file,) = held.path.parent.glob("run.drill/*/report.json")
+    report = json.loads(file.read_text())
+    assert [fault["then"] for fault in report["faults"]] == [None, None, "spare"]
+    assert (report["ok"], report["curves"]["gap"], held.path.exists()) == (True, 0, False)
+
+
+@pytest.mark.cluster
 def test_a_config_error_fails_the_job_at_once(k8s, held):
     job = submit(k8s, *held.overrides, "launch.nodes=2", "data.path=/absent.txt")
     assert reaches(k8s, job, "Failed")["reason"] == "PodFailurePolicy"
