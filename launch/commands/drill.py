@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launch.commands.arguments import config_parser, split_command
 from launch.drill import settings
-from launch.drill.node import FEWEST_STEPS_APART, NodeDrill, causes, meet
+from launch.drill.node import STEPS_APART, NodeDrill, causes, meet
 from launch.drill.records import FAULTS, Fault
 from launch.drill.verdict import Curves, Verdict, judge
 from launch.schedulers import allocation
@@ -27,7 +27,6 @@ from trainer.utils.errors import FatalError, InputError
 from trainer.utils.files import require_writable, write_atomically
 from trainer.utils.signals import StopFlag
 
-_STEPS_APART = 4
 _COMMAND_SECONDS = 120.0
 _THEN = {
     "spare": "a spare took the place of the lost node",
@@ -63,7 +62,7 @@ def check_options(arguments: argparse.Namespace, launch: LaunchConfig, is_comman
     """Refuses flags that do not apply, or that leave no room for the faults."""
     if (arguments.steps if is_command else arguments.seconds) is not None:
         raise InputError("--steps is for training, and --seconds for a command after --")
-    fewest = FEWEST_STEPS_APART * (len(causes(launch)) + 1)
+    fewest = STEPS_APART * (len(causes(launch)) + 1)
     if arguments.steps is not None and arguments.steps < fewest:
         raise InputError(f"--steps={arguments.steps} leaves no room for the faults; use {fewest}")
     if arguments.seconds is not None and not arguments.seconds > 0:
@@ -139,7 +138,7 @@ def _config(arguments: argparse.Namespace, command: list[str] | None) -> Placeme
         config = settings.moved(config, settings.drills_folder(config.run.dir))
     else:
         whole = with_one_time(compose, agree=None)
-        steps = arguments.steps or _STEPS_APART * (len(causes(whole.launch)) + 1)
+        steps = arguments.steps or STEPS_APART * (len(causes(whole.launch)) + 1)
         config = settings.shortened(whole, steps)
     require_writable("the drill's folder", Path(config.run.dir or "").expanduser())
     return config

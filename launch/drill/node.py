@@ -33,7 +33,7 @@ from trainer.utils.signals import StopFlag
 
 T = TypeVar("T")
 # The fewest steps before each fault and after the last: to a snapshot, and on until it is copied.
-FEWEST_STEPS_APART = 3
+STEPS_APART = 4
 _PACED_RANK = Lazy("launch.drill.pacing:train")
 # How often a node looks at the shared files, and how often while it times a recovery.
 _POLL_SECONDS = 0.1
@@ -130,10 +130,10 @@ class NodeDrill:
         run = self.folder.faulted
         steps = records.logged_steps(self.folder.calm)
         parts = len(self.causes) + 1
-        if 0 < len(steps) < FEWEST_STEPS_APART * parts:
+        if 0 < len(steps) < STEPS_APART * parts:
             raise FatalError(
                 f"the calm run has logged {len(steps)} step(s), and the faults need "
-                f"{FEWEST_STEPS_APART * parts}"
+                f"{STEPS_APART * parts}"
             )
         numbered = enumerate(self.causes, start=1) if steps else ()
         plan = {steps[len(steps) * n // parts - 1]: cause for n, cause in numbered}

@@ -73,7 +73,7 @@ def test_a_model_that_keeps_unsaved_state_fails(tmp_path, capsys):
 def test_two_nodes_started_by_hand_lose_one_and_go_on(text, tmp_path):
     nodes = ("launch.nodes=2", "launch.min_nodes=1", "launch.address=127.0.0.1")
     own = ("launch.node_timeout=3", "train.device=cpu", f"run.dir={tmp_path}/run")
-    words = (PITSTOP, "drill", "--steps=12", *text, *nodes, *own)
+    words = (PITSTOP, "drill", *text, *nodes, *own)
     logs = (tmp_path / "first", tmp_path / "second")
     with started(*words, log=logs[0]) as first, started(*words, log=logs[1]) as second:
         assert (first.wait(600), second.wait(60)) == (0, 0)
@@ -81,7 +81,7 @@ def test_two_nodes_started_by_hand_lose_one_and_go_on(text, tmp_path):
         assert "went on without the lost node\nthe curves agree" in log.read_text()
     (faulted,) = map(Run, tmp_path.glob("run.drill/*/faulted"))
     assert faulted.failures() == [("crash", 1), ("hang", 0), ("node_lost", None)]
-    assert faulted.column("world_size")[-3:] == [1, 1, 1]
+    assert faulted.column("world_size")[-4:] == [1] * 4
 
 
 def test_a_recovery_that_fails_fails_the_drill(tmp_path, capsys):
@@ -120,7 +120,7 @@ def test_an_interrupted_drill_fails_and_leaves_no_frozen_process(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("experiment=demo", "--steps=5"), "--steps=5 leaves no room for the faults; use 9"),
+        (("experiment=demo", "--steps=5"), "--steps=5 leaves no room for the faults; use 12"),
         (("experiment=demo", "--tolerance=nan"), "--tolerance must be 0 or more"),
         (("--steps=20", "--", "true"), "--steps is for training"),
         (("--",), "no command follows --"),

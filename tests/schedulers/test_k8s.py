@@ -103,7 +103,7 @@ def test_a_run_survives_the_deletion_of_pod_0_within_a_budget_of_no_retries(k8s,
 @pytest.mark.cluster
 def test_a_drill_passes_with_a_spare_in_place_of_the_lost_node(k8s, held):
     held.release()
-    job = submit(k8s, "--drill", "--steps=12", *held.overrides, "launch.spares=1")
+    job = submit(k8s, "--drill", *held.overrides, "launch.spares=1")
     reaches(k8s, job, "Complete")
     (file,) = held.path.parent.glob("run.drill/*/report.json")
     report = json.loads(file.read_text())
