@@ -25,6 +25,7 @@ from trainer.run.stored_config import compose_or_reuse
 from trainer.utils.durations import format_duration
 from trainer.utils.errors import FatalError, InputError
 from trainer.utils.files import require_writable, write_atomically
+from trainer.utils.output import printable
 from trainer.utils.signals import StopFlag
 
 _COMMAND_SECONDS = 120.0
@@ -115,7 +116,7 @@ def _drill(
     if party.is_leader:
         write_atomically(folder.report, report + "\n")
     if party.is_leader or not job.fixed_size:  # Slurm joins the output of all nodes.
-        print(report if arguments.json else _describe(verdict, folder.path))
+        print(report if arguments.json else printable(_describe(verdict, folder.path)))
     return passed
 
 

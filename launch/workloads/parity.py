@@ -1,6 +1,5 @@
 """Runs a few steps under a layout and in one process, and compares them."""
 
-import math
 import sys
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from launch.supervisor import job_spec
 from launch.supervisor.ranks import run_ranks
 from launch.supervisor.rendezvous.failures import Failure
+from launch.workloads.curves import gap
 from trainer.config.schema import Config
 from trainer.config.schema.strategy import DDPConfig
 from trainer.training import trial
@@ -34,8 +34,8 @@ def compare(config: Config, steps: int) -> Comparison:
     if layout.norm_batch:
         train = replace(train, norm_batch=layout.norm_batch, micro_batch=None)
     single = _run_trial(replace(config, strategy=DDPConfig(), train=train), 1, steps)
-    losses = map(_gap, single.loss, layout.loss)
-    norms = map(_gap, single.grad_norm, layout.grad_norm)
+    losses = map(gap, single.loss, layout.loss)
+    norms = map(gap, single.grad_norm, layout.grad_norm)
     return Comparison(single, layout, ranks, list(map(max, losses, norms)))
 
 
@@ -48,8 +48,3 @@ def _run_trial(config: Config, ranks: int, steps: int) -> Trial:
         raise (InputError if results.exit_code == 2 else FatalError)(results.reason)
     sys.stderr.write(printable(results.traceback))
     raise FatalError(f"rank {results.rank} of {ranks} failed: {results.reason}")
-
-
-def _gap(reference: float, other: float) -> float:
-    gap = abs(reference - other) / max(1, abs(reference))
-    return gap if math.isfinite(gap) else math.inf

@@ -118,6 +118,8 @@ class Guarantees:
         if "restarts without progress" in message:
             no_state = "cannot use" in message and not node.memory
             return no_state or world.schedule.command or self.faults > node.launch.max_restarts
+        if "cannot join the run: no data" in message:
+            return not node.memory
         if "lost a GPU" in message:
             return node.launch.single_node
         if any(words in message for words in ("config", "taken over", "in use by")):

@@ -45,6 +45,10 @@ class Rank:
         self.changed.wait(timeout)
         if self.node.broken and not (self.done or self.failures):
             self.fail(failures.from_exception(self.number, self.step, NodeFault("it lost a GPU")))
+        reads = self.given["proven"] and not (self.done or self.failures)
+        if reads and self.node.host in self.world.without_data:
+            self.node.has_lacked_data = True
+            self.fail(Failure(self.number, "data", "no data", self.step, bad_input=True))
         if not (self.done or self.failures):
             for peer in filter(None, self.peers):
                 if peer.ended and not peer.done and self._reaches(peer.node):

@@ -23,6 +23,7 @@ KINDS = {
     "full disk": 2,
     "disk errors": 2,
     "hung mount": 1,
+    "data away": 1,
     "lose the lease": 1,
     "lose run.json": 1,
 }

@@ -39,7 +39,7 @@ class Node(Process):
         self.trained_at = self.troubled_until = -1.0
         self.ended_at = math.inf
         self.has_looked = self.has_seen_a_round = self.broken = False
-        self.finished = self.superseded = self.asked_to_stop = False
+        self.has_lacked_data = self.finished = self.superseded = self.asked_to_stop = False
 
     def freeze(self, frozen):
         for process in filter(None, (self, self.rank and self.rank.process)):
@@ -71,6 +71,7 @@ class World:
             endpoint="h0:29400" if schedule.endpoint else None,
         )
         self.nodes = []
+        self.without_data = set()
         self.rounds = {}
         self.lines = []
         self.saved = self.stops = self.config = 0
@@ -127,7 +128,9 @@ class World:
             if len(live) < self.schedule.min_nodes:
                 return True
             failures = {line for _, _, line in self.lines if " failed" in line}
-            shut_out = len(failures) >= self.launch.max_node_failures
+            shut_out = len(failures) >= self.launch.max_node_failures or any(
+                node.has_lacked_data for node in live
+            )
             wanted = self.schedule.min_nodes if shut_out else min(len(live), self.schedule.nodes)
             return len(training) >= wanted and all(
                 node.config == training[0].config and node.has_seen_a_round for node in live
@@ -286,6 +289,12 @@ class World:
                     self.nodes,
                     lambda: broken.update(hosts),
                     lambda: (broken.difference_update(hosts), disk.mend()),
+                )
+            case "data away":
+                away = self.without_data
+                hosts = {one.host for one in (self.live if fault.node > 1 else [node])}
+                self._lasting(
+                    fault, [], lambda: away.update(hosts), lambda: away.difference_update(hosts)
                 )
             case "lose the lease" if "run.json" in files:
                 self._lease_back_at = self.kernel.now + 1
