@@ -93,8 +93,9 @@ class Coordinator:
     def handle_report(self, report: Report) -> Plan:
         """Takes in a node's report, ends or starts a round if it can, and returns the plan."""
         if report.stopping and not self._look_for_stop():
-            # This node came after the request. Only at first may it be part of the stopped launch.
-            if not (self._inherited and self.clock() < self._not_before):
+            # This node came after the request, and may belong to that launch or to a later one.
+            is_new = self._inherited and self.clock() < self._not_before
+            if not (is_new or report.node in self._last.nodes):
                 return Plan("exit", holder=self.plan.holder)
             self.plan = replace(self.plan, stopping=report.config == self.spec.digest)
         untried = self._inherited and not self.plan.proven
