@@ -1,7 +1,6 @@
 """Ends a run: through its directory if it is running, and otherwise through its scheduler."""
 
 import contextlib
-import secrets
 import time
 
 from launch.schedulers.lookup import SCHEDULERS, job_of
@@ -33,7 +32,7 @@ def ask_to_stop(run: RunDir, wait: bool) -> bool:
         not asked and run.exists()
     ):  # Nodes may be left that are frozen, or about to claim the lease.
         with contextlib.suppress(OSError):
-            run.request_stop(secrets.token_hex(8))
+            run.request_stop("nobody")
     return bool(asked)
 
 

@@ -70,13 +70,20 @@ class RunDir:
                     return row["run"]
         return {}
 
+    def _stored_identity(self) -> dict[str, Any]:
+        try:
+            return json.loads(self._identity.read_text())
+        except FileNotFoundError:
+            if recorded := self._recorded_identity():
+                return recorded
+            raise
+
     def identity(self) -> dict[str, Any]:
         """Reads `run.json`: the format version, the run's `id` and its latest `attempt`."""
         if not self.exists():
             raise InputError(f"{self.path} is not a run directory: it has no run.json")
         try:
-            lost = not self._identity.is_file()
-            identity = self._recorded_identity() if lost else json.loads(self._identity.read_text())
+            identity = self._stored_identity()
             upgrade.without_stamp("run directory", identity)
         except (OSError, ValueError, AttributeError) as error:
             kind = Unavailable if isinstance(error, OSError) else InputError
@@ -255,17 +262,17 @@ class RunDir:
 
         It stays, for a node that is frozen. The token keeps it from stopping a later launch.
         """
-        write_atomically(self.path / "stop", token)
+        write_atomically(self.path / "stop", f"{token} {secrets.token_hex(8)}")
 
     def stop_request(self) -> str:
-        """The token of the latest request to stop, or an empty string."""
+        """The latest request to stop, which differs from every other, or an empty string."""
         with contextlib.suppress(FileNotFoundError):
             return (self.path / "stop").read_text()
         return ""
 
     def stop_requested(self, token: str) -> bool:
         """Whether the launch that holds the lease with `token` has been asked to stop."""
-        return self.stop_request() == token
+        return self.stop_request().partition(" ")[0] == token
 
     def restarts(self) -> dict[str, Any]:
         """The supervisor's stored record of failures and restarts, or `{}` if there is none."""
