@@ -51,5 +51,16 @@ def due_by_step(config: CheckpointConfig, step: int, saved_step: int) -> bool:
 
     So a save is also due if the one at the last multiple was lost and the state came from memory.
     """
+    return saved_step + steps_to_save(config, saved_step) <= step
+
+
+def steps_to_save(config: CheckpointConfig, step: int) -> float:
+    """The steps from `step` to the next multiple of `every` or `keep_every`."""
     periods = (config.every if isinstance(config.every, int) else 0, config.keep_every)
-    return any(period and step // period > saved_step // period for period in periods)
+    return min((period - step % period for period in periods if period), default=math.inf)
+
+
+def is_milestone(config: CheckpointConfig, step: int, saved_step: int) -> bool:
+    """Whether `keep_every` keeps `step`, as the first to be saved in its period."""
+    period = config.keep_every
+    return bool(period and step // period > saved_step // period)

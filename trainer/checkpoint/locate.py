@@ -35,8 +35,14 @@ def choose_step(run: RunDir, store: CheckpointStore, step: Step) -> int | None:
     if not (best := best_score(run)):
         raise InputError(f"{run.path} has no best step: it has not logged checkpoint.best_metric")
     if best.step not in (steps := store.steps()):
+        if not run.config()["checkpoint"].get("keep_best"):
+            why = "checkpoint.keep_best=1 would have kept it"
+        elif best.step > max(steps, default=0):
+            why = "its save has not finished, and a run that is resumed makes it up"
+        else:
+            why = "it came before checkpoint.keep_best was set as it is now, or has been removed"
         raise InputError(
-            f"the best {best.metric} was at step {best.step}, which has no checkpoint; "
-            f"checkpoint.keep_best=1 would have kept it. There are {', '.join(map(str, steps))}"
+            f"the best {best.metric} was at step {best.step}, which has no checkpoint; {why}. "
+            f"There are {', '.join(map(str, steps)) or 'none'}"
         )
     return best.step

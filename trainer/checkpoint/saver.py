@@ -24,7 +24,7 @@ from trainer.checkpoint.format import (
 )
 from trainer.checkpoint.planner import SavePlanner
 from trainer.checkpoint.shard_files import Span, Table
-from trainer.checkpoint.staging import Buffer, FlatState
+from trainer.checkpoint.staging import Buffer, FlatState, PlannedShard
 from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config.schema.training import CheckpointConfig
 from trainer.distributed.shards import LocalShards
@@ -44,8 +44,25 @@ class WrittenFile(NamedTuple):
     table: Table | None
 
 
+class Staged(NamedTuple):
+    """A copy of the state in a snapshot's slot, and the seconds that it took from training."""
+
+    buffer: Buffer
+    stall: float
+
+
+class _Save(NamedTuple):
+    """All that one save writes. Training changes none of it."""
+
+    manifest: Manifest
+    shards: list[tuple[PlannedShard, Tensor]]
+    # Buffers, such as masks, may be infinite on purpose.
+    finite_keys: set[str]
+    stall: float
+
+
 class AsyncSaver:
-    """Copies the state into a reused host buffer, and writes it to storage from a thread.
+    """Writes the state to storage from a thread, out of a snapshot or a reused buffer of its own.
 
     All ranks call each method together. At most one save is in flight.
     """
@@ -68,6 +85,7 @@ class AsyncSaver:
         self.on_progress = on_progress
         self._planner = SavePlanner(world, world.size)
         self._buffer: Buffer | None = None
+        self._save: _Save | None = None
         self._background_world: World | None = None
         self._thread: threading.Thread | None = None
         self.error: Exception | None = None
@@ -78,33 +96,57 @@ class AsyncSaver:
         self.over_budget = False
         self.pinning_failed = False
 
-    def save(self, state: dict[str, Any], manifest: Manifest, pinnable: float = math.inf) -> None:
-        """Starts a save. On CUDA its copy is pinned, if it takes at most `pinnable` bytes."""
+    def save(
+        self,
+        state: dict[str, Any],
+        manifest: Manifest,
+        staged: Staged | None = None,
+        pinnable: float = math.inf,
+    ) -> None:
+        """Starts a save. It writes from `staged`, which must not change for as long as it may.
+
+        Without that it makes a copy, which on CUDA is pinned if it takes at most `pinnable` bytes.
+        """
         self.wait()
         # A thread cannot share a group with the training that goes on beside it.
         self._background_world = self._background_world or self.world.with_own_group()
         start = self.clock()
         flat = FlatState({key: value for key, value in state.items() if SECOND_COPY not in key})
+        if staged:
+            flat.narrow_to(staged.buffer)
         self._plan = self._planner.plan(flat)
         if key := self._plan.misfit:  # Such a checkpoint would pass every checksum, and never load.
             raise FatalError(
                 f"cannot save {key}: the ranks' pieces of it do not add up to one tensor"
             )
         local = self._plan.local
-        if not self._buffer or self._buffer.plan is not local:
-            self._buffer = None  # Or there would be two copies for a moment.
-            on_gpu = self.world.device.type == "cuda"
-            self.over_budget = on_gpu and local.nbytes > pinnable
-            self._buffer = Buffer(local, pin=on_gpu and not self.over_budget)
-            self.pinning_failed = self._buffer.pinning_failed
-            start = self.clock()
-        self._buffer.fill(flat)
+        self._save = None
+        if staged:
+            self._buffer = None
+            tensors = [flat.views[index] for index in local.indices]
+            start -= staged.stall
+        else:
+            if not self._buffer or self._buffer.plan is not local:
+                self._buffer = None  # Or there would be two copies for a moment.
+                on_gpu = self.world.device.type == "cuda"
+                self.over_budget = on_gpu and local.nbytes > pinnable
+                self._buffer = Buffer(local, pin=on_gpu and not self.over_budget)
+                self.pinning_failed = self._buffer.pinning_failed
+                start = self.clock()
+            self._buffer.fill(flat)
+            tensors = self._buffer.tensors
         progress = copy.deepcopy(manifest.progress)
-        values = copy.deepcopy(flat.values)
-        # Buffers, such as masks, may be infinite on purpose.
-        finite_keys = {key for key, value in state.items() if isinstance(value, LocalShards)}
-        arguments = (replace(manifest, progress=progress, values=values), finite_keys, start)
-        self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
+        self._save = _Save(
+            replace(manifest, progress=progress, values=copy.deepcopy(flat.values)),
+            list(zip(local.shards, tensors, strict=True)),
+            {key for key, value in state.items() if isinstance(value, LocalShards)},
+            self.clock() - start,
+        )
+        self.write()
+
+    def write(self) -> None:
+        """Starts to write what `save` was last given. A save that has failed is tried again so."""
+        self._thread = threading.Thread(target=self._run, args=(self._save,), daemon=True)
         self._thread.start()
 
     @property
@@ -122,14 +164,14 @@ class AsyncSaver:
         if error:
             raise error
 
-    def _run(self, manifest: Manifest, finite_keys: set[str], start: float) -> None:
-        stall = self.clock() - start
-        step = manifest.progress.step
+    def _run(self, save: _Save) -> None:
+        start = self.clock() - save.stall
+        step = save.manifest.progress.step
         try:
-            self._write(manifest, finite_keys)
+            self._write(save)
         except Exception as error:
             self.error = error
-        self.cost = stall + time.thread_time()
+        self.cost = save.stall + time.thread_time()
         self.duration = self.clock() - start
         try:
             self.on_end(step, self.error)
@@ -138,11 +180,12 @@ class AsyncSaver:
         except FatalError as error:
             self.error = self.error or error
 
-    def _write(self, manifest: Manifest, finite_keys: set[str]) -> None:
+    def _write(self, save: _Save) -> None:
         """Has rank 0 begin the checkpoint, every rank write its shards, and rank 0 commit."""
         world = self._background_world
         storage = self.store.storage
         assert world
+        manifest = replace(save.manifest)  # The commit adds to it.
         step = manifest.progress.step
         folder = folder_name(step)
         is_rank_zero = world.rank == 0
@@ -160,7 +203,7 @@ class AsyncSaver:
         outcome = world.broadcast_object(attempt(self._begin, manifest) if is_rank_zero else None)
         if not isinstance(outcome, Exception):
             place = outcome
-            written = attempt(self._write_local_shards, place, step, finite_keys)
+            written = attempt(self._write_local_shards, place, save)
             files = world.gather_object(written)
             digest = checksum(json.dumps(manifest.values).encode())
             values = list(world.gather_distinct({digest: manifest.values}).values())
@@ -178,21 +221,18 @@ class AsyncSaver:
         self.store.require_own()
         return self.store.begin(manifest.progress.step)
 
-    def _write_local_shards(
-        self, place: str, step: int, finite_keys: set[str]
-    ) -> WrittenFile | None:
-        buffer = self._buffer
-        assert buffer
-        for (key, *_), tensor in zip(buffer.plan.shards, buffer.tensors, strict=True):
+    def _write_local_shards(self, place: str, save: _Save) -> WrittenFile | None:
+        step = save.manifest.progress.step
+        for (key, *_), tensor in save.shards:
             # A finite gradient can still overflow in the optimizer.
             is_ours = not key.startswith(CALLBACKS)  # A callback may keep a NaN.
-            if is_ours and _has_bad_values(tensor, key in finite_keys):
+            if is_ours and _has_bad_values(tensor, key in save.finite_keys):
                 raise Diverged(f"{key} is not finite after step {step}", step, step)
-        if not buffer.tensors:
+        if not save.shards:
             return None
         name = f"rank{self.world.rank}_{secrets.token_hex(4)}.distcp"
         with self.store.storage.create(f"{place}/{name}") as file:
-            table = writing.write_shards(file, buffer, self.on_progress)
+            table = writing.write_shards(file, save.shards, self.on_progress)
             span = writing.write_table(file, table)
         for_dcp = self._plan.catalog.count <= MOST_SHARDS_FOR_DCP
         return WrittenFile(name, span, table if for_dcp else None)

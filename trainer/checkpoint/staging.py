@@ -50,6 +50,14 @@ class FlatState:
             for shard, view in shards.items()
         ]
 
+    def narrow_to(self, buffer: "Buffer") -> None:
+        """Keeps only the shards that `buffer` has a copy of, and takes them from there."""
+        keys = {key for key, _, _ in self.signature}
+        pairs = zip(buffer.plan.shards, buffer.tensors, strict=True)
+        copied = [(planned, tensor) for planned, tensor in pairs if planned.key in keys]
+        self.signature = [(key, dtype, shard) for (key, dtype, shard, _), _ in copied]
+        self.views = [tensor for _, tensor in copied]
+
     def holdings(self, rank: int) -> list[Holding]:
         """Its shards as those of `rank` in a catalog."""
         keys = defaultdict(list)

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint import filesystem, metadata
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.format import CHUNK, checksum, dtype_named
 from trainer.checkpoint.shard_files import Record, Span, Table, encode_table
-from trainer.checkpoint.staging import Buffer
+from trainer.checkpoint.staging import PlannedShard
 
 # A tensor of fewer bytes is saved without the zip archive around it, which takes over a kilobyte.
 _SMALL = 1 << 20
@@ -55,11 +55,13 @@ class _Sink(io.RawIOBase):
         return len(data)
 
 
-def write_shards(file: BinaryIO, buffer: Buffer, on_chunk: Callable[[], None]) -> Table:
-    """Writes each tensor of `buffer` as an archive of its own, and returns where they lie."""
+def write_shards(
+    file: BinaryIO, shards: list[tuple[PlannedShard, Tensor]], on_chunk: Callable[[], None]
+) -> Table:
+    """Writes each shard's tensor as an archive of its own, and returns where they lie."""
     table = {}
     offset = 0
-    for planned, tensor in zip(buffer.plan.shards, buffer.tensors, strict=True):
+    for planned, tensor in shards:
         sink: Any = _Sink(file, tensor, on_chunk)
         torch.save(tensor, sink, _use_new_zipfile_serialization=not 0 < tensor.nbytes < _SMALL)
         if sink.error:

@@ -3,16 +3,15 @@
 import contextlib
 import os
 import re
-import resource
 import sys
 import time
 from pathlib import Path
 
-import psutil
 import torch
 
 from trainer.config.schema.training import TrainConfig
 from trainer.distributed import cpu
+from trainer.distributed import host_memory as host
 from trainer.distributed.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -91,27 +90,14 @@ def total_memory(world: World) -> int:
 
 def host_memory() -> int:
     """Returns this node's bytes of memory, within a container's or a job's limit."""
-    total = psutil.virtual_memory().total
-    root = Path("/sys/fs/cgroup")
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            limit_file = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
-            if not limit_file:
-                continue
-            for group in (Path(name), *Path(name).parents):
-                with contextlib.suppress(OSError, ValueError):
-                    file = Path(f"{root}/{controllers}{group}/{limit_file}")
-                    total = min(total, int(file.read_text()))
-    return total
+    return host.total()
 
 
 def peak_memory(device: torch.device) -> int:
     """Returns this process's peak in bytes: of allocated GPU memory, or of resident host memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return host.peak_resident()
 
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.

@@ -5,20 +5,37 @@ on the other node, and begins a snapshot only when the last one is complete on a
 snapshot is whole whenever a rank or a node is lost.
 """
 
-import contextlib
 import fcntl
 import functools
+import math
+import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.planner import SavePlan, SavePlanner
-from trainer.checkpoint.snapshots.memory import MemoryClient, NodeMemory, copy_slots, own_slots
+from trainer.checkpoint.snapshots import budget
+from trainer.checkpoint.snapshots.freeing import sweep_copies
+from trainer.checkpoint.snapshots.memory import (
+    MemoryClient,
+    NodeMemory,
+    copy_slots,
+    own_slots,
+    replica_slot,
+)
 from trainer.checkpoint.snapshots.slots import HEADER_BYTES, LocalSlot, Name, Slot, SnapshotInfo
-from trainer.checkpoint.staging import FlatState
+from trainer.checkpoint.staging import Buffer, FlatState
+from trainer.distributed import host_memory
 from trainer.distributed.world import World
+
+_MEASURING_SECONDS = 5.0
+# To keep more than before takes so much more room, or a node at the limit would never settle.
+_HYSTERESIS = 1.1
 
 
 class Effort(NamedTuple):
@@ -31,23 +48,32 @@ class Effort(NamedTuple):
 class Snapshots:
     """Takes this rank's snapshots."""
 
-    def __init__(self, memory: NodeMemory, world: World, budget: float, kept: Name | None) -> None:
-        """`budget` is the node's, in bytes. `kept` is the snapshot that was resumed from."""
+    def __init__(
+        self, memory: NodeMemory, world: World, limit: float | None, kept: Name | None
+    ) -> None:
+        """`limit` is a node's budget in bytes, or None to measure it. `kept` was resumed from."""
         self.memory = memory
         self.world = world
-        self.budget = budget
+        self._gib = None if limit is None else limit / 2**30
         self._mine = [LocalSlot(memory.descriptors[slot]) for slot in own_slots(world.local_rank)]
-        self._replica_slot = LocalSlot(memory.descriptors[-1])
+        self._replica_slot = LocalSlot(memory.descriptors[replica_slot(world.local_size)])
+        self._local_slots = self._mine if world.local_rank else [*self._mine, self._replica_slot]
         self._planner = SavePlanner(world, world.local_size)
         self._plan: SavePlan | None = None
         # The newest whole snapshot, which the next one must not overwrite.
         self._kept = kept
         self._slot: LocalSlot | None = None
+        # The info of the state in that slot, until it is sealed.
+        self._unsealed: dict[str, Any] | None = None
+        self._laying_out = False
         self._serial = 0
         self._thread: threading.Thread | None = None
-        # Whether two snapshots fit the budget, and whether two more of another node do.
-        self.fits = budget > 0
-        self._copies_fit = False
+        self._process = host_memory.ProcessMemory()
+        self._measured_at = 0.0
+        # The least budget of any node, the most bytes that one stores, and how often it keeps them.
+        self.budget = budget.budget(self._gib, host_memory.free())
+        self.shard_bytes = 0.0
+        self.copies = budget.OWN
         self.effort = Effort()
         # Why the last snapshot has no copy on another node, if sending it failed.
         self.copy_error: OSError | None = None
@@ -59,13 +85,13 @@ class Snapshots:
 
     @property
     def busy(self) -> bool:
-        """Whether the last snapshot is still being sealed or copied."""
+        """Whether the last snapshot is still being sealed or copied, or a slot being pinned."""
         return bool(self._thread and self._thread.is_alive())
 
     @property
     def lacks_room_for_copies(self) -> bool:
         """Whether some shard is on only one node, because the budget allows no copy."""
-        return self._wants_copies and not self._copies_fit
+        return self._is_holder and self.copies < budget.WITH_COPIES
 
     @property
     def _wants_copies(self) -> bool:
@@ -73,42 +99,95 @@ class Snapshots:
         return bool(has_holder and self._plan and self._plan.has_single_copies)
 
     @property
+    def _is_holder(self) -> bool:
+        """Whether another node wants to send copies here. A lone node's go to a spare."""
+        return self._wants_copies and self.world.size > self.world.local_size
+
+    @property
     def _copies(self) -> bool:
-        return self._wants_copies and self._copies_fit
+        return self._wants_copies and not self.lacks_room_for_copies
 
-    def bytes_needed(self, flat: FlatState) -> int:
-        """This rank's part of the node's memory for snapshots. All ranks call it together."""
-        plan = self._planner.plan(flat)
-        if plan is not self._plan:
-            world = self.world
-            self._plan = plan
-            largest, least_budget = world.all_reduce_max([plan.local.nbytes, -self.budget])
-            room = -least_budget / (largest * world.local_size)
-            self.fits = room >= 2
-            self._copies_fit = room >= 4
-        return plan.local.nbytes * (4 if self._copies else 2) if self.fits else 0
+    def prepare(self, flat: FlatState, in_background: bool = False) -> bool:
+        """Makes room for the next snapshot, and says whether there is room now.
 
-    def prepare(self, flat: FlatState) -> bool:
-        """Makes room for the next snapshot, if that fits.
-
-        All ranks call it together, and only when none is `busy`.
+        `in_background`, a slot's memory is first mapped and pinned behind the steps, and a later
+        call finds it ready. All ranks call it together, and only when none is `busy`.
         """
-        self.bytes_needed(flat)
-        if self._slot:
-            self._kept = self._slot.name()
-        if self._serial < 2:
-            self._free_unused_slots()
-        if self.fits and self._plan:
-            self._slot = min(self._mine, key=self._is_kept)
-            self._slot.prepare(self._plan.local, pin=self.world.device.type == "cuda")
-        return self.fits
+        plan = self._planner.plan(flat)
+        self._unsealed = None
+        self._kept = (self._slot and self._slot.name()) or self._kept
+        slot = self._slot = min(self._mine, key=self._is_kept)
+        is_new, is_stale = self.world.all_reduce_max(
+            [
+                not slot.buffer or slot.buffer.plan is not plan.local,
+                time.monotonic() - self._measured_at > _MEASURING_SECONDS,
+            ]
+        )
+        if is_new or is_stale:
+            self._fit(plan)
+        if not self.copies:
+            return False
+        # If that has failed once, the error is raised here.
+        self._laying_out = bool(is_new) and in_background and not self._laying_out
+        if self._laying_out:
+            self._start(self._lay_out, slot, plan)
+            return False
+        slot.prepare(plan.local, pin=self.world.device.type == "cuda")
+        return True
+
+    def _lay_out(self, slot: LocalSlot, plan: SavePlan) -> None:
+        torch.cuda.set_device(self.world.device)  # A new thread starts on the first GPU.
+        slot.prepare(plan.local, pin=True)
+
+    def _fit(self, plan: SavePlan) -> None:
+        """Has all nodes keep as many copies as the fullest one has room for, and frees the rest."""
+        world = self.world
+        before = self.copies if plan is self._plan else budget.WITH_COPIES
+        self._plan = plan
+        rows = world.gather_object((plan.local.nbytes, self._usage()))
+        nodes = [rows[n : n + world.local_size] for n in range(0, len(rows), world.local_size)]
+        shard_bytes = max((sum(nbytes for nbytes, _ in node) for node in nodes), default=0)
+        spare = min((budget.spare([usage for _, usage in node]) for node in nodes), default=0)
+        self.shard_bytes, spare = world.broadcast_object((shard_bytes, spare))
+        self.budget = budget.budget(self._gib, spare)
+        fitting, amply = (
+            budget.copies_kept(room, self.shard_bytes, self._is_holder)
+            for room in (self.budget, self.budget / _HYSTERESIS)
+        )
+        self.copies = max(min(before, fitting), amply)
+        self._measured_at = time.monotonic()
+        if not self.copies:
+            self._kept = None
+        self._free_unused_slots()
+
+    def _usage(self) -> budget.Usage:
+        held = sum(512 * os.fstat(slot.descriptor).st_blocks for slot in self._local_slots)
+        held += sweep_copies(self.memory, self.world, keep=lambda _: True)
+        allocated = host_memory.allocated()
+        private = self._process.with_children() if allocated < math.inf else 0
+        below_peak = self._process.below_peak()
+        return budget.Usage(host_memory.free(), allocated, held, private, below_peak)
 
     def take(self, flat: FlatState, info: SnapshotInfo) -> None:
-        """Copies this rank's shards into the slot that `prepare` has made ready."""
-        assert self._slot
+        """Fills the slot that `prepare` has made ready, and publishes it."""
+        self.fill(flat, info)
+        self.publish()
+
+    def fill(self, flat: FlatState, info: SnapshotInfo) -> Buffer:
+        """Copies this rank's shards into the slot. They stay there until the next `prepare`."""
+        assert self._slot and self._slot.buffer
         self._serial += 1
-        fields = self._slot.fill(flat, replace(info, serial=self._serial))
-        self._thread = threading.Thread(target=self._finish, args=(fields,), daemon=True)
+        self._unsealed = self._slot.fill(flat, replace(info, serial=self._serial))
+        return self._slot.buffer
+
+    def publish(self) -> None:
+        """Makes a snapshot of the filled slot, if there is one, by sealing and copying it."""
+        if self._unsealed:
+            self._start(self._finish, self._unsealed)
+            self._unsealed = None
+
+    def _start(self, work: Callable[..., None], *arguments: Any) -> None:
+        self._thread = threading.Thread(target=work, args=arguments, daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -142,18 +221,12 @@ class Snapshots:
         return self._kept is not None and slot.name() == self._kept
 
     def _free_unused_slots(self) -> None:
-        """Frees what an earlier attempt has left in slots that this one does not write."""
-        if not self.world.local_rank and not self._is_kept(self._replica_slot):
-            self._replica_slot.empty()
-        is_holder = self._copies and self.world.size > self.world.local_size
-        if self.memory.servers and not is_holder:
-            with (
-                contextlib.suppress(OSError),
-                self.memory.connect(self.world.node, self.world) as client,
-            ):
-                for number, slot in self._copy_slots(client).items():
-                    if not self._is_kept(slot):
-                        client.empty(number)
+        """Frees the slots that this rank does not write, once the kept snapshot is not in them."""
+        for slot in self._local_slots:
+            if not (self._is_kept(slot) or (self.copies and slot in self._mine)):
+                slot.empty()
+        if not (self._is_holder and self._copies):
+            sweep_copies(self.memory, self.world, keep=lambda note: note.name == self._kept)
 
     def rescue(self, flat: FlatState, info: SnapshotInfo) -> None:
         """Stores a whole replica in the node's extra slot, if it fits and none there is as new.

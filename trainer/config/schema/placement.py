@@ -42,7 +42,7 @@ class LaunchConfig:
     join_timeout: float = option(900.0, "Seconds to wait for `launch.min_nodes`.", above=0)
     snapshot_gib: float | None = option(
         None,
-        "A node's memory for snapshots and pinned copies; null is a quarter, 0 is no snapshots.",
+        "A node's memory for snapshots; null is what the job can spare, 0 is no snapshots.",
         at_least=0,
     )
     address: str | None = option(
@@ -111,7 +111,9 @@ class SlurmConfig:
     time: str | None = option(
         None, "The time limit of each allocation: `4:00:00`, `1-12`, `90m`, `4h`."
     )
-    memory: str | None = option(None, "Memory per node, such as `500G`; 0 is all of it.")
+    memory: str | None = option(
+        None, "Memory per node, such as `500G`; 0 is all of it, null is what snapshots need."
+    )
     constraint: str | None = option(None, "Features that the nodes must have.")
     gpu_type: str | None = option(None, "The type of GPU to ask for, such as `h100`.")
     gpus: int = option(0, "GPUs per node.", at_least=0)
@@ -172,7 +174,9 @@ class K8sConfig:
     cpus: float | None = option(
         None, "CPUs to request for a pod; its ranks share them out.", above=0
     )
-    memory: str | None = option(None, "A pod's memory request and limit, such as `500Gi`.")
+    memory: str | None = option(
+        None, "A pod's memory request and limit, as in `500Gi`; null requests what snapshots need."
+    )
     shm: str | None = option(None, "A limit for `/dev/shm`, which counts as memory.")
     resources: dict[str, Any] = option({}, "More resources per pod, such as `{rdma/ib: 1}`.")
     node_selector: dict[str, Any] = option({}, "Labels that the nodes must have.")

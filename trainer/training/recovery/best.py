@@ -13,18 +13,24 @@ class BestSteps:
 
     def __init__(self, config: CheckpointConfig, earlier: list[Score]) -> None:
         self.config = config
-        self._best = [config.best_sign * score.value for score in earlier[: config.keep_best]]
+        # The signed values of the best steps, by step.
+        self._best = {s.step: config.best_sign * s.value for s in earlier[: config.keep_best]}
         self._checked = False
 
-    def wants(self, scores: Row) -> bool:
-        """Whether a step with these `scores` is saved: an evaluated one, or one of the best."""
-        if not self.config.keep_best:
-            return False
+    def __contains__(self, step: int) -> bool:
+        return step in self._best
+
+    def add(self, step: int, scores: Row) -> None:
+        """Ranks `step`, if its `scores` have the metric. Of equal steps, the earlier is better."""
         value = self.config.best_sign * scores.get(self.config.best_metric, math.nan)
-        before = self._best
-        if math.isfinite(value):
-            self._best = sorted([*before, value])[: self.config.keep_best]
-        return self._best != before or has_evaluation(scores)
+        if self.config.keep_best and math.isfinite(value):
+            ranked = sorted((self._best | {step: value}).items(), key=lambda item: item[::-1])
+            self._best = dict(ranked[: self.config.keep_best])
+
+    def scores(self, step: int) -> Row:
+        """The metric of `step`, if that is among the best."""
+        config = self.config
+        return {config.best_metric: config.best_sign * self._best[step]} if step in self else {}
 
     def complaint(self, scores: Row) -> str | None:
         """Once, at the first step that should have logged the metric: a line if it has not."""

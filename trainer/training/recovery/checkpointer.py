@@ -1,6 +1,7 @@
 """Decides between steps whether to save, to take a snapshot or to stop."""
 
 import contextlib
+import math
 from typing import NoReturn
 
 from trainer.checkpoint import cadence
@@ -11,12 +12,12 @@ from trainer.config.schema.training import CheckpointConfig
 from trainer.config.tree import Tree
 from trainer.run.best import Score, ranked_scores
 from trainer.run.directory import RunDir
-from trainer.run.records import Row
+from trainer.run.records import Row, has_evaluation
 from trainer.training.recovery.best import BestSteps
 from trainer.training.recovery.compile_caches import CompileCaches
 from trainer.training.recovery.control import ControlFlags, ControlSync
 from trainer.training.recovery.outage import Outage
-from trainer.training.recovery.snapshotter import Snapshotter
+from trainer.training.recovery.snapshotter import OwedSave, Snapshotter
 from trainer.training.setup.callback_state import EARLY_STOPPING
 from trainer.training.supervision import Supervision
 from trainer.training.trainer import Trainer
@@ -32,14 +33,16 @@ _PINNING_FAILED = (
     "look at the node's free memory and at ulimit -l"
 )
 _OVER_BUDGET = (
-    "the copy for a save does not fit launch.snapshot_gib beside the snapshots, so it is not "
-    "pinned, and saves hold up training for longer"
+    "the copy for a save does not fit the memory for snapshots, so it is not pinned, and saves "
+    "hold up training for longer"
 )
 
 
 class Checkpointer:
     """Decides after each step whether to save, take a snapshot or stop, and does it.
 
+    A save writes from a snapshot's slot, so no other snapshot is taken while it runs. One that is
+    owed keeps that slot until it is committed, through an outage and through restarts.
     All ranks call `after_step` together.
     """
 
@@ -81,11 +84,18 @@ class Checkpointer:
         # Whether a save has been started, and its outcome not yet taken in.
         self._saving = False
 
-    def begin(self, saved: Age, unsaved_seconds: float = 0.0, scores: Row | None = None) -> None:
+    def begin(
+        self,
+        saved: Age,
+        unsaved_seconds: float = 0.0,
+        scores: Row | None = None,
+        owed: Row | None = None,
+    ) -> None:
         """Resets the timers, as training starts from the present state or after a rollback.
 
         `saved` is the age of the newest checkpoint, and `unsaved_seconds` the training time since
-        it. `scores` are those of the checkpoint that has been loaded.
+        it. `scores` are those of the checkpoint that has been loaded, and `owed` those of a
+        snapshot whose save a failure has cut off.
         """
         progress = self.state.progress
         # The age of the last save that was started, and the step of the last that has succeeded.
@@ -94,8 +104,11 @@ class Checkpointer:
         self._saved_at = self.clock() - unsaved_seconds
         self._control = ControlSync(self.state.world, progress.step)
         self._start_age = progress.age
-        self._start_scores = scores or {}
+        self._began_at = self.clock()
         self._best = BestSteps(self.config, self._best_so_far())
+        self._start_scores = self._best.scores(progress.step) | (scores or owed or {})
+        self._resumes_a_save = owed is not None
+        self._owed: OwedSave | None = None
         self.snapshotter.begin()
 
     def _best_so_far(self) -> list[Score]:
@@ -120,32 +133,67 @@ class Checkpointer:
         if progress.stopped_at:
             flags = flags._replace(asked_to_stop=True)
         ends = progress.step == trainer.last_step or flags.signalled or flags.asked_to_stop
-        among_best = self._best.wants(trainer.scores)
-        due_by_step = cadence.due_by_step(self.config, progress.step, self._saved_age.step)
-        due = flags.save or among_best or due_by_step or trainer.save_requested
-        if progress.rollbacks > self._saved_age.rollbacks:
-            # A rollback is on record only once there is a checkpoint after its target.
-            due = progress.step > self._start_age.step
         if self._saving and not flags.saving:
             self.wait_for_save()
+        self._rank_step()
         if flags.copy_failed:
             self._warn_once(_COPY_FAILED)
         if ends or flags.out_of_retries:
             self._save_and_wait()
-        elif due:
+        elif self._owed and self._outage.error and not self._owes_this_step():
+            if flags.retry:
+                self._write_again()
+        elif self._is_save_due(flags):
             self._save(final=False)
         if self.needs_best:
             self._check_best_metric()
         if ends:
             self.flags = flags
-            if among_best and self.state.world.rank == 0:
-                self.saver.store.note_scores(progress.step, trainer.scores)
+            if progress.step in self._best and self.state.world.rank == 0:
                 self.saver.store.prune(self.config, progress.step)
-        elif not flags.no_snapshot:
+        elif not (flags.no_snapshot or self._saving or self._owed):
             with trainer.accounts.charging("saving"):
                 self.snapshotter.take()
                 self._warn_of_unpinned_copies()
         return ends
+
+    def _rank_step(self) -> None:
+        """Ranks this step for `keep_best`, which may release an earlier one from being owed."""
+        step = self.state.progress.step
+        self._best.add(step, self.trainer.scores)
+        if step in self._best and self.state.world.rank == 0:
+            # Its checkpoint may be from before its evaluation.
+            self.saver.store.note_scores(step, self._best.scores(step))
+        if (owed := self._owed) and owed.only_as_best and owed.step not in self._best:
+            self._owed = self.snapshotter.owed = None
+
+    def _owes_this_step(self) -> bool:
+        """Whether this very step has to be saved, since no later one could stand in for it."""
+        step = self.state.progress.step
+        return self._is_wanted() or (step in self._best and step > self._saved_age.step)
+
+    def _is_wanted(self) -> bool:
+        """Whether `keep_every`, a callback or a fork wants this step. A streak puts that off."""
+        trainer = self.trainer
+        is_milestone = cadence.is_milestone(
+            self.config, trainer.progress.step, self._saved_age.step
+        )
+        wanted = is_milestone or trainer.save_requested or self._resumes_a_save
+        return wanted and not trainer.divergence.streak
+
+    def _is_save_due(self, flags: ControlFlags) -> bool:
+        progress = self.state.progress
+        if self._owes_this_step():
+            return True
+        if progress.rollbacks > self._saved_age.rollbacks:
+            # A rollback is on record only once there is a checkpoint after its target.
+            return progress.step > self._start_age.step
+        return (
+            # These can wait until the last snapshot has reached its holder.
+            ((flags.save or flags.retry) and not flags.copying)
+            or cadence.due_by_step(self.config, progress.step, self._saved_age.step)
+            or bool(self.config.keep_best and has_evaluation(self.trainer.scores))
+        )
 
     def save_if_last_step(self) -> None:
         """Saves the last step before it is evaluated, so that a fault there loses no training."""
@@ -186,16 +234,24 @@ class Checkpointer:
                 asked_to_stop = self.run.stop_requested(supervision.fence.holder.token)
             self._stop_checked_at = now
         outage = self._outage
-        retry = bool(outage.error) and not self._saving and not outage.seconds_to_retry
         return ControlFlags(
-            save=retry or (interval is not None and now - self._saved_at >= interval),
+            save=interval is not None and now - self._saved_at >= interval,
+            retry=bool(outage.error) and not self._saving and not outage.seconds_to_retry,
             signalled=supervision.stop.raised,
             asked_to_stop=asked_to_stop,
             out_of_retries=outage.has_expired,
             copy_failed=self.snapshotter.copy_failed,
             saving=saver.busy,
-            no_snapshot=not self.snapshotter.is_due(between_failures),
+            copying=self.snapshotter.busy,
+            no_snapshot=not self.snapshotter.is_due(between_failures, self._seconds_to_save()),
         )
+
+    def _seconds_to_save(self) -> float:
+        """About how long it is until a step comes that has to be saved on the spot."""
+        step = self.state.progress.step
+        steps = min(cadence.steps_to_save(self.config, step), self.trainer.last_step - step)
+        taken = step - self._start_age.step
+        return steps * (self.clock() - self._began_at) / taken if taken else math.inf
 
     def _seconds_between_failures(self) -> float | None:
         """The mean seconds between the run's recent failures, or None if it has had none."""
@@ -203,13 +259,16 @@ class Checkpointer:
         return seconds / self.supervision.failures if self.supervision.failures else None
 
     def _save_and_wait(self) -> None:
-        """Returns once this state is saved. Storage that fails is tried again, within limits."""
+        """Returns once this state is saved."""
+        self._save(final=True)
+        self._wait_until_committed()
+
+    def _wait_until_committed(self) -> None:
+        """Waits for the save in flight. Storage that fails is tried again, within limits."""
         trainer = self.trainer
         outage = self._outage
         stop = self.supervision.stop
-        in_memory = False
         while True:
-            self._save(final=True)
             self.wait_for_save()
             lost = lost_steps(self.state.progress.step, self._committed_step)
             # Told ahead, since this rank may be halted before it can raise.
@@ -218,13 +277,16 @@ class Checkpointer:
                 return
             outage.error.lost = lost
             with trainer.outside_training("saving"):
-                if not in_memory:
-                    self.snapshotter.take_and_wait()
-                    in_memory = True
+                self.snapshotter.publish_and_wait()
                 signalled, expired = trainer.world.all_reduce_max([stop.raised, outage.has_expired])
                 if signalled or expired:
                     self._give_up(outage.error, expired=bool(expired))
                 trainer.heartbeat.rest(outage.seconds_to_retry, lambda: stop.raised)
+            self._write_again()
+
+    def _write_again(self) -> None:
+        self.saver.write()
+        self._saving = True
 
     def _give_up(self, error: SaveError, expired: bool) -> NoReturn:
         """Ends the attempt. After a signal, the supervisors may still go on from the snapshot."""
@@ -239,37 +301,57 @@ class Checkpointer:
         state = self.state
         trainer.account_for_skipped_steps()
         self.wait_for_save()
+        owes = self._owes_this_step()
+        if self._owed:  # It has failed, and the only copy of its step is in the way.
+            if not (owes or final):
+                return
+            self._write_again()
+            self._wait_until_committed()
         unsaved = state.progress.age != self._saved_age or self._outage.error
         changed = unsaved or trainer.weights_written
         # A diverging run is not saved, or its checkpoints would push out the good, older ones.
-        if not (changed or trainer.save_requested) or (trainer.divergence.streak and not final):
+        diverges = trainer.divergence.streak and not final
+        if not (changed or trainer.save_requested) or (diverges and not owes):
+            self._resumes_a_save = False
             return
-        trainer.save_requested = False
-        trainer.weights_written = False
+        manifest = self._manifest()
+        if owes:
+            owed = OwedSave(state.progress.step, manifest.scores, not self._is_wanted())
+            self._owed = self.snapshotter.owed = owed
+        trainer.save_requested = trainer.weights_written = self._resumes_a_save = False
+        with trainer.outside_training("saving"):
+            trainer.monitor.compare_replicas(self.state.progress.step)
+            self.supervision.heartbeat.beat("save")
+            tensors = state.collect()
+            staged = self.snapshotter.stage(tensors)
+            pinnable = 0 if staged else self.snapshotter.pinnable_bytes()
+            self.saver.save(tensors, manifest, staged, pinnable)
+            # A final save may precede its step's evaluation or follow `on_end`, which only a
+            # checkpoint shows.
+            if not final:
+                self.snapshotter.publish()
+            self._warn_of_unpinned_copies()
+        self._saving = True
+        self._saved_age = state.progress.age
+        self._saved_at = self.clock()
+
+    def _manifest(self) -> Manifest:
+        state = self.state
         restored = self._start_scores if state.progress.age == self._start_age else {}
-        manifest = Manifest(
+        return Manifest(
             state.saved_progress(),
             self.stored_config,
             state.info,
-            trainer.attempt.run_id,
+            self.trainer.attempt.run_id,
             {
                 k: v
-                for k, v in (restored | trainer.scores).items()
+                for k, v in (restored | self.trainer.scores).items()
                 if k.startswith("val_") or k == self.config.best_metric
             },
             state.aliases,
             launch=self.supervision.fence.holder.token,
             run_dir=self._run_dir,
         )
-        with trainer.outside_training("saving"):
-            trainer.monitor.compare_replicas(self.state.progress.step)
-            self.supervision.heartbeat.beat("save")
-            tensors = state.collect()
-            self.saver.save(tensors, manifest, self.snapshotter.pinnable_bytes(tensors))
-            self._warn_of_unpinned_copies()
-        self._saving = True
-        self._saved_age = state.progress.age
-        self._saved_at = self.clock()
 
     def wait_for_save(self) -> None:
         """Waits for the save in flight, if there is one. A failure of storage begins an outage."""
@@ -284,6 +366,7 @@ class Checkpointer:
         except SaveError as error:
             self._outage.note_failure(error)
         else:
+            self._owed = None
             self._committed_step = self._saved_age.step
             self._outage.note_success(self._committed_step)
 
@@ -304,6 +387,7 @@ class Checkpointer:
 
     def _on_save_done(self, step: int, error: Exception | None) -> None:
         if not error:
+            self.snapshotter.owed = None
             self.trainer.reporter.event("checkpoint", step=step)
         elif isinstance(error, SaveError):
             self.trainer.reporter.event("checkpoint_failed", step=step, reason=str(error))

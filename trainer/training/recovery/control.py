@@ -12,14 +12,18 @@ _SYNC_SECONDS = 0.2
 class ControlFlags(NamedTuple):
     """What should happen after a step. A flag that any rank sets holds for all."""
 
+    # Whether it is time for a save, and for another try of one that has failed.
     save: bool = False
+    retry: bool = False
     signalled: bool = False
     asked_to_stop: bool = False
     # Whether saves have failed for longer than is allowed, and whether a snapshot's copy has.
     out_of_retries: bool = False
     copy_failed: bool = False
-    # These two hold until every rank says otherwise: a save is running, and no snapshot is due.
+    # These hold until every rank says otherwise: a save is running, a snapshot is still being
+    # copied, and no snapshot is due.
     saving: bool = True
+    copying: bool = True
     no_snapshot: bool = True
 
 
