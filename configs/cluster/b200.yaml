@@ -17,3 +17,5 @@ watts: 1788
 # Assumed to be as in h100.yaml. There is no price, so set cluster.price for a cost.
 storage_speed: 2
 hours_to_failure: 50677
+# Assumed: 1 TB a node. Many have more.
+host_memory_gib: 931

@@ -20,3 +20,5 @@ storage_speed: 2
 hours_to_failure: 50677
 # US dollars on demand, from skypilot-org/skypilot-catalog.
 price: 3.5
+# Assumed: 1 TB a node. Many have more.
+host_memory_gib: 931

@@ -29,6 +29,8 @@ _COLUMNS = {
     "cost": ("cost", "{:,.0f}".format),
     "checkpoint_seconds": ("save every", format_duration),
     "goodput": ("goodput", "{:.1%}".format),
+    "host_gib": ("host GiB", "{:,.0f}".format),
+    "survives_lost_node": ("lost node", lambda survives: "memory" if survives else "disk"),
 }
 
 
@@ -118,6 +120,11 @@ def _table(job: Job, layouts: list[dict[str, Any]], top: int) -> str:
             "this device's speed is a guess that only serves the ranking (see pitstop doctor -o)"
         )
     more = f"; --top 0 shows all {len(layouts)}" if len(shown) < len(layouts) else ""
+    if "survives_lost_node" in columns:
+        lines.append(
+            f"\n'lost node' says where the run resumes from if it loses one, on nodes of "
+            f"{machine.host_memory_gib:,.0f} GiB (cluster.host_memory_gib)."
+        )
     return "\n".join(
         [
             f"{job.base_profile.parameters:,.0f} parameters on {job.ranks} x {machine.gpu} "

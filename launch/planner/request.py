@@ -1,6 +1,7 @@
 """The job that a config describes. It needs neither the cluster nor, where it can, the data."""
 
 import functools
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainer.config.compose import training_config
@@ -71,18 +72,23 @@ class PlanRequest:
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
         ranks = config.launch.nproc or gpus or min(cluster.gpus or 1, cluster.gpus_per_node)
         memory = devices.total_memory(World(0, ranks, 0, ranks, device))
-        return local_machine(cluster, device, memory), ranks
+        host_gib = cluster.host_memory_gib or devices.host_memory() / 2**30
+        return replace(local_machine(cluster, device, memory), host_memory_gib=host_gib), ranks
 
     def job(self) -> Job:
         """Returns the planner's description of the job, with a profile of the model."""
+        job = self.job_without_steps()
+        if not self.config.train.epochs:
+            return job
+        from trainer.training.setup.epochs import with_steps
+
+        data = self._load_data("train.epochs needs data.path, for its size")
+        return replace(job, config=with_steps(self.config, data))
+
+    def job_without_steps(self) -> Job:
+        """The same without the number of steps that `train.epochs` comes to."""
         config = self.config
         model = self.config.model
-        if config.train.epochs:
-            from trainer.training.setup.epochs import with_steps
-
-            config = with_steps(
-                config, self._load_data("train.epochs needs data.path, for its size")
-            )
         own_task = isinstance(config.task, Custom)
         if isinstance(model, DecoderConfig) and not own_task and (vocabulary := self._vocabulary()):
             profile = jobs.decoder_profiler(model, vocabulary, config.context or model.context)
@@ -160,6 +166,11 @@ class PlanRequest:
         try:
             model = components.empty_model(config, info)
         except (RuntimeError, NotImplementedError):
-            model = components.build_model(config, info, self.config.train.seed)
+            model = self._model_with_weights(info)
         components.configure_model(model, self.config)
         return model
+
+    def _model_with_weights(self, info: Any) -> "nn.Module":
+        from trainer.training.setup import components
+
+        return components.build_model(self.config.model, info, self.config.train.seed)

@@ -13,6 +13,8 @@ class Submission:
     config: PlacementConfig
     # The arguments of `pitstop` on each node.
     arguments: list[str]
+    # What to ask for on each node, if the config names no memory.
+    memory_gib: int | None = None
 
     @property
     def is_user_command(self) -> bool:
@@ -49,6 +51,9 @@ class Scheduler(Protocol):
 
     def gpus(self, config: PlacementConfig) -> int:
         """Returns the number of GPUs that the job asks for on each node."""
+
+    def names_memory(self, config: PlacementConfig) -> bool:
+        """Whether the user has said how much memory the job asks for."""
 
     def sees_our_files(self, config: PlacementConfig) -> bool:
         """Whether the job sees this machine's files, so that they can be checked here."""

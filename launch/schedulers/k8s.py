@@ -64,6 +64,11 @@ def gpus(config: PlacementConfig) -> int:
     return config.k8s.gpus
 
 
+def names_memory(config: PlacementConfig) -> bool:
+    """Whether the user has said how much memory a pod asks for."""
+    return bool(config.k8s.memory or config.k8s.resources.get("memory"))
+
+
 def sees_our_files(config: PlacementConfig) -> bool:
     """Returns False, because a pod has its image's files and not this machine's."""
     return False
@@ -107,7 +112,7 @@ def _manifests(submission: Submission, config_tree: dict[str, Any] | None) -> st
         "arguments": [_escape_dollars(word) for word in _join_frozen(submission.arguments)],
         "env": _variables(k8s, name, launch.nproc or 1),
         "env_from": [{"secretRef": {"name": secret}} for secret in k8s.secrets],
-        "resources": _resources(k8s),
+        "resources": _resources(k8s, submission.memory_gib),
         "annotations": _flat_strings(k8s.annotations),
         "placement": {
             "nodeSelector": _flat_strings(k8s.node_selector),
@@ -183,11 +188,16 @@ def _variables(k8s: K8sConfig, name: str, ranks: int) -> list[dict[str, str]]:
     return [{"name": key, "value": value} for key, value in variables.items()]
 
 
-def _resources(k8s: K8sConfig) -> dict[str, dict[str, Any]]:
-    """Returns a pod's requests and limits. CPUs get no limit: throttling one rank stalls all."""
+def _resources(k8s: K8sConfig, memory_gib: int | None) -> dict[str, dict[str, Any]]:
+    """Returns a pod's requests and limits.
+
+    CPUs get no limit, as throttling one rank stalls all. Nor does `memory_gib`, an estimate.
+    """
     wanted = {"nvidia.com/gpu": k8s.gpus, "memory": k8s.memory} | flatten(k8s.resources)
     limits = {key: value for key, value in wanted.items() if value}
-    both = {"limits": limits, "requests": limits | ({"cpu": k8s.cpus} if k8s.cpus else {})}
+    unlimited = {"cpu": k8s.cpus, "memory": memory_gib and f"{memory_gib}Gi"}
+    requests = limits | {key: value for key, value in unlimited.items() if value}
+    both = {"limits": limits, "requests": requests}
     return {key: value for key, value in both.items() if value}
 
 

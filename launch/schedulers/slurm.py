@@ -91,6 +91,14 @@ def _count(items: list[str]) -> int:
     return sum(int(part) if part.isdecimal() else 1 for part in last_parts)
 
 
+def names_memory(config: PlacementConfig) -> bool:
+    """Whether the user has said how much memory the job asks for, in any of Slurm's ways."""
+    slurm = config.slurm
+    by_directive = any(re.match(r"--mem(-per-[cg]pu)?=", text) for text in slurm.directives)
+    by_variable = any(name.startswith("SBATCH_MEM_PER_") for name in os.environ)
+    return bool(slurm.memory) or by_directive or by_variable
+
+
 def sees_our_files(config: PlacementConfig) -> bool:
     """Whether the job sees this machine's files, so that they can be checked here.
 
@@ -103,6 +111,8 @@ def render(submission: Submission) -> str:
     """Returns the batch script of a submission."""
     config = submission.config
     slurm = submission.config.slurm
+    if submission.memory_gib:
+        slurm = replace(slurm, memory=f"{submission.memory_gib}G")
     log = str(RunDir(run_dir(config).replace("%", "%%")).slurm_log("%j"))
     if "\\" in log:
         raise InputError("run.dir has a backslash, which Slurm drops from the name of a log")

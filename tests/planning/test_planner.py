@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import sys
 
 import published
@@ -178,3 +179,50 @@ def test_a_job_asks_for_the_gpus_that_were_planned_for(capsys):
     assert "gpu:8" in render("slurm", *recipe, *plan(*recipe)["layouts"][0]["overrides"])
     assert cli.main(["submit", "slurm", "--dry-run", *recipe, "cluster.gpus=12"]) == 2
     assert "does not fill nodes of 8" in the_error(capsys)
+
+
+SEVENTY = ("model=llama_70b", "cluster=h100", "cluster.gpus=64")
+# A node's eighth of the weights and of AdamW's two moments, in fp32.
+SHARDS_GIB = 70.55e9 * 12 / 8 / 2**30
+
+
+def test_70b_on_64_gpus_survives_a_lost_node_from_memory_on_nodes_of_1_tb():
+    def best(*overrides):
+        return plan(*SEVENTY, *overrides)["layouts"][0]
+
+    default = best()
+    assert default == best(f"cluster.host_memory_gib={1e12 / 2**30}")
+    assert default["survives_lost_node"]
+    assert default["snapshot_gib"] == pytest.approx(SHARDS_GIB, rel=0.01)
+    assert 4 * SHARDS_GIB < default["host_gib"] < 931
+    for less in ("cluster.host_memory_gib=512", f"launch.snapshot_gib={3.9 * SHARDS_GIB}"):
+        assert best(less)["survives_lost_node"] is False
+    # Replicas on other nodes make copies needless.
+    twins = best("strategy=fsdp strategy.replicas=2", f"launch.snapshot_gib={4.1 * SHARDS_GIB}")
+    assert twins["snapshot_gib"] == pytest.approx(2 * SHARDS_GIB, rel=0.01)
+    assert twins["survives_lost_node"]
+
+
+def test_a_job_asks_for_the_memory_with_which_it_survives_a_lost_node(capsys, monkeypatch):
+    def asked(*overrides):
+        return re.findall(r"--mem\S*", render("slurm", *overrides, "data.path=/data"))
+
+    (mem,) = asked(*SEVENTY)
+    gib = int(mem.removeprefix("--mem=").removesuffix("G"))
+    assert plan(*SEVENTY)["layouts"][0]["host_gib"] < gib < 0.95 * 931
+    *_, job = yaml.safe_load_all(render("k8s", *SEVENTY, "data.path=/data"))
+    resources = job["spec"]["template"]["spec"]["containers"][0]["resources"]
+    assert (resources["requests"]["memory"], resources["limits"].get("memory")) == (
+        f"{gib}Gi",
+        None,
+    )
+    named = ("model=llama_70b", "strategy=fsdp", "launch.nodes=8", "slurm.gpus=8")
+    assert asked(*named, "train.epochs=1") == [mem]
+    assert not capsys.readouterr().err
+    assert asked(*named, "cluster.host_memory_gib=512") < [mem]
+    assert "the loss of a node will go back to a checkpoint" in capsys.readouterr().err
+    assert asked(*named, "slurm.memory=0") == ["--mem=0"]
+    assert asked(*named, "slurm.directives=--mem-per-gpu=9G") == ["--mem-per-gpu=9G"]
+    assert asked("model=gpt2_124m", "slurm.gpus=8") == []
+    monkeypatch.setenv("SBATCH_MEM_PER_NODE", "9G")
+    assert asked(*named) == []

@@ -155,13 +155,18 @@ def test_without_pythons_headers_it_says_why_it_cannot_compile(
     assert "train.compile=true needs Python.h" in the_error(capsys)
 
 
-@pytest.mark.parametrize("copies", [2.5, 3.5])
-def test_the_copy_for_a_save_is_pinned_only_within_the_budget(text, new_run, copies):
-    overrides = (*text, *CUDA, "model.width=128", "train.steps=2", "checkpoint.every=1")
-    state = sum(tensor.nbytes for tensor in new_run().train(*overrides).state().values())
-    run = new_run().train(*overrides, f"launch.snapshot_gib={copies * state / 2**30}")
-    assert run.log().count("does not fit launch.snapshot_gib") == (copies < 3)
-    assert not run.events("snapshots_off")
+@pytest.mark.parametrize("copies", [0.5, 2.5])
+def test_a_save_pins_a_copy_of_its_own_only_without_snapshots_and_within_the_budget(
+    text, new_run, copies, monkeypatch
+):
+    overrides = (*text, *CUDA, "model.width=128", "train.steps=3", "checkpoint.every=1")
+    plain = new_run().train(*overrides)
+    budget = copies * sum(tensor.nbytes for tensor in plain.state().values())
+    monkeypatch.setenv("EMULATED_GPU_PIN_LIMIT", str(int(budget)))
+    run = new_run().train(*overrides, f"launch.snapshot_gib={budget / 2**30}")
+    assert len(run.events("snapshots_off")) == run.log().count("not pinned") == (copies < 1)
+    assert "refused to pin" not in run.log()
+    assert_same_curve(run, plain, 1e-2)
 
 
 def test_compiled_recomputation_updates_batch_norm_once(new_run):

@@ -45,6 +45,7 @@ class Machine:
     link_speed: float
     fabric_speed: float
     storage_speed: float
+    host_memory_gib: float | None = None
     watts: float | None = None
     rated_watts: float | None = None
     power_limit: float | None = None

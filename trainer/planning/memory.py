@@ -43,11 +43,22 @@ def weights(layout: Layout, stage: Stage) -> float:
     return size * count / (layout.shards if layout.zero == 3 else 1) + masters
 
 
+def saved(layout: Layout, stage: Stage) -> float:
+    """Returns the bytes of this rank's shards in a checkpoint or a snapshot."""
+    share = layout.profile.trainable_share if _has_base(layout) else 1
+    stored = share * layout.weights(stage) / layout.shards
+    return 4 * (stored + _kept_per_weight(layout, stage) * _trained(layout, stage))
+
+
+def _has_base(layout: Layout) -> bool:
+    model = layout.job.config.model
+    return isinstance(model, HFModelConfig) and bool(model.lora_rank and model.pretrained)
+
+
 def _base_share(layout: Layout) -> float:
     """The share of the weights that lie frozen under LoRA, and so need no copy in fp32."""
-    model = layout.job.config.model
-    has_base = isinstance(model, HFModelConfig) and model.lora_rank and model.pretrained
-    return 1 - layout.profile.trainable_share if has_base and layout.profile.castable else 0
+    profile = layout.profile
+    return 1 - profile.trainable_share if _has_base(layout) and profile.castable else 0
 
 
 def _trained(layout: Layout, stage: Stage) -> float:
@@ -58,10 +69,16 @@ def _trained(layout: Layout, stage: Stage) -> float:
 def _persistent(layout: Layout, stage: Stage) -> float:
     """Returns the bytes of the weights and the optimizer's state, which stay between steps."""
     on_device = not (layout.offload and layout.job.machine.is_gpu)
+    kept = _kept_per_weight(layout, stage)
+    return weights(layout, stage) + 4 * kept * _trained(layout, stage) * on_device
+
+
+def _kept_per_weight(layout: Layout, stage: Stage) -> float:
+    """How many numbers the optimizer and the weight average keep for each trained weight."""
     copies = layout.job.moments + (1 if layout.job.config.train.ema else 0)
     if layout.muon:  # It keeps one moment for the blocks' matrices, where AdamW has two.
         copies -= stage.blocks * layout.block_weights / layout.weights(stage)
-    return weights(layout, stage) + 4 * copies * _trained(layout, stage) * on_device
+    return copies
 
 
 def _accumulated_size(layout: Layout) -> int:

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 
 from trainer.checkpoint.cadence import save_interval
-from trainer.planning import memory, speed
+from trainer.planning import host, memory, speed
 from trainer.planning.layouts import Job, Layout, strategies, variants
 from trainer.utils.errors import InputError
 
@@ -22,6 +22,11 @@ class Estimate:
 
     memory_gib: float
     state_gib: float
+    # A node's shards, and the host memory that it needs to keep all the snapshots that it should.
+    snapshot_gib: float
+    host_gib: float
+    # Whether the run goes on from memory once a node is lost. None also if it has only one node.
+    survives_lost_node: bool | None
     step_seconds: float
     samples_per_s_per_gpu: float
     tokens_per_s_per_gpu: float | None
@@ -121,9 +126,17 @@ def estimate_run(layout: Layout) -> Estimate:
     kwh = machine.watts and (machine.watts - watts_saved) * job.ranks * hours / 1e3
     costs = [(machine.price, job.ranks * hours), (machine.energy_price, kwh)]
     paid = [price * amount for price, amount in costs if price is not None and amount]
+    node = host.HostMemory.of(layout)
+    survives = None
+    if machine.host_memory_gib and (job.ranks > job.per_node or job.config.launch.spares):
+        usable = host.USABLE * machine.host_memory_gib
+        survives = node.copies_kept(usable, job.config.launch.snapshot_gib) == node.copies_wanted
     return Estimate(
         memory_gib=peak_gib(layout),
         state_gib=max(memory.state(layout, stage) for stage in layout.stages) / 2**30,
+        snapshot_gib=node.shards / 2**30,
+        host_gib=node.gib_for(node.copies_wanted),
+        survives_lost_node=survives,
         step_seconds=step,
         samples_per_s_per_gpu=rate,
         tokens_per_s_per_gpu=profile.tokens and rate * profile.tokens,

@@ -22,6 +22,9 @@ class HardwareConfig:
         None, "The share of `cluster.tflops` that fused attention reaches.", above=0, at_most=1
     )
     memory_gib: float | None = option(None, "One device's memory, in GiB.", above=0)
+    host_memory_gib: float | None = option(
+        None, "One node's host memory, in GiB, which holds its snapshots.", above=0
+    )
     memory_speed: float | None = option(None, "One device's memory bandwidth, in GB/s.", above=0)
     link_speed: float | None = option(
         None, "One device's bandwidth within its node, in GB/s each way.", above=0
