@@ -1,6 +1,7 @@
 """The CUDA path on one GPU, real or emulated."""
 
 import json
+import threading
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,7 @@ from testbed.helpers import (
 )
 from testbed.user_code import REGRESSION
 
+from trainer.checkpoint import staging
 from trainer.config.compose import compose
 from trainer.distributed import world
 from trainer.training.setup.components import build_components
@@ -92,12 +94,31 @@ def test_each_engine_trains_and_resumes_on_one_gpu(text, new_run, engine, offloa
     assert_near_curve(run, new_run().train(*overrides), 5e-2)
 
 
+class PinWatcher:
+    """A callback that logs whether the first memory was pinned by the thread that trains."""
+
+    def __init__(self):
+        self.held_up = []
+        pin = staging._pin
+
+        def watched(*arguments):
+            self.held_up.append(threading.current_thread() is threading.main_thread())
+            return pin(*arguments)
+
+        staging._pin = watched
+
+    def on_step(self, run):
+        if self.held_up:
+            run.log(held_up=float(self.held_up[0]))
+
+
 def test_a_killed_rank_goes_on_from_its_pinned_snapshot(text, new_run, tmp_path):
     overrides = (*text, *CUDA, "train.deterministic=true", "train.steps=60")
     overrides += ("task._target_=testbed.faults.Paced", "task.seconds=0.05")
     fault = ("task.how=kill", "task.at=50", "task.rank=0", f"task.marker={tmp_path}/struck")
-    run = new_run().train(*overrides, *fault)
+    run = new_run().train(*overrides, *fault, f"callbacks.pins._target_={__name__}.PinWatcher")
     assert [event["source"] for event in run.events("resume")] == ["snapshot"]
+    assert not any(run.column("held_up"))
     assert_identical(run, new_run().train(*overrides))
 
 

@@ -1,8 +1,10 @@
 """Nodes that hold the only shard of their kind are powered off, as hosts in network namespaces."""
 
+import os
+
 import pytest
+from testbed.cgroups import memory_cgroups
 from testbed.helpers import assert_identical, until
-from testbed.nodes import memory_cgroup
 
 pytestmark = pytest.mark.cluster
 
@@ -36,30 +38,30 @@ def test_each_node_in_turn_is_lost_one_in_mid_copy_and_the_weights_are_bit_ident
     assert not [file for file in written if secret.encode() in file.read_bytes()]
 
 
-def holds_a_copy(nodes, host):
-    """A slot's header arrives last."""
-    with nodes.slots(host)[3].open("rb") as slot:
-        return any(slot.read(8))
-
-
 def test_hosts_as_full_as_1_tb_with_70b_on_64_gpus_survive_a_lost_one_by_default(cluster):
-    layers, width = 12, 512
+    layers, width = 8, 256
     model = (f"model.layers={layers}", f"model.width={width}", "train.global_batch=2")
     # With AdamW's moments, a weight takes 12 bytes. A node of eight has an eighth of 70.55 billion.
     shards = 12 * (12 * layers * width**2) / 2
     limit = shards * 1e12 / (12 * 70.55e9 / 8)
     nodes = cluster(0, *model, "strategy=fsdp", "launch.nodes=2", "launch.min_nodes=1")
-    groups = [nodes.network.enter_context(memory_cgroup(name, limit)) for name in "ab"]
-    survivor, lost = (nodes.join("task.seconds=0", cgroup=group) for group in groups)
+    groups = nodes.network.enter_context(memory_cgroups(os.getpid(), ("n1", "n2"), limit))
+    confined = ("callbacks.c._target_=testbed.cgroups.Confined", f"callbacks.c.folder={groups}")
+    survivor, lost = nodes.join(*confined), nodes.join(*confined)
+
+    def charged(file):
+        return dict(map(str.split, (groups / survivor.name / file).read_text().splitlines()))
+
     nodes.run.advance(1)
-    until(lambda: holds_a_copy(nodes, survivor))
-    assert nodes.slots(survivor)[3].stat().st_size == pytest.approx(shards, rel=0.02)
+    # Two snapshots of its own, and two of the other's.
+    until(lambda: int(charged("memory.stat")["shmem"]) == pytest.approx(4 * shards, rel=0.03))
     nodes.power_off(lost)
     until(nodes.sources)
     nodes.run.advance(2)
     nodes.stop()
     assert (nodes.lost(), len(nodes.run.failures()), nodes.sources()) == (["n2"], 1, ["snapshot"])
-    assert "oom_kill 0" in (groups[0] / "memory.oom_control").read_text()
+    assert charged("memory.oom_control")["oom_kill"] == "0"
+    assert "go back to a checkpoint" not in nodes.run.log()
     nodes.assert_same_losses(*model)
 
 

@@ -1,7 +1,6 @@
 """A run on several nodes, as hosts in network namespaces. They need root."""
 
 import contextlib
-import os
 import time
 from pathlib import Path
 
@@ -21,20 +20,6 @@ RECIPE = (
 QUICK = ("task.seconds=0.2", "launch.node_timeout=3", "checkpoint.every=0")
 
 
-@contextlib.contextmanager
-def memory_cgroup(name, limit):
-    """A cgroup below ours, in which the kernel kills what takes more than `limit` bytes."""
-    ours = Path("/proc/self/cgroup").read_text().partition(":memory:")[2].split()[0]
-    group = Path(f"/sys/fs/cgroup/memory{ours}/pitstop-test-{os.getpid()}-{name}")
-    group.mkdir()
-    try:
-        (group / "memory.limit_in_bytes").write_text(str(int(limit)))
-        yield group
-    finally:
-        until(lambda: not (group / "cgroup.procs").read_text())
-        group.rmdir()
-
-
 class Cluster:
     def __init__(self, network, run, overrides, settings):
         """`settings` are the overrides that an unbroken run on one node does without."""
@@ -45,12 +30,11 @@ class Cluster:
         self.hosts = {}
         self.supervisors = {}
 
-    def join(self, *extra, env=None, cgroup=None):
+    def join(self, *extra, env=None):
         host = self.network.add()
         self.hosts[host.name] = host
         arguments = self.run.arguments(*self.overrides, *self.settings, *extra)
-        enter = ("sh", "-ec", 'echo $$ >"$0/cgroup.procs"; exec "$@"', cgroup) if cgroup else ()
-        self.supervisors[host.name] = host.start(*enter, PITSTOP, *arguments, env=env)
+        self.supervisors[host.name] = host.start(PITSTOP, *arguments, env=env)
         return host
 
     def training_on(self, nodes):
