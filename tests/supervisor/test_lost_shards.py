@@ -56,8 +56,9 @@ def test_hosts_as_full_as_1_tb_with_70b_on_64_gpus_survive_a_lost_one_by_default
     # Two snapshots of its own, and two of the other's.
     until(lambda: int(charged("memory.stat")["shmem"]) == pytest.approx(4 * shards, rel=0.03))
     nodes.power_off(lost)
-    until(nodes.sources)
-    nodes.run.advance(2)
+    nodes.after(1)
+    reached = nodes.run.step
+    until(lambda: nodes.run.step > reached)
     nodes.stop()
     assert (nodes.lost(), len(nodes.run.failures()), nodes.sources()) == (["n2"], 1, ["snapshot"])
     assert charged("memory.oom_control")["oom_kill"] == "0"
