@@ -1,6 +1,7 @@
 """The CUDA path on one GPU, real or emulated."""
 
 import json
+import threading
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,7 @@ from testbed.helpers import (
 )
 from testbed.user_code import REGRESSION
 
+from trainer.checkpoint import staging
 from trainer.config.compose import compose
 from trainer.distributed import world
 from trainer.training.setup.components import build_components
@@ -92,12 +94,31 @@ def test_each_engine_trains_and_resumes_on_one_gpu(text, new_run, engine, offloa
     assert_near_curve(run, new_run().train(*overrides), 5e-2)
 
 
+class PinWatcher:
+    """A callback that logs whether the first memory was pinned by the thread that trains."""
+
+    def __init__(self):
+        self.held_up = []
+        pin = staging._pin
+
+        def watched(*arguments):
+            self.held_up.append(threading.current_thread() is threading.main_thread())
+            return pin(*arguments)
+
+        staging._pin = watched
+
+    def on_step(self, run):
+        if self.held_up:
+            run.log(held_up=float(self.held_up[0]))
+
+
 def test_a_killed_rank_goes_on_from_its_pinned_snapshot(text, new_run, tmp_path):
     overrides = (*text, *CUDA, "train.deterministic=true", "train.steps=60")
     overrides += ("task._target_=testbed.faults.Paced", "task.seconds=0.05")
     fault = ("task.how=kill", "task.at=50", "task.rank=0", f"task.marker={tmp_path}/struck")
-    run = new_run().train(*overrides, *fault)
+    run = new_run().train(*overrides, *fault, f"callbacks.pins._target_={__name__}.PinWatcher")
     assert [event["source"] for event in run.events("resume")] == ["snapshot"]
+    assert not any(run.column("held_up"))
     assert_identical(run, new_run().train(*overrides))
 
 
@@ -155,13 +176,18 @@ def test_without_pythons_headers_it_says_why_it_cannot_compile(
     assert "train.compile=true needs Python.h" in the_error(capsys)
 
 
-@pytest.mark.parametrize("copies", [2.5, 3.5])
-def test_the_copy_for_a_save_is_pinned_only_within_the_budget(text, new_run, copies):
-    overrides = (*text, *CUDA, "model.width=128", "train.steps=2", "checkpoint.every=1")
-    state = sum(tensor.nbytes for tensor in new_run().train(*overrides).state().values())
-    run = new_run().train(*overrides, f"launch.snapshot_gib={copies * state / 2**30}")
-    assert run.log().count("does not fit launch.snapshot_gib") == (copies < 3)
-    assert not run.events("snapshots_off")
+@pytest.mark.parametrize("copies", [0.5, 2.5])
+def test_a_save_pins_a_copy_of_its_own_only_without_snapshots_and_within_the_budget(
+    text, new_run, copies, monkeypatch
+):
+    overrides = (*text, *CUDA, "model.width=128", "train.steps=3", "checkpoint.every=1")
+    plain = new_run().train(*overrides)
+    budget = copies * sum(tensor.nbytes for tensor in plain.state().values())
+    monkeypatch.setenv("EMULATED_GPU_PIN_LIMIT", str(int(budget)))
+    run = new_run().train(*overrides, f"launch.snapshot_gib={budget / 2**30}")
+    assert len(run.events("snapshots_off")) == run.log().count("not pinned") == (copies < 1)
+    assert "refused to pin" not in run.log()
+    assert_same_curve(run, plain, 1e-2)
 
 
 def test_compiled_recomputation_updates_batch_norm_once(new_run):

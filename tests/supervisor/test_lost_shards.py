@@ -1,6 +1,9 @@
 """Nodes that hold the only shard of their kind are powered off, as hosts in network namespaces."""
 
+import os
+
 import pytest
+from testbed.cgroups import memory_cgroups
 from testbed.helpers import assert_identical, until
 
 pytestmark = pytest.mark.cluster
@@ -33,6 +36,34 @@ def test_each_node_in_turn_is_lost_one_in_mid_copy_and_the_weights_are_bit_ident
     secret = (nodes.run.path / "secret").read_text()
     written = [file for file in tmp_path.rglob("*") if file.is_file() and file.name != "secret"]
     assert not [file for file in written if secret.encode() in file.read_bytes()]
+
+
+def test_hosts_as_full_as_1_tb_with_70b_on_64_gpus_survive_a_lost_one_by_default(cluster):
+    layers, width = 8, 256
+    model = (f"model.layers={layers}", f"model.width={width}", "train.global_batch=2")
+    # With AdamW's moments, a weight takes 12 bytes. A node of eight has an eighth of 70.55 billion.
+    shards = 12 * (12 * layers * width**2) / 2
+    limit = shards * 1e12 / (12 * 70.55e9 / 8)
+    nodes = cluster(0, *model, "strategy=fsdp", "launch.nodes=2", "launch.min_nodes=1")
+    groups = nodes.network.enter_context(memory_cgroups(os.getpid(), ("n1", "n2"), limit))
+    confined = ("callbacks.c._target_=testbed.cgroups.Confined", f"callbacks.c.folder={groups}")
+    survivor, lost = nodes.join(*confined), nodes.join(*confined)
+
+    def charged(file):
+        return dict(map(str.split, (groups / survivor.name / file).read_text().splitlines()))
+
+    nodes.run.advance(1)
+    # Two snapshots of its own, and two of the other's.
+    until(lambda: int(charged("memory.stat")["shmem"]) == pytest.approx(4 * shards, rel=0.03))
+    nodes.power_off(lost)
+    nodes.after(1)
+    reached = nodes.run.step
+    until(lambda: nodes.run.step > reached)
+    nodes.stop()
+    assert (nodes.lost(), len(nodes.run.failures()), nodes.sources()) == (["n2"], 1, ["snapshot"])
+    assert charged("memory.oom_control")["oom_kill"] == "0"
+    assert "go back to a checkpoint" not in nodes.run.log()
+    nodes.assert_same_losses(*model)
 
 
 def test_zero_3_shrinks_from_memory_and_without_the_holder_of_a_copy_from_disk(cluster):
