@@ -1,19 +1,20 @@
 """Holds this node's snapshots, and serves them to the ranks of other nodes."""
 
 import contextlib
+import mmap
 import os
+import secrets
 import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from launch.supervisor.rendezvous import address
 from launch.supervisor.rendezvous.transport import serve_channels, stop_serving
+from trainer.checkpoint.snapshots.links import PROBE_BYTES
 from trainer.checkpoint.snapshots.memory import replica_slot, slot_count
 from trainer.utils.channel import Channel
-
-_PIECE_BYTES = 1 << 20
 
 
 class MemoryServer:
@@ -23,28 +24,45 @@ class MemoryServer:
         self._ranks = ranks
         self.descriptors = [_memory_file() for _ in range(replica_slot(ranks) + 1)]
         self._values: dict[str, bytes] = {}
-        self._listener: socket.socket | None = None
+        self._listeners: list[socket.socket] = []
+        self._id = secrets.token_hex(8)
+        # All probes share it, since its content means nothing.
+        self._echo = memoryview(mmap.mmap(-1, PROBE_BYTES))
         self._round = ""
-        self._writing = threading.Lock()
+        # The connection that is writing each slot. No lock is held while it does.
+        self._writers: dict[int, socket.socket] = {}
+        self._writer_left = threading.Condition()
 
-    def serve(self, host: str, secret: str, timeout: float) -> int:
-        """Adds the slots for another node's copies, starts to listen, and returns the port."""
+    def serve(self, host: str, secret: str, timeout: float, others: Iterable[str] = ()) -> int:
+        """Adds the slots for another node's copies, starts to listen, and returns `host`'s port.
+
+        It listens at the addresses `others` too, and tells them to the callers that ask.
+        """
         missing = slot_count(self._ranks) - len(self.descriptors)
         self.descriptors += [_memory_file() for _ in range(missing)]
-        self._listener = address.listen(host)
-        serve_channels(self._listener, secret, timeout, self._answer)
-        return self._listener.getsockname()[1]
+        self._listeners = [address.listen(host)]
+        for other in others:
+            with contextlib.suppress(OSError):
+                self._listeners.append(address.listen(other))
+        for listener in self._listeners:
+            serve_channels(listener, secret, timeout, self._answer)
+        return self._listeners[0].getsockname()[1]
 
     def admit(self, round: str) -> None:
         """From now on only the ranks of `round` may write, and none that were cut off before it."""
-        with self._writing:
-            self._round = round
+        with self._writer_left:
+            if round != self._round:
+                self._round = round
+                earlier = set(self._writers.values())
+                for writer in earlier:
+                    _cut_off(writer)
+                self._writer_left.wait_for(lambda: earlier.isdisjoint(self._writers.values()))
 
     def close(self) -> None:
         """Stops serving, and frees the memory."""
         self.admit("")
-        if self._listener:
-            stop_serving(self._listener)
+        for listener in self._listeners:
+            stop_serving(listener)
         while self.descriptors:
             os.close(self.descriptors.pop())
 
@@ -66,33 +84,51 @@ class MemoryServer:
                     channel.send(True)
                 case {"do": "get", "name": name}:
                     channel.send_bytes(self._values.get(name, b""))
+                case {"do": "links"}:
+                    others = [listener.getsockname()[:2] for listener in self._listeners[1:]]
+                    channel.send([self._id, others])
+                case {"do": "echo", "server": self._id}:
+                    channel.read_into(self._echo)
+                    channel.socket.sendall(self._echo)
                 case _:
                     return
 
     def _read(self, channel: Channel, descriptor: int, offset: int, length: int) -> None:
-        data = os.pread(descriptor, length, offset)
-        channel.send(len(data))
-        channel.socket.sendall(data)
+        length = max(0, min(length, os.fstat(descriptor).st_size - offset))
+        channel.send(length)
+        channel.send_file(descriptor, offset, offset + length)
 
     def _write(self, channel: Channel, slot: int, round: str, header: bytes, size: int) -> None:
-        with self._in_round(round):
-            os.pwrite(self.descriptors[slot], bytes(len(header)), 0)
-            os.ftruncate(self.descriptors[slot], size)
-        piece = memoryview(bytearray(_PIECE_BYTES))
-        for offset in range(len(header), size, _PIECE_BYTES):
-            channel.read_into(view := piece[: size - offset])
-            with self._in_round(round):
-                os.pwrite(self.descriptors[slot], view, offset)
-        with self._in_round(round):
-            os.pwrite(self.descriptors[slot], header, 0)
+        with self._writing(slot, round, channel.socket):
+            descriptor = self.descriptors[slot]
+            os.pwrite(descriptor, bytes(len(header)), 0)
+            os.ftruncate(descriptor, size)
+            channel.read_into_file(descriptor, len(header), size)
+            os.pwrite(descriptor, header, 0)
         channel.send(True)
 
     @contextlib.contextmanager
-    def _in_round(self, round: str) -> Iterator[None]:
-        with self._writing:
+    def _writing(self, slot: int, round: str, connection: socket.socket) -> Iterator[None]:
+        """Makes `connection` the slot's only writer. One before it is stuck on a dead link."""
+        with self._writer_left:
+            while round == self._round and slot in self._writers:
+                _cut_off(self._writers[slot])
+                self._writer_left.wait()
             if round != self._round:
                 raise ConnectionError("its round has ended")
+            self._writers[slot] = connection
+        try:
             yield
+        finally:
+            with self._writer_left:
+                del self._writers[slot]
+                self._writer_left.notify_all()
+
+
+def _cut_off(connection: socket.socket) -> None:
+    """Makes the thread that reads from `connection` fail, once it has read what has arrived."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
 
 
 def _memory_file() -> int:

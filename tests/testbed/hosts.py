@@ -1,6 +1,7 @@
 """Hosts on one machine. Each has its own namespaces, and no route out. They need root."""
 
 import contextlib
+import json
 import subprocess
 
 from testbed.helpers import environment, started, until
@@ -53,6 +54,16 @@ class Host:
     def output(self):
         return (self.folder / f"{self.name}.log").read_text()
 
+    def throttle(self, interface, rate):
+        """Limits what it sends there, to a `rate` such as 100mbit."""
+        bucket = ("rate", rate, "burst", "64kb", "latency", "50ms")
+        self.run("tc", "qdisc", "add", "dev", interface, "root", "tbf", *bucket)
+
+    def sent(self, interface):
+        """The bytes that it has sent there."""
+        (link,) = json.loads(self.run("ip", "-json", "-stats", "link", "show", interface).stdout)
+        return link["stats64"]["tx"]["bytes"]
+
     def path(self, path):
         """A path on this host, as the tests can reach it."""
         return f"/proc/{self.init.pid}/root{path}"
@@ -81,18 +92,27 @@ class Network(contextlib.ExitStack):
         host.run("mount", "-t", "tmpfs", "tmpfs", "/run")
         for name in ("hosts", "resolv.conf"):
             host.run("mount", "--bind", self.folder / name, f"/etc/{name}", code=None)
-        self.switch.run("ip", "link", "delete", host.name, code=None)
-        here = (host.name, "netns", self.switch.init.pid)
-        there = ("eth0", "address", f"02:00:00:00:00:{number:02}", "netns", host.init.pid)
-        cable = ("ip", "link", "add", *here, "type", "veth", "peer", "name", *there)
-        subprocess.run(list(map(str, cable)), check=True)
-        self.switch.run("ip", "link", "set", host.name, "master", "br0", "up")
-        host.run("ip", "address", "add", f"{host.address}/24", "dev", "eth0")
-        host.run("ip", "link", "set", "eth0", "up")
+        self.plug(host, 0)
         return host
 
-    def cut_off(self, host):
-        self.switch.run("ip", "link", "set", host.name, "nomaster")
+    def plug(self, host, network):
+        """Gives a host the interface ethN on a switch of its own. Only eth0 has the names."""
+        port = _port(host, network)
+        interface = f"eth{network}"
+        if network:
+            self.switch.run("ip", "link", "add", f"br{network}", "up", "type", "bridge", code=None)
+        self.switch.run("ip", "link", "delete", port, code=None)
+        here = (port, "netns", self.switch.init.pid)
+        mac = f"02:00:00:00:{network:02}:{host.number:02}"
+        there = (interface, "address", mac, "netns", host.init.pid)
+        cable = ("ip", "link", "add", *here, "type", "veth", "peer", "name", *there)
+        subprocess.run(list(map(str, cable)), check=True)
+        self.switch.run("ip", "link", "set", port, "master", f"br{network}", "up")
+        host.run("ip", "address", "add", f"10.77.{network}.{host.number}/24", "dev", interface)
+        host.run("ip", "link", "set", interface, "up")
+
+    def cut_off(self, host, network=0):
+        self.switch.run("ip", "link", "set", _port(host, network), "nomaster")
 
     def reconnect(self, host):
         self.switch.run("ip", "link", "set", host.name, "master", "br0")
@@ -102,3 +122,7 @@ class Network(contextlib.ExitStack):
         self.cut_off(host)
         host.init.kill()
         until(lambda: not host.init.is_running())
+
+
+def _port(host, network):
+    return f"{host.name}-{network}" if network else host.name

@@ -1,13 +1,16 @@
 """A TCP connection whose two ends have proved to each other that they know the run's secret."""
 
 import contextlib
+import fcntl
 import hmac
 import itertools
 import json
+import os
 import resource
 import secrets
 import socket
 import struct
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +21,9 @@ _SIGNATURE_BYTES = 32
 _LENGTH = struct.Struct("<I")
 _ACCEPTED = b"y"
 _REJECTED = b"n"
+# The largest pipe that Linux gives to any user by default.
+_PIECE_BYTES = 1 << 20
+_CLOSED = "the other end has closed the connection"
 
 
 class WrongSecret(ConnectionError):
@@ -101,8 +107,24 @@ class Channel:
         """Fills `view` with bytes that come between two messages, and are not signed."""
         while view:
             if not (count := self.socket.recv_into(view)):
-                raise ConnectionError("the other end has closed the connection")
+                raise ConnectionError(_CLOSED)
             view = view[count:]
+
+    def send_file(self, descriptor: int, start: int, stop: int) -> None:
+        """Sends a range of a file, unsigned. The kernel takes it straight from the file's pages."""
+        with open(descriptor, "rb", buffering=0, closefd=False) as file:
+            if start < stop and self.socket.sendfile(file, start, stop - start) < stop - start:
+                raise ConnectionError("the file has shrunk while it was sent")
+
+    def read_into_file(self, descriptor: int, start: int, stop: int) -> None:
+        """Fills a range of a file with unsigned bytes. On Linux they stay in the kernel."""
+        if sys.platform == "linux":
+            _splice(self.socket, descriptor, start, stop)
+        else:
+            piece = memoryview(bytearray(_PIECE_BYTES))
+            for offset in range(start, stop, _PIECE_BYTES):
+                self.read_into(view := piece[: stop - offset])
+                os.pwrite(descriptor, view, offset)
 
     def close(self) -> None:
         """Closes the connection."""
@@ -112,6 +134,27 @@ class Channel:
         buffer = bytearray(length)
         self.read_into(memoryview(buffer))
         return bytes(buffer)
+
+
+def _splice(connection: socket.socket, descriptor: int, offset: int, stop: int) -> None:
+    """Moves bytes from a socket to a file, through the pipe that `splice` needs at one end."""
+    out_of_pipe, into_pipe = os.pipe()
+    try:
+        with contextlib.suppress(OSError):  # A smaller pipe only takes more calls.
+            fcntl.fcntl(into_pipe, fcntl.F_SETPIPE_SZ, _PIECE_BYTES)
+        while offset < stop:
+            try:
+                end = offset + os.splice(connection.fileno(), into_pipe, stop - offset)
+            except BlockingIOError:
+                connection.recv(1, socket.MSG_PEEK)  # Waits for more, with the socket's timeout.
+                continue
+            if end == offset:
+                raise ConnectionError(_CLOSED)
+            while offset < end:
+                offset += os.splice(out_of_pipe, descriptor, end - offset, offset_dst=offset)
+    finally:
+        os.close(out_of_pipe)
+        os.close(into_pipe)
 
 
 def _keys(secret: str, context: bytes) -> Iterator[bytes]:

@@ -57,6 +57,22 @@ def of_node(launch: LaunchConfig) -> str:
     return LOOPBACK if launch.single_node else advertised(launch.address)
 
 
+def others(launch: LaunchConfig, own: str) -> list[str]:
+    """Returns a private address on each interface besides that of `own`, for snapshots to take.
+
+    There are none if the user has chosen the network.
+    """
+    if launch.address or ipaddress.ip_address(own).is_loopback:
+        return []
+    found: dict[str, str] = {}
+    for address, name in _interfaces().items():
+        ip = ipaddress.ip_address(address)
+        if ip.is_private and not (ip.is_loopback or ip.is_link_local):
+            found.setdefault(name, address)
+    found.pop(interface_of(own) or "", None)
+    return list(found.values())
+
+
 def advertised(configured: str | None) -> str:
     """Returns the address that this node gives to the others.
 

@@ -2,16 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from trainer.checkpoint.snapshots.links import Link, Links
 from trainer.utils.channel import Channel
 
 if TYPE_CHECKING:
     from trainer.distributed.world import World
 
+T = TypeVar("T")
 _LONGEST_VALUE = 1 << 31
+# A read of this size is of tensors, and is worth the search for the fastest link.
+_LARGE_READ = 1 << 20
 
 
 @dataclass
@@ -29,6 +33,7 @@ class NodeMemory:
     # A node takes copies only from the round that is under way.
     round: str = ""
     timeout: float = 30.0
+    _links: dict[Link, Links] = field(default_factory=dict, init=False, repr=False)
 
     def holder(self, world: "World") -> int | None:
         """The node that keeps this node's copies: the next member, or for a lone one a spare."""
@@ -43,8 +48,14 @@ class NodeMemory:
         if node >= len(servers := self.servers):
             raise ConnectionError("the spare has left")
         host, port = servers[node]
-        with contextlib.closing(Channel.connect(host, port, world.secret, self.timeout)) as channel:
-            yield MemoryClient(channel, self.round)
+        links = self._links.setdefault(
+            (host, port), Links((host, port), world.secret, self.timeout)
+        )
+        client = MemoryClient(links.connect(links.advertised), self.round, links)
+        try:
+            yield client
+        finally:
+            client.channel.close()
 
 
 def own_slots(local_rank: int) -> range:
@@ -68,36 +79,50 @@ def slot_count(local_size: int) -> int:
 
 
 class MemoryClient:
-    """Reads and writes one node's memory. Each method raises `OSError` if that fails."""
+    """Reads and writes one node's memory. Each method raises `OSError` if that fails.
 
-    def __init__(self, channel: Channel, round: str) -> None:
+    Given the node's `links`, it moves to the fastest for a large transfer, and repeats a request
+    on another if one fails.
+    """
+
+    def __init__(self, channel: Channel, round: str, links: Links | None = None) -> None:
         self.channel = channel
         self.round = round
+        self._links = links
+        # The link that `channel` is on.
+        self._link = links.advertised if links else None
 
     def read_at(self, slot: int, view: memoryview, offset: int) -> int:
         """Fills `view` from `offset` on, and returns how many bytes the slot had for it."""
-        self.channel.send({"do": "read", "slot": slot, "offset": offset, "length": len(view)})
-        length = self.channel.receive()
-        self.channel.read_into(view[:length])
-        return length
+
+        def read(channel: Channel) -> int:
+            channel.send({"do": "read", "slot": slot, "offset": offset, "length": len(view)})
+            length = channel.receive()
+            channel.read_into(view[:length])
+            return length
+
+        return self._call(read, large=len(view) >= _LARGE_READ)
 
     def write(self, slot: int, descriptor: int, header_bytes: int) -> None:
         """Copies a file into a slot. The header arrives last, and until then reads as zeros."""
         header = os.pread(descriptor, header_bytes, 0)
         length = os.fstat(descriptor).st_size
-        self._begin_write(slot, header, length)
-        with open(descriptor, "rb", buffering=0, closefd=False) as file:
-            self.channel.socket.sendfile(file, len(header), length - len(header))
-        self.channel.receive()
+
+        def write(channel: Channel) -> None:
+            channel.send(self._write_request(slot, header, length))
+            channel.send_file(descriptor, len(header), length)
+            channel.receive()
+
+        self._call(write, large=True)
 
     def empty(self, slot: int) -> None:
         """Frees a slot's memory."""
-        self._begin_write(slot, b"", 0)
+        self.channel.send(self._write_request(slot, b"", 0))
         self.channel.receive()
 
-    def _begin_write(self, slot: int, header: bytes, length: int) -> None:
+    def _write_request(self, slot: int, header: bytes, length: int) -> dict[str, Any]:
         request = {"slot": slot, "round": self.round, "header": header.hex(), "length": length}
-        self.channel.send({"do": "write"} | request)
+        return {"do": "write"} | request
 
     def put(self, name: str, value: bytes) -> None:
         """Stores a value. Unlike a slot's bytes, it is signed on its way."""
@@ -109,3 +134,22 @@ class MemoryClient:
         """Returns the stored value, which is empty if there is none."""
         self.channel.send({"do": "get", "name": name})
         return self.channel.receive_bytes(_LONGEST_VALUE)
+
+    def _call(self, request: Callable[[Channel], T], large: bool) -> T:
+        if not (links := self._links):
+            return request(self.channel)
+        failed = []
+        link = self._link
+        while True:
+            try:
+                if large and not failed:
+                    link = links.fastest(self.channel)
+                if link and link != self._link:
+                    self.channel.close()
+                    self.channel, self._link = links.connect(link), link
+                return request(self.channel)
+            except OSError:
+                failed.append(link)
+                self._link = None
+                if not (link := links.instead_of(failed)):
+                    raise
