@@ -71,8 +71,12 @@ class SnapshotFinder:
         self.damage: list[str] = []
         self.incomplete: Name | None = None
 
-    def newest(self, after: Age) -> "Snapshot | None":
-        """The newest snapshot of a later age that is whole and sound, or None."""
+    def newest(self, after: Age, verify: bool = True) -> "Snapshot | None":
+        """The newest snapshot of a later age that is whole and sound, or None.
+
+        Without `verify`, damage to its tensors shows only as they are read, and all ranks then
+        raise `Damaged`.
+        """
         world = self.world
         notes, damage = self._read_notes()
         rows = [
@@ -81,6 +85,7 @@ class SnapshotFinder:
             if note.info.progress.age > after
         ]
         gathered = world.gather_object((rows, damage))
+        self.damage = []
         # For each snapshot and rank, its places, with a digest of the plain values in each.
         found: dict[Name, dict[int, dict[Place, str]]] = defaultdict(lambda: defaultdict(dict))
         for its_rows, its_damage in gathered:
@@ -88,6 +93,8 @@ class SnapshotFinder:
             for name, rank, place, values in its_rows:
                 found[name][rank][place] = values
         while choice := world.broadcast_object(self._choose(found) if world.rank == 0 else None):
+            if not verify:
+                return Snapshot(choice, self._slots, verified=False)
             used = {place for places in choice.places.values() for place in places}
             faults = {p: why for p in used & notes.keys() if (why := self._verify(p, notes[p]))}
             by_rank = world.gather_object(faults)
@@ -95,7 +102,7 @@ class SnapshotFinder:
                 for place, why in its_faults.items():
                     self._reject(found[choice.name], place, why)
             if not world.broadcast_object(any(by_rank)):
-                return Snapshot(choice, self._slots)
+                return Snapshot(choice, self._slots, verified=True)
         return None
 
     def _places(self) -> list[Place]:
@@ -191,8 +198,9 @@ class Snapshot(SavedState):
 
     name = "the snapshot in memory"
 
-    def __init__(self, choice: _Choice, slots: _Slots) -> None:
+    def __init__(self, choice: _Choice, slots: _Slots, verified: bool) -> None:
         self.identity = choice.name
+        self._verified = verified
         self.note = choice.info
         catalog = Catalog(json.loads(choice.catalog))
         super().__init__(self.note.progress, self.note.values or {}, catalog, slots.world)
@@ -217,5 +225,6 @@ class Snapshot(SavedState):
                 if not note or note.name != self.identity:
                     raise Damaged(f"{slot.file.name} has changed")
                 yield slot.file, slot.table(note)
-        except Damaged as damage:  # It was sound a moment ago. A restart looks at all slots again.
-            raise OSError(str(damage)) from None
+        except (Damaged, OSError) as error:
+            # If it was sound a moment ago, a restart looks at all slots again.
+            raise (OSError if self._verified else Damaged)(str(error)) from None

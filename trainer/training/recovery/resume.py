@@ -4,7 +4,7 @@ from typing import Any
 
 from trainer.checkpoint import compatibility
 from trainer.checkpoint.compatibility import CheckpointFinder
-from trainer.checkpoint.format import BASE, Age, Progress
+from trainer.checkpoint.format import BASE, Age, Damaged, Progress
 from trainer.checkpoint.locate import locate
 from trainer.checkpoint.owner import Owner, refuse_a_copy
 from trainer.checkpoint.reading import Checkpoint
@@ -54,7 +54,10 @@ class ResumePoint:
         self.snapshot_finder = SnapshotFinder(supervision.memory, world)
         self.snapshot = None
         if supervision.memory.descriptors:
-            self.snapshot = self.snapshot_finder.newest(after=self.saved_age)
+            # Reading verifies it, and a checkpoint can still be loaded over a damaged one. But
+            # without any, whether the model needs initial weights must be known before it is built.
+            verify = not self.finder.steps
+            self.snapshot = self.snapshot_finder.newest(self.saved_age, verify)
         # On rank 0: the id and the launches that a new run directory takes from its checkpoints.
         self.inherited: tuple[str, list[str]] | None = None
         self._init_from: Checkpoint | None = None
@@ -137,10 +140,13 @@ class ResumePoint:
             self.notes = compatibility.repeated_batches(self._init_from.manifest, self.config, info)
 
     def load(self, state: TrainState) -> None:
-        """Loads what was found into `state`. A damaged checkpoint gives way to an older one."""
-        if self.snapshot:
-            state.load(self.snapshot)
-        elif self._init_from:
+        """Loads what was found into `state`. What is damaged gives way to the next best."""
+        while self.snapshot:
+            try:
+                return state.load(self.snapshot)
+            except Damaged:
+                self.snapshot = self.snapshot_finder.newest(self.saved_age, verify=True)
+        if self._init_from:
             state.strategy.load(self._init_from.weights_only())
             state.progress.choices = _shape_only(self._init_from.progress).choices
         elif self._fork_from:
