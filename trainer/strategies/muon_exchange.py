@@ -44,6 +44,7 @@ def share_muon(
     """Sets up the Muons in `optimizer`.
 
     The ranks of `replica_group` hold the same shards, and those of the other the same layers.
+    The first is None if there is only one replica.
     """
     if not uses_muon(setup.optimizer):
         return
@@ -91,7 +92,7 @@ class MatrixExchange:
         self._scatter = _Transfer()
         # By replica: the parts of this rank's shards that are computed there.
         self._broadcasts: _Pieces = defaultdict(list)
-        self._replica_size = self.ranks // replica_group.size()
+        self._replica_size = self.ranks // (replica_group.size() if replica_group else 1)
         ranks = range(first, first + self.ranks)
         stacks = functools.cache(functools.partial(_stacks, setup.dims, ranks))
         loads: Counter[int] = Counter()

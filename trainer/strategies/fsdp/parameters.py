@@ -53,6 +53,7 @@ class LocalParameters:
         self.master_weights = []
         self.shardings: dict[str, Sharding] = {}
         self._ep = mesh.dims.ep
+        place = mesh.dims.coordinates(world.rank)
         for name, sharded in named.items():
             sharding = self._sharding(sharded, name in expert_parallel_params)
             self.shardings[name] = sharding
@@ -60,12 +61,12 @@ class LocalParameters:
             tp_sharded = any(axis == "tp" for _, axis in sharding.cuts)
             local = nn.Parameter(local_tensor(sharded).detach(), sharded.requires_grad)
             # The mesh axes along which other ranks hold the same values.
-            replicated_on = [mesh.replica] if sharded.ndim else [mesh.replica, mesh.shard]
+            replicated_on = ["replica"] if sharded.ndim else ["replica", "shard"]
             if not tp_sharded:
-                replicated_on.append(mesh.tp)
+                replicated_on.append("tp")
             if name in tied:
-                replicated_on.append(mesh.pp)
-            counted = not any(axis.get_local_rank() for axis in replicated_on)
+                replicated_on.append("pp")
+            counted = not any(place[axis] for axis in replicated_on)
             self._shards[name] = _LocalParameter(
                 sharded, local, counted, name in expert_parallel_params
             )
@@ -79,7 +80,7 @@ class LocalParameters:
         self._data_ranks = mesh.dims.dp * mesh.dims.cp
         reductions = [
             (scalars, data_group),
-            (partial_over_tp, mesh.tp.get_group()),
+            (partial_over_tp, mesh.tp.get_group() if partial_over_tp else None),
             (tied, mesh.pipeline_ends() if tied else None),
         ]
         # The parameters whose gradients FSDP leaves partial, each with the group to sum them over.

@@ -81,7 +81,7 @@ class FSDP(Strategy):
         if plan:
             tensor.parallelise(model, plan, mesh.tp, self.loss_parallel)
         self.objectives = []
-        for stage in range(mesh.pp.get_local_rank(), len(stages), config.pp):
+        for stage in range(setup.dims.coordinates(world.rank)["pp"], len(stages), config.pp):
             if sequence_parallel:
                 tensor.split_sequences(stages[stage], blocks, mesh.tp)
             self.objectives.append(Objective(setup, stages[stage], stage, len(stages)))
@@ -111,7 +111,7 @@ class FSDP(Strategy):
             require_same_groups(
                 setup.optimizer, "strategy=fsdp", shapes, optimizer, self.shards.named
             )
-        groups = (mesh.replica.get_group(), mesh.stage_group)
+        groups = (mesh.replica_group, mesh.stage_group)
         share_muon(optimizer, self.shards.named, self.shards.shardings, setup, *groups)
         self.updater = Updater(
             optimizer, self.shards.named.values(), setup.train.clip, setup.loss_scale
