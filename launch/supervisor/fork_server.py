@@ -15,6 +15,8 @@ from typing import Any
 from trainer.config.schema import Config
 from trainer.utils.signals import STOP_SIGNALS, die_with_parent
 
+# Takes the names that `start` is given to the fork server's `preload_libraries`.
+NAMES_VARIABLE = "PITSTOP_PRELOAD"
 # Optimizers import torch._dynamo on first use, which takes as long as torch itself.
 _PRELOADED_FOR_TRAINING = [
     "trainer.training.worker",
@@ -29,20 +31,19 @@ _PRELOADED_FOR_TRAINING = [
 _PRELOADED_BY_NAME = {
     "fsdp": "trainer.strategies.fsdp",
     "auto": "trainer.strategies.fsdp",
-    "deepspeed": "trainer.strategies.deepspeed.preload",
     "torchvision": "trainer.data.formats.torchvision",
     "images": "trainer.data.formats.images",
     "webdataset": "trainer.data.formats.webdataset",
-    "hf": "launch.supervisor.preload_hf",
     "s3": "s3fs",
     "compile": "launch.supervisor.preload_compiler",
 }
 
 
 def needs(config: Config) -> list[str]:
-    """Names the config's strategy, model, data, compiler and storage, for `start` to preload."""
+    """Names the config's strategy, model, data, compiler, device and storage, for `start`."""
     names = [getattr(part, "name", "") for part in (config.strategy, config.model, config.data)]
     names += ["compile"] if config.train.compile else []
+    names += ["cpu" if config.train.device == "cpu" else "gpu"]
     return [*names, (config.checkpoint.dir or "").partition("://")[0]]
 
 
@@ -60,12 +61,14 @@ def start(*names: str) -> None:
             "launch.supervisor.rank_main",
             *(_PRELOADED_FOR_TRAINING if names else []),
             *wanted,
+            "launch.supervisor.preload_libraries",
             "launch.supervisor.preload_last",
         ]
     )
     before = os.environ.get("PYTHONSAFEPATH")
     # Otherwise the server imports the user's own trainer.py from the working folder.
     os.environ["PYTHONSAFEPATH"] = "1"
+    os.environ[NAMES_VARIABLE] = " ".join(names)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
         for helper in (multiprocessing.resource_tracker, multiprocessing.forkserver):
@@ -74,6 +77,7 @@ def start(*names: str) -> None:
             helper.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        del os.environ[NAMES_VARIABLE]
         if before is None:
             del os.environ["PYTHONSAFEPATH"]
         else:
