@@ -1,7 +1,6 @@
 """Holds this node's snapshots, and serves them to the ranks of other nodes."""
 
 import contextlib
-import mmap
 import os
 import secrets
 import socket
@@ -12,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from launch.supervisor.rendezvous import address
 from launch.supervisor.rendezvous.transport import serve_channels, stop_serving
-from trainer.checkpoint.snapshots.links import PROBE_BYTES
+from trainer.checkpoint.snapshots.links import probe_buffer
 from trainer.checkpoint.snapshots.memory import replica_slot, slot_count
 from trainer.utils.channel import Channel
 
@@ -26,11 +25,9 @@ class MemoryServer:
         self._values: dict[str, bytes] = {}
         self._listeners: list[socket.socket] = []
         self._id = secrets.token_hex(8)
-        # All probes share it, since its content means nothing.
-        self._echo = memoryview(mmap.mmap(-1, PROBE_BYTES))
         self._round = ""
         # The connection that is writing each slot. No lock is held while it does.
-        self._writers: dict[int, socket.socket] = {}
+        self._writers: dict[int, Channel] = {}
         self._writer_left = threading.Condition()
 
     def serve(self, host: str, secret: str, timeout: float, others: Iterable[str] = ()) -> int:
@@ -55,7 +52,7 @@ class MemoryServer:
                 self._round = round
                 earlier = set(self._writers.values())
                 for writer in earlier:
-                    _cut_off(writer)
+                    writer.cut_off()
                 self._writer_left.wait_for(lambda: earlier.isdisjoint(self._writers.values()))
 
     def close(self) -> None:
@@ -88,8 +85,8 @@ class MemoryServer:
                     others = [listener.getsockname()[:2] for listener in self._listeners[1:]]
                     channel.send([self._id, others])
                 case {"do": "echo", "server": self._id}:
-                    channel.read_into(self._echo)
-                    channel.socket.sendall(self._echo)
+                    channel.read_into(probe_buffer())
+                    channel.socket.sendall(probe_buffer())
                 case _:
                     return
 
@@ -99,7 +96,7 @@ class MemoryServer:
         channel.send_file(descriptor, offset, offset + length)
 
     def _write(self, channel: Channel, slot: int, round: str, header: bytes, size: int) -> None:
-        with self._writing(slot, round, channel.socket):
+        with self._writing(slot, round, channel):
             descriptor = self.descriptors[slot]
             os.pwrite(descriptor, bytes(len(header)), 0)
             os.ftruncate(descriptor, size)
@@ -108,27 +105,21 @@ class MemoryServer:
         channel.send(True)
 
     @contextlib.contextmanager
-    def _writing(self, slot: int, round: str, connection: socket.socket) -> Iterator[None]:
-        """Makes `connection` the slot's only writer. One before it is stuck on a dead link."""
+    def _writing(self, slot: int, round: str, channel: Channel) -> Iterator[None]:
+        """Makes `channel` the slot's only writer. One before it is stuck on a dead link."""
         with self._writer_left:
             while round == self._round and slot in self._writers:
-                _cut_off(self._writers[slot])
+                self._writers[slot].cut_off()
                 self._writer_left.wait()
             if round != self._round:
                 raise ConnectionError("its round has ended")
-            self._writers[slot] = connection
+            self._writers[slot] = channel
         try:
             yield
         finally:
             with self._writer_left:
                 del self._writers[slot]
                 self._writer_left.notify_all()
-
-
-def _cut_off(connection: socket.socket) -> None:
-    """Makes the thread that reads from `connection` fail, once it has read what has arrived."""
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
 
 
 def _memory_file() -> int:

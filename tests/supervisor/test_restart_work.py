@@ -1,6 +1,7 @@
 """Work that a restart is spared: imports, and process groups that nothing uses."""
 
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch.distributed as dist
@@ -25,25 +26,27 @@ if __name__ == "__main__":
 """
 
 
-def sizes_of_new_groups():
+def groups_of_one(*layouts):
+    """How many groups of a single rank the mesh of each layout makes."""
     init_world("cpu")
-    for dims in (ParallelDims(2), ParallelDims(2, ep=2)):
-        before = set(dist.distributed_c10d._world.pg_map)
+    groups = dist.distributed_c10d._world.pg_map
+    counts = []
+    for dims in layouts:
+        before = set(groups)
         Mesh(dims, "cpu")
-        yield [group.size() for group in set(dist.distributed_c10d._world.pg_map) - before]
-
-
-def groups_of_one():
-    return [sizes.count(1) for sizes in sizes_of_new_groups()]
+        counts.append(sum(group.size() == 1 for group in set(groups) - before))
+    return counts
 
 
 def test_an_axis_of_size_1_gets_no_group_unless_fsdp_shards_over_it():
-    assert on_ranks(2, groups_of_one) == [[0, 1]] * 2
+    assert on_ranks(2, groups_of_one, ParallelDims(2), ParallelDims(2, ep=2)) == [[0, 1]] * 2
 
 
 @pytest.mark.gpu
 @pytest.mark.newest_torch
 def test_with_a_gpu_ranks_get_transformers_and_deepspeed_from_the_fork_server(tmp_path):
+    if not find_spec("peft"):
+        pytest.skip("needs the extra hf")
     (tmp_path / "look.py").write_text(SCRIPT)
     done = command(sys.executable, "look.py", "hf", "deepspeed", "gpu", cwd=tmp_path)
     assert done.stdout.splitlines()[-1] == "[([True, True], 1.0)]"

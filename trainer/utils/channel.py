@@ -126,6 +126,11 @@ class Channel:
                 self.read_into(view := piece[: stop - offset])
                 os.pwrite(descriptor, view, offset)
 
+    def cut_off(self) -> None:
+        """Makes another thread's use of the connection fail, once it has read what has arrived."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         """Closes the connection."""
         self.socket.close()

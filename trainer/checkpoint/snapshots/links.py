@@ -5,7 +5,7 @@ it reaches the other node.
 """
 
 import contextlib
-import mmap
+import functools
 import queue
 import threading
 import time
@@ -16,7 +16,7 @@ from trainer.utils.channel import Channel
 # A host and a port.
 Link = tuple[str, int]
 # What a probe sends and gets back. With much less, latency would decide and not bandwidth.
-PROBE_BYTES = 16 << 20
+_PROBE_BYTES = 8 << 20
 # How long a choice holds, so that a link which has been mended is used again.
 _CHOICE_SECONDS = 60.0
 
@@ -59,19 +59,32 @@ class Links:
     def _race(self, links: list[Link]) -> Link:
         """The link whose probe ends first. Nothing waits for one that is slow or dead."""
         results: queue.SimpleQueue[Link | None] = queue.SimpleQueue()
-        payload = memoryview(mmap.mmap(-1, PROBE_BYTES))
+        channels: list[Channel] = []
+        decided = threading.Event()
 
         def probe(link: Link) -> None:
             result = None
             try:
                 with contextlib.suppress(OSError), contextlib.closing(self.connect(link)) as to:
-                    to.send({"do": "echo", "server": self._server_id})
-                    to.socket.sendall(payload)
-                    to.read_into(payload)
-                    result = link
+                    channels.append(to)
+                    if not decided.is_set():
+                        to.send({"do": "echo", "server": self._server_id})
+                        to.socket.sendall(probe_buffer())
+                        to.read_into(probe_buffer())
+                        result = link
             finally:
                 results.put(result)
 
         for link in links:
             threading.Thread(target=probe, args=(link,), daemon=True).start()
-        return next(filter(None, (results.get() for _ in links)), links[0])
+        winner = next(filter(None, (results.get() for _ in links)), links[0])
+        decided.set()
+        for channel in channels:
+            channel.cut_off()
+        return winner
+
+
+@functools.cache
+def probe_buffer() -> memoryview:
+    """What all probes of a process send and receive. It only ever holds zeros."""
+    return memoryview(bytearray(_PROBE_BYTES))
