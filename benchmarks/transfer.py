@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import mmap
 import os
 import random
@@ -39,6 +40,8 @@ HOSTS = {
     "8 ranks a host": (8, False),
     "8 ranks, with the host names on a second network of 1 Gbit/s": (8, True),
 }
+# Whether the run has a checkpoint, in which case the snapshot is verified only as it is read.
+SAVED = {"Before the first checkpoint": False, "After it": True}
 # 100M parameters, which are 1.2 GB with AdamW's moments.
 MODEL = ("model=llama", "model.layers=8", "model.width=1024", "model.heads=8", "model.context=16")
 RESTARTED = ("strategy=fsdp", "train.global_batch=2", "eval.every=0", "launch.max_restarts=99")
@@ -146,7 +149,7 @@ def suspended_run(pitstop, text, saved):
             with started(*line, "train.stop_at=1", **options) as first:
                 assert first.wait() == 0
         with started(*line, **options) as supervisor:
-            until(lambda: run.step > 6, 300, pause=0.5)
+            until(lambda: run.step > 4, 300, pause=0.5)
             signal_all([supervisor], signal.SIGSTOP)
             yield run, supervisor
 
@@ -179,15 +182,16 @@ def restarts(options):
     commands = [PITSTOP, *filter(None, [options.baseline])]
     columns = ["Kill to state loaded (s)", "A plain copy (s)", "Time over the baseline's"]
     print(f"| | {' | '.join(columns[: 1 + len(commands)])} |\n|---|{'---|' * (1 + len(commands))}")
-    for name, saved in (("Before the first checkpoint", False), ("After it", True)):
+    for name, saved in SAVED.items():
         with contextlib.ExitStack() as stack:
             stack.enter_context(contextlib.redirect_stdout(None))
             runs = [stack.enter_context(suspended_run(c, options.text, saved)) for c in commands]
-            rows = [
-                [time_plain_copy(), *(time_restart(*one) for one in runs)]
-                for _ in range(options.rounds)
-            ]
-        plain, ours, *baseline = np.array(rows).T
+            turns = [time_plain_copy, *(functools.partial(time_restart, *one) for one in runs)]
+            seconds = {turn: [] for turn in turns}
+            for _ in range(options.rounds):
+                for turn in random.sample(turns, len(turns)):
+                    seconds[turn].append(turn())
+        plain, ours, *baseline = map(np.array, seconds.values())
         cells = [spread(ours), spread(plain), *(spread(ours / one) for one in baseline)]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

@@ -9,7 +9,7 @@ import functools
 import queue
 import threading
 import time
-from collections.abc import Container
+from collections.abc import Sequence
 
 from trainer.utils.channel import Channel
 
@@ -47,7 +47,7 @@ class Links:
             self.instead_of(())
         return self._choice
 
-    def instead_of(self, failed: Container[Link]) -> Link | None:
+    def instead_of(self, failed: Sequence[Link | None]) -> Link | None:
         """Chooses anew among the links that have not `failed`. It returns None if all have."""
         if not (left := [link for link in self._all if link not in failed]):
             self._expires = 0.0

@@ -138,7 +138,7 @@ class MemoryClient:
     def _call(self, request: Callable[[Channel], T], large: bool) -> T:
         if not (links := self._links):
             return request(self.channel)
-        failed = []
+        failed: list[Link | None] = []
         link = self._link
         while True:
             try:
