@@ -8,6 +8,7 @@ from dataclasses import replace
 from launch.commands import drill
 from launch.commands.arguments import add_json_argument, split_command
 from launch.drill.settings import set_job_apart
+from launch.planner.memory_request import with_memory
 from launch.schedulers.jobs import Submission
 from launch.schedulers.lookup import SCHEDULERS
 from launch.schedulers.submission import prepare, require_files
@@ -63,7 +64,7 @@ def main(argv: list[str]) -> int:
         run.check_usable()
         if (first := run.first_launch(launch.now)) != launch.now:
             submission = prepared(Launch(first))
-    submission = _with_hub_commit(submission)
+    submission = with_memory(arguments.scheduler, _with_hub_commit(submission))
     text = scheduler.render(submission)
     config = submission.config
     if arguments.dry_run:

@@ -79,8 +79,9 @@ class PreparedAttempt:
                 needs_best=bool(config.checkpoint.keep_best or config.eval.patience),
             )
             unsaved_seconds = snapshot.note.unsaved_seconds if snapshot else 0.0
+            owed = snapshot.note.owed if snapshot else None
             with using_storage(self.run_dir.path):
-                checkpointer.begin(self.start.saved_age, unsaved_seconds, self.start.scores)
+                checkpointer.begin(self.start.saved_age, unsaved_seconds, self.start.scores, owed)
             # A fork must not depend on its parent keeping that checkpoint.
             trainer.save_requested = self.start.is_new_fork
             self._start_callbacks(trainer, checkpointer, stack)

@@ -45,6 +45,10 @@ class SnapshotInfo:
     values: dict[str, Any] | None = None
     # Counts an attempt's snapshots, since a step may be taken twice.
     serial: int = 0
+    # How many ranks have taken it.
+    ranks: int = 0
+    # The scores of its step, if that step must get a checkpoint and had none yet.
+    owed: dict[str, float] | None = None
 
 
 class Name(NamedTuple):

@@ -10,6 +10,7 @@ from trainer.checkpoint.owner import Owner, refuse_a_copy
 from trainer.checkpoint.reading import Checkpoint
 from trainer.checkpoint.saved import SavedState
 from trainer.checkpoint.snapshots.finding import SnapshotFinder
+from trainer.checkpoint.snapshots.freeing import make_room_for_larger_shards
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.schema import Config
 from trainer.data import History
@@ -68,6 +69,10 @@ class ResumePoint:
         self.history = History()
         # Whether the model is one that has been trained under this same config.
         self.continues = False
+        on_host = world.device.type != "cuda" or getattr(config.strategy, "offload", False)
+        if supervision.memory.descriptors and on_host:
+            kept = self.snapshot.identity if self.snapshot else None
+            make_room_for_larger_shards(supervision.memory, world, kept)
         if self.snapshot:
             self._continue(self.snapshot.progress, self.snapshot.note.labels)
             return
