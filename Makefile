@@ -81,6 +81,7 @@ bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers
 	$(BIN)/python benchmarks/startup.py "$(TEXT)" $(rounds)
 	$(BIN)/python benchmarks/recovery.py "$(TEXT)" $(rounds)
 	$(BIN)/python benchmarks/lost_nodes.py "$(TEXT)"
+	$(BIN)/python benchmarks/transfer.py "$(TEXT)" $(rounds)
 	$(BIN)/python benchmarks/monitoring.py "$(TEXT)" $(rounds)
 	$(BIN)/python benchmarks/data.py "$(TEXT)" --fashion-mnist "$(FASHION_MNIST)" $(rounds)
 	$(BIN)/python benchmarks/memory.py

@@ -103,7 +103,8 @@ class _Node:
             contextlib.closing(MemoryServer(self.spec.ranks_per_node))
         )
         timeout = self.launch.node_timeout
-        memory_port = 0 if alone else self.memory.serve(self.address, self.secret, timeout)
+        others = address.others(self.launch, self.address)
+        memory_port = 0 if alone else self.memory.serve(self.address, self.secret, timeout, others)
         self.scratch = InheritedFd(stack.enter_context(tempfile.TemporaryFile()).fileno())  # noqa: SIM115
         self.listener = address.listen(self.address)
         stack.callback(lambda: self.listener.close())

@@ -101,6 +101,7 @@ class Simulator(contextlib.ExitStack):
             f"{transport.__name__}.wait": lambda sockets, time: sockets[0].readable.wait(time),
             f"{address}.listen": lambda *where: self.world.network.listen(*where),
             f"{address}.of_node": lambda _: here().host,
+            f"{address}.others": nothing,
             f"{address}.local": lambda host: host if host == here().host else None,
             "launch.schedulers.stopping.print": lambda line, flush: self.world.log(line),
             "trainer.run.directory.require_writable": nothing,
