@@ -167,7 +167,7 @@ class Fence:
     def _what_happened(self, current: Holder | None) -> str:
         if current:
             return f"{self.folder} was taken over by {current}"
-        if _is_gone(self.folder):
+        if not _names(self.folder):
             return str(moved(self.folder))
         return f"{self.folder} was taken over by a launch that has ended"
 
@@ -285,7 +285,7 @@ class Lease:
         """Makes a deleted file again, unless there was time for another holder to come and go."""
         folder = self.fence.folder
         deadline = self._written_at + _GRACE_BEATS * self.fence.holder.beat_seconds
-        if time.monotonic() > deadline or _is_gone(folder) or _numbers(folder):
+        if time.monotonic() > deadline or not _names(folder) or _numbers(folder):
             return
         file = self._path.open("xb")
         with contextlib.suppress(OSError), file:
@@ -320,13 +320,16 @@ def _file(folder: Path, number: int) -> Path:
     return folder / f"lease.{number}"
 
 
-def _is_gone(folder: Path) -> bool:
-    return not (folder.is_dir() and any(folder.iterdir()))
+def _names(folder: Path) -> list[str]:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return [entry.name for entry in folder.iterdir()]
+    return []
 
 
 def _numbers(folder: Path) -> list[int]:
-    names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
-    return sorted(int(m[1]) for name in names if (m := re.fullmatch(r"lease\.(\d+)", name)))
+    return sorted(
+        int(m[1]) for name in _names(folder) if (m := re.fullmatch(r"lease\.(\d+)", name))
+    )
 
 
 def _pid_space() -> str:

@@ -97,7 +97,8 @@ class Path:
 
     def iterdir(self):
         self.disk.call()
-        folder = str(self)
+        if (folder := str(self)) not in self.disk.folders:
+            raise error(errno.ENOENT)
         return [Path(self.disk, folder, name) for name in self.disk.folders[folder]]
 
     def mkdir(self, parents, exist_ok):
@@ -106,7 +107,7 @@ class Path:
 
     def rmdir(self):
         self.disk.call(changes=True)
-        if self.disk.folders[str(self)]:
+        if self.iterdir():
             raise error(errno.ENOTEMPTY)
         del self.disk.folders[str(self)]
 
