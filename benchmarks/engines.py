@@ -17,8 +17,8 @@ from race import Contender, race, speedup
 
 from launch.supervisor import fork_server
 from launch.supervisor.ranks import run_ranks
-from launch.supervisor.rendezvous.failures import Failure
 from trainer.config.compose import compose
+from trainer.health.failures import Failure
 from trainer.training import worker
 from trainer.training.callbacks.monitoring import Monitoring
 

@@ -11,9 +11,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from launch.supervisor import fork_server
 from launch.supervisor.ranks import run_ranks
-from launch.supervisor.rendezvous.failures import Failure
 from trainer.config.compose import compose
 from trainer.distributed import world
+from trainer.health.failures import Failure
 from trainer.training import loop
 from trainer.training.setup.components import build_components
 from trainer.training.setup.train_state import build_train_state

@@ -10,7 +10,7 @@ from collections import Counter
 
 from launch.supervisor import fork_server
 from launch.supervisor.ranks import run_ranks
-from launch.supervisor.rendezvous.failures import Failure
+from trainer.health.failures import Failure
 from trainer.training.callbacks.monitoring import Monitoring
 
 STEPS = 500

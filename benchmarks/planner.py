@@ -11,8 +11,8 @@ from memory import measure
 from launch.planner.request import PlanRequest
 from launch.supervisor import fork_server
 from launch.supervisor.ranks import run_ranks
-from launch.supervisor.rendezvous.failures import Failure
 from trainer.config.compose import merge_config
+from trainer.health.failures import Failure
 from trainer.planning import ranking
 
 SMALL = (

@@ -3,7 +3,7 @@
 import argparse
 
 from trainer.config.arguments import Parser, add_config_arguments
-from trainer.config.tree import PLACEMENT_SECTIONS, SECTIONS
+from trainer.config.tree import COMMAND_SECTIONS, SECTIONS
 from trainer.utils.errors import InputError
 
 # The help for RUN_DIR in commands that also take checkpoints without a run.
@@ -59,10 +59,10 @@ def split_command(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, 
         return parser.parse_intermixed_args(argv), None
     arguments = parser.parse_intermixed_args(argv[: argv.index("--")])
     for key in (parse(text).key for text in arguments.overrides):
-        if (section := key.partition(".")[0]) in SECTIONS and section not in PLACEMENT_SECTIONS:
+        if (section := key.partition(".")[0]) in SECTIONS and section not in COMMAND_SECTIONS:
             raise InputError(
                 f"{key} does not apply to a command of your own, "
-                f"which takes only the keys of {', '.join(PLACEMENT_SECTIONS)}"
+                f"which takes only the keys of {', '.join(COMMAND_SECTIONS)}"
             )
     return arguments, argv[argv.index("--") + 1 :]
 

@@ -12,7 +12,8 @@ from launch.doctor.examination import NodeCheck
 from launch.schedulers import allocation
 from launch.supervisor import fork_server
 from trainer.config.arguments import config_sources
-from trainer.config.compose import merge_config, placement_config
+from trainer.config.compose import merge_config, partial_config
+from trainer.config.schema.placement import PlacementConfig
 from trainer.utils.errors import InputError
 from trainer.utils.files import require_writable, write_atomically
 from trainer.utils.output import printable
@@ -33,7 +34,7 @@ def main(argv: list[str]) -> int:
     )
     arguments = parser.parse_intermixed_args(argv)
     tree = merge_config(arguments.overrides, *config_sources(arguments))
-    config = placement_config(tree)
+    config = partial_config(tree, PlacementConfig)
     job = allocation.current()
     if not arguments.timeout > 0:
         raise InputError("--timeout must be above 0")

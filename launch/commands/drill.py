@@ -14,9 +14,9 @@ from launch.drill.verdict import Curves, Verdict, judge
 from launch.schedulers import allocation
 from launch.schedulers.tools import require_program
 from trainer.config.arguments import HUB_COMMIT, Parser, config_sources
-from trainer.config.compose import merge_config, placement_config
+from trainer.config.compose import merge_config, partial_config
 from trainer.config.hydra_section import Launch
-from trainer.config.schema import Config
+from trainer.config.schema import CommandConfig, Config
 from trainer.config.schema.placement import LaunchConfig, PlacementConfig
 from trainer.run.directory import new_name
 from trainer.run.launch_time import with_one_time
@@ -134,7 +134,7 @@ def _config(arguments: argparse.Namespace, command: list[str] | None) -> Placeme
         raise InputError("no command follows --")
     if command:
         require_program(command[0])
-        config = placement_config(merge_config(arguments.overrides, *sources))
+        config = partial_config(merge_config(arguments.overrides, *sources), CommandConfig)
         check_options(arguments, config.launch, is_command=True)
         config = settings.moved(config, settings.drills_folder(config.run.dir))
     else:

@@ -6,7 +6,8 @@ from launch.commands.arguments import config_parser, split_command
 from launch.schedulers.tools import require_program
 from launch.workloads import training
 from trainer.config.arguments import config_sources
-from trainer.config.compose import merge_config, placement_config
+from trainer.config.compose import merge_config, partial_config
+from trainer.config.schema import CommandConfig
 from trainer.config.schema.placement import RunConfig
 from trainer.run.directory import RunDir, new_name
 from trainer.utils.errors import InputError
@@ -25,7 +26,9 @@ def main(argv: list[str]) -> int:
     arguments, command = split_command(parser, argv)
     if not command:
         raise InputError("no command is given; write pitstop exec [KEY=VALUE ...] -- COMMAND")
-    config = placement_config(merge_config(arguments.overrides, *config_sources(arguments)))
+    config = partial_config(
+        merge_config(arguments.overrides, *config_sources(arguments)), CommandConfig
+    )
     config = replace(config, run=RunConfig(config.run.dir or new_name()))
     require_program(command[0])
     if (run_dir := RunDir(config.run.dir or "")).has_config() and "train" in run_dir.config():

@@ -12,8 +12,9 @@ from launch.supervisor import job_spec, network
 from launch.supervisor.assignment import NodeAssignment
 from launch.supervisor.fork_server import Lazy
 from launch.supervisor.ranks import Job, Ranks, run_round
-from launch.supervisor.rendezvous import address, failures
+from launch.supervisor.rendezvous import address
 from trainer.config.schema.placement import PlacementConfig
+from trainer.health import failures
 from trainer.run.directory import RunDir
 
 # Each node has at least three partners in so many turns, if there are that many.

@@ -6,10 +6,10 @@ import torch
 
 from launch.doctor import host, probes
 from launch.doctor.findings import Finding, Node, judge
-from launch.supervisor.rendezvous.failures import Failure, ReportedFailure
 from trainer.config.schema import Config
 from trainer.distributed import devices
 from trainer.distributed.world import init_world
+from trainer.health.failures import Failure, ReportedFailure
 from trainer.run.directory import RunDir
 from trainer.run.lease import Superseded
 from trainer.training.supervision import Supervision

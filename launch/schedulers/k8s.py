@@ -15,7 +15,7 @@ from launch.schedulers import templates
 from launch.schedulers.jobs import Job, Submission
 from launch.schedulers.tools import Refused, call
 from trainer.config.frozen import one_line
-from trainer.config.schema import Config
+from trainer.config.schema import CommandConfig, Config
 from trainer.config.schema.placement import (
     K8sConfig,
     LaunchConfig,
@@ -163,7 +163,7 @@ def _flat_strings(mapping: dict[str, Any]) -> dict[str, str]:
 
 def _metrics_port(config: PlacementConfig) -> int | None:
     """The port on which other pods may fetch metrics, if the run serves them beyond loopback."""
-    if not isinstance(config, Config):
+    if not isinstance(config, Config | CommandConfig):
         return None
     private = re.fullmatch(r"127\..*|::1|localhost", config.log.prometheus_address)
     return None if private else config.log.prometheus_port

@@ -7,10 +7,10 @@ from pathlib import Path
 from launch.schedulers.jobs import Scheduler, Submission
 from launch.schedulers.lookup import SCHEDULERS
 from launch.schedulers.tools import require_program
-from trainer.config.compose import placement_config, training_config
+from trainer.config.compose import partial_config, training_config
 from trainer.config.frozen import freeze
 from trainer.config.overrides import Override
-from trainer.config.schema import Config
+from trainer.config.schema import CommandConfig, Config
 from trainer.config.schema.custom import Custom
 from trainer.config.schema.data import HFDataConfig, MixtureConfig
 from trainer.config.schema.hardware import HardwareConfig
@@ -42,7 +42,8 @@ def prepare(name: str, tree: Tree, command: list[str] | None, doctor: bool) -> S
     _ask_for_planned_gpus(name, tree)
 
     def resolve(tree: Tree) -> PlacementConfig:
-        config = placement_config(tree) if command or doctor else training_config(tree)
+        kind = CommandConfig if command else PlacementConfig
+        config = partial_config(tree, kind) if command or doctor else training_config(tree)
         on_cpu = isinstance(config, Config) and config.train.device == "cpu"
         # The rank count is fixed here, so that a node that has lost a GPU fails, not the others.
         nproc = config.launch.nproc or None

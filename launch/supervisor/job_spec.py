@@ -6,13 +6,13 @@ from typing import Any
 from launch.schedulers.allocation import node_fault
 from launch.supervisor.fork_server import Lazy
 from launch.supervisor.ranks import run_ranks
-from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec
 from trainer.config.schema import Config
 from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import public_tree
 from trainer.config.tree import flatten
 from trainer.distributed.rank_counts import node_counts
+from trainer.health.failures import Failure
 from trainer.run import user_code
 from trainer.utils.errors import FatalError
 

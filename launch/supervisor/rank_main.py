@@ -13,10 +13,9 @@ from typing import Any, NoReturn
 from launch.supervisor import store
 from launch.supervisor.fork_server import end_with_supervisor
 from launch.supervisor.ranks import STACKS_SIGNAL, Job
-from launch.supervisor.rendezvous import failures
 from trainer.distributed import flight_recorder
 from trainer.distributed.world import destroy_world
-from trainer.health import heartbeat
+from trainer.health import failures, heartbeat
 from trainer.run import user_code
 from trainer.training.supervision import Supervision
 from trainer.utils import signals

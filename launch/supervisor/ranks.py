@@ -19,9 +19,9 @@ from launch.supervisor import fork_server, orphans
 from launch.supervisor.assignment import NodeAssignment
 from launch.supervisor.fork_server import InheritedFd, Lazy
 from launch.supervisor.gpu_watch import GpuWatch
-from launch.supervisor.rendezvous import failures
 from launch.supervisor.rendezvous.address import LOOPBACK, listen
-from launch.supervisor.rendezvous.failures import Failure
+from trainer.health import failures
+from trainer.health.failures import Failure
 from trainer.health.rank_status import RankStatus
 from trainer.run.directory import flight_record_beside
 from trainer.run.user_code import Sources

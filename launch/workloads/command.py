@@ -13,10 +13,11 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from launch.supervisor.rendezvous import address, failures
-from launch.supervisor.rendezvous.failures import Failure, ReportedFailure
+from launch.supervisor.rendezvous import address
 from trainer.config.schema.placement import PlacementConfig
 from trainer.distributed import world
+from trainer.health import failures
+from trainer.health.failures import Failure, ReportedFailure
 from trainer.run import environment
 from trainer.run.directory import RunDir
 from trainer.training.supervision import Supervision

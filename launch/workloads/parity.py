@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from launch.supervisor import job_spec
 from launch.supervisor.ranks import run_ranks
-from launch.supervisor.rendezvous.failures import Failure
 from launch.workloads.curves import gap
 from trainer.config.schema import Config
 from trainer.config.schema.strategy import DDPConfig
+from trainer.health.failures import Failure
 from trainer.training import trial
 from trainer.training.trial import Trial
 from trainer.utils.errors import FatalError, InputError

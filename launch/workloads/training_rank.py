@@ -9,7 +9,6 @@ import torch
 from launch.doctor import quick
 from launch.schedulers.allocation import node_fault
 from launch.supervisor.fork_server import end_with_supervisor
-from launch.supervisor.rendezvous import failures
 from trainer.config.schema import Config
 from trainer.config.schema.model import HFModelConfig
 from trainer.config.secrets import remember_secrets
@@ -17,6 +16,7 @@ from trainer.config.tree import to_tree
 from trainer.data import hub
 from trainer.data.formats import registry
 from trainer.distributed.allocated_gpus import missing_gpus
+from trainer.health import failures
 from trainer.models.hf.weights import weights_folder
 from trainer.run.directory import RunDir
 from trainer.training import worker

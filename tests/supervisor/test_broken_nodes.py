@@ -8,11 +8,11 @@ import pytest
 from testbed.helpers import assert_compiled, assert_near_curve, command, started, until
 from testbed.nvml_stand_in import Card
 
-from launch.supervisor.rendezvous import failures
 from launch.supervisor.rendezvous.coordinator import Coordinator
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.standing import Standing
 from trainer.config.schema.placement import LaunchConfig
+from trainer.health import failures
 from trainer.run.directory import RunDir
 from trainer.run.lease import Lease
 from trainer.utils.errors import InputError, NodeFault

@@ -14,13 +14,13 @@ from testbed.helpers import until
 from launch.supervisor import job_spec
 from launch.supervisor.rendezvous import address
 from launch.supervisor.rendezvous.coordinator import Coordinator
-from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.participant import Participant
 from launch.supervisor.rendezvous.restarts import Restarts
 from launch.supervisor.rendezvous.standing import Standing
 from trainer.config.compose import compose
 from trainer.config.schema.placement import LaunchConfig
+from trainer.health.failures import Failure
 from trainer.run.directory import RunDir
 from trainer.run.lease import Lease, LeaseWatcher, current_holder
 from trainer.utils.errors import InputError

@@ -13,13 +13,13 @@ from testbed.corpora import headerless
 from testbed.helpers import TINY, Run, assert_identical, meanwhile, until
 from testbed.user_code import REGRESSION, Points
 
-from launch.supervisor.rendezvous.failures import Failure, from_exception
 from launch.supervisor.rendezvous.messages import JobSpec
 from launch.supervisor.rendezvous.restarts import Restarts
 from launch.supervisor.rendezvous.verdicts import Circumstances, Judge
 from trainer.config.schema.placement import LaunchConfig
 from trainer.data.batching.loader import BatchSplit, Loader
 from trainer.data.datasets import MapSource
+from trainer.health.failures import Failure, from_exception
 
 STEPS = (
     "train.steps=6",

@@ -21,7 +21,7 @@ from testbed.helpers import (
 from testbed.user_code import REGRESSION
 
 from launch import cli
-from launch.supervisor.rendezvous import failures
+from trainer.health import failures
 from trainer.run import user_code
 
 PACED = ("task._target_=testbed.faults.Paced", "train.steps=40", "eval.every=0")

@@ -13,7 +13,6 @@ import pytest
 from testbed.helpers import on_ranks, until
 
 from launch.supervisor.memory_server import MemoryServer
-from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec, Report
 from launch.supervisor.rendezvous.participant import Participant
 from launch.supervisor.rendezvous.standing import Standing
@@ -21,6 +20,7 @@ from launch.supervisor.rendezvous.transport import serve_channels, stop_serving
 from trainer.config.schema.placement import LaunchConfig
 from trainer.distributed import messages
 from trainer.distributed.world import init_world
+from trainer.health.failures import Failure
 from trainer.run.directory import RunDir
 from trainer.run.lease import current_holder
 from trainer.run.secret import run_secret

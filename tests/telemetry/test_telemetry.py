@@ -27,7 +27,7 @@ def test_a_run_directory_holds_what_the_docs_say(text, new_run):
     }
     assert set(run.rows("val_loss")[0]) == {"step", "time", "val_loss", "val_count", "val_accuracy"}
     events = [event["event"] for event in run.lines("events.jsonl")]
-    assert events == ["worker_start", "worker_start", "checkpoint", "finish"]
+    assert events == ["attempt", "worker_start", "worker_start", "checkpoint", "finish"]
     assert yaml.safe_load((run.path / "config.yaml").read_text())["model"]["width"] == 16
     assert json.loads((run.path / "environment.json").read_text())["hardware"]["world_size"] == 2
     logs = sorted(log.name for log in (run.path / "logs").iterdir())

@@ -238,7 +238,7 @@ def assert_compiled(run):
 def on_ranks(ranks, function, *arguments):
     """The results of `function` on real ranks."""
     from launch.supervisor.ranks import run_ranks
-    from launch.supervisor.rendezvous.failures import Failure
+    from trainer.health.failures import Failure
 
     results = run_ranks(ranks, function, *arguments)
     assert not isinstance(results, Failure), results.traceback or results.reason

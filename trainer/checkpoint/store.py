@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from trainer.checkpoint.format import Damaged, Manifest
@@ -12,8 +13,10 @@ from trainer.checkpoint.reading import Checkpoint, Folder
 from trainer.checkpoint.storage import open_storage
 from trainer.config.schema.training import CheckpointConfig
 from trainer.distributed.world import World
-from trainer.run.directory import CHECKPOINT_FOLDER
+from trainer.run.directory import CHECKPOINT_FOLDER, RunDir
 from trainer.utils.errors import InputError, using_storage
+from trainer.utils.files import require_writable
+from trainer.utils.mounts import require_renames
 
 # How many of the latest multiples of `checkpoint.every` a rollback can always go back to.
 _TARGETS_KEPT = 2
@@ -101,6 +104,15 @@ class CheckpointStore:
         if self.owner and (newest := next(self.manifests(), None)):
             self.owner.check(newest, self.url)
 
+    def inheritance(self, run: RunDir) -> tuple[str, list[str]] | None:
+        """The id and the launches that a new run directory takes from its own checkpoints."""
+        with using_storage(self.url):
+            manifests = [] if run.exists() else list(self.manifests())
+        if not manifests:
+            return None
+        Owner.of(run).check(manifests[0], self.url)
+        return manifests[0].run_id, [manifest.launch for manifest in manifests]
+
     def begin(self, step: int) -> str:
         """Starts the checkpoint of `step`, and returns the place for its files.
 
@@ -174,3 +186,16 @@ class CheckpointStore:
     def _score(self, step: int, metric: str) -> float:
         scores = self._scores[step] if step in self._scores else self._summary(step).scores
         return scores.get(metric, math.nan)
+
+
+def open_store(config: CheckpointConfig, run_dir: RunDir) -> CheckpointStore:
+    """Checks the run's folders, and returns the store of its checkpoints."""
+    with using_storage(run_dir.path):
+        run_dir.check_usable()
+    url = run_dir.checkpoints(config.dir)
+    with using_storage(url):
+        store = CheckpointStore(url)
+        if "://" not in url:
+            require_writable("checkpoint.dir", Path(url))
+            require_renames("checkpoint.dir", Path(url))
+    return store

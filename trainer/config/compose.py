@@ -1,7 +1,7 @@
 """Composes overrides and config files into one validated `Config`."""
 
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -14,17 +14,16 @@ from trainer.config.limits import require_few_interpolations
 from trainer.config.overrides import Override, parse
 from trainer.config.schema import Config
 from trainer.config.schema.custom import Custom
-from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import remember_secrets
 from trainer.config.sources import ConfigSources
 from trainer.config.support import require_layout
 from trainer.config.tree import (
-    PLACEMENT_SECTIONS,
     SECTIONS,
+    C,
     Tree,
     from_tree,
     kind_name,
-    placement_from_tree,
+    part_from_tree,
     schema_of,
     with_defaults,
 )
@@ -128,21 +127,25 @@ def training_config(tree: Tree) -> Config:
     return config
 
 
-def placement_config(tree: Tree) -> PlacementConfig:
-    """Resolves and validates only the sections that say where a run goes.
+def partial_config(tree: Tree, kind: type[C]) -> C:
+    """Resolves and validates only the sections that `kind` has.
 
-    The training sections are ignored, so that one folder of config files serves both purposes.
+    The others are ignored, so that one folder of config files serves every command.
     """
-    wanted = {k: v for k, v in tree.items() if k in PLACEMENT_SECTIONS or k not in SECTIONS}
-    return placement_from_tree(_resolved(wanted))
+    return part_from_tree(_resolved(tree, SECTIONS.keys() - kind.__dataclass_fields__), kind)
 
 
-def _resolved(tree: Tree) -> Any:
+def _resolved(tree: Tree, ignored: Container[str] = ()) -> Any:
     require_few_interpolations(tree)
     try:
-        return OmegaConf.to_container(
-            OmegaConf.create(with_defaults(tree)), resolve=True, throw_on_missing=True
-        )
+        whole = OmegaConf.create(with_defaults(tree))
+        return {
+            name: OmegaConf.to_container(section, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(section := whole[name])
+            else section
+            for name in whole
+            if name not in ignored
+        }
     except OmegaConfBaseException as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"cannot resolve {error.full_key}: {reason}") from None

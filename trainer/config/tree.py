@@ -5,9 +5,9 @@ import dataclasses
 import difflib
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-from trainer.config.schema import Config
+from trainer.config.schema import CommandConfig, Config
 from trainer.config.schema.custom import Custom
 from trainer.config.schema.data import DataConfig, MixtureConfig
 from trainer.config.schema.fields import alternatives, checked
@@ -15,8 +15,10 @@ from trainer.config.schema.placement import PlacementConfig
 from trainer.utils.errors import InputError, either, suggest
 
 Tree = dict[str, Any]
+C = TypeVar("C", bound=PlacementConfig)
 
-PLACEMENT_SECTIONS = [field.name for field in dataclasses.fields(PlacementConfig)]
+PLACEMENT_SECTIONS = list(PlacementConfig.__dataclass_fields__)
+COMMAND_SECTIONS = list(CommandConfig.__dataclass_fields__)
 # Each section's possible schemas. Where a schema has a class-level `name`, that key picks it.
 SECTIONS: dict[str, tuple[Any, ...]] = {
     field.name: alternatives(field.type)
@@ -98,9 +100,9 @@ def _about_source(label: str) -> Iterator[None]:
         raise InputError(f"in data.sources.{label}: {error}") from None
 
 
-def placement_from_tree(tree: Tree) -> PlacementConfig:
-    """Builds and validates the `PlacementConfig` of a resolved tree."""
-    return PlacementConfig(**_sections(tree, PLACEMENT_SECTIONS))
+def part_from_tree(tree: Tree, kind: type[C]) -> C:
+    """Builds and validates those sections of a resolved tree that `kind` has."""
+    return kind(**_sections(tree, list(kind.__dataclass_fields__)))
 
 
 def _sections(tree: Tree, names: list[str]) -> dict[str, Any]:

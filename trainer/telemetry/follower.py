@@ -9,7 +9,8 @@ import sys
 import threading
 from typing import Protocol
 
-from trainer.config.tree import from_tree
+from trainer.config.schema import CommandConfig
+from trainer.config.tree import part_from_tree
 from trainer.run.directory import RunDir
 from trainer.run.records import Row
 
@@ -31,7 +32,7 @@ def follow(name: str, run: RunDir, offset_file: int) -> None:
 
     It begins at the byte that the open `offset_file` names, and keeps that up to date.
     """
-    config = from_tree(run.config())
+    config = part_from_tree(run.config(), CommandConfig)
     exit_codes: queue.SimpleQueue[int] = queue.SimpleQueue()
     threading.Thread(
         target=_watch_input, args=(exit_codes, config.log.tracker_timeout), daemon=True

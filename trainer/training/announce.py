@@ -22,7 +22,7 @@ from trainer.optim.schedule import LearningRate
 from trainer.run import environment, user_code
 from trainer.run.directory import RunDir
 from trainer.telemetry.reporter import Reporter
-from trainer.training.recovery.resume import ResumePoint, set_aside_damaged
+from trainer.training.recovery.resume import ResumePoint
 from trainer.training.setup.train_state import TrainState
 
 _MAIN_SETTINGS = ("lr", "weight_decay", "betas", "momentum")
@@ -85,21 +85,14 @@ def announce_start(
 ) -> None:
     """Reports the state that training starts from. The run has `reached` that step before."""
     step = state.progress.step
-    set_aside_damaged(start.finder, reporter)
-    for reason in start.snapshot_finder.damage:
-        reporter.event("snapshot_rejected", reason=reason)
-        reporter.say(f"a snapshot is damaged: {reason}")
-    if (incomplete := start.snapshot_finder.incomplete) and not start.snapshot:
-        reporter.say(f"the nodes that are left lack part of the snapshot of step {incomplete.step}")
+    start.announce_damage(reporter)
     repeated = max(0, reached - step)
     if start.is_new_fork and start.parent:
         reporter.event("fork", **start.parent)
         again = f"; {repeated} step(s) are repeated" if repeated else ""
         reporter.say(f"forking from step {step} of {config.train.fork_from}{again}")
     elif step or repeated:
-        reporter.event("resume", step=step, source=start.source, repeated=repeated)
-        source = "nothing was saved" if start.source == "start" else start.source
-        reporter.say(f"resuming from step {step} ({source}); {repeated} step(s) are repeated")
+        start.announce(reporter, step, reached)
     elif config.train.init_from:
         reporter.say(f"starting from the weights of {config.train.init_from}")
     if isinstance(config.schedule, ScheduleConfig) and config.schedule.warmup > config.train.steps:

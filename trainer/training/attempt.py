@@ -11,14 +11,11 @@ from trainer.checkpoint.export import kept
 from trainer.checkpoint.owner import Owner
 from trainer.checkpoint.store import CheckpointStore, folder_name
 from trainer.config.schema import Config
-from trainer.config.secrets import public_tree
 from trainer.data import Data
 from trainer.health.monitor import HealthMonitor
 from trainer.run.directory import Attempt, RunDir
-from trainer.run.ledger import Totals, read_clock
 from trainer.run.records import has_evaluation
 from trainer.telemetry import trackers
-from trainer.telemetry.accounts import Accounts, open_totals
 from trainer.telemetry.console import open_console
 from trainer.telemetry.logs import logging_to
 from trainer.telemetry.reporter import LeadReporter, Reporter
@@ -31,6 +28,7 @@ from trainer.training.callbacks.text_samples import TextSamples
 from trainer.training.callbacks.user import SyncedCallback
 from trainer.training.generation import TextGenerator
 from trainer.training.recovery.checkpointer import Checkpointer
+from trainer.training.recovery.course import open_accounts
 from trainer.training.recovery.resume import ResumePoint
 from trainer.training.recovery.rollback import Rollbacks
 from trainer.training.recovery.snapshotter import Snapshotter
@@ -66,27 +64,28 @@ class PreparedAttempt:
             stack.callback(self.state.strategy.setup.attention.close)
             trainer = self._open(stack)
             config = self.config
-            snapshot = self.start.snapshot
-            resumed = snapshot.identity if snapshot else None
             checkpointer = Checkpointer(
-                config.checkpoint,
+                config,
                 trainer,
                 self.run_dir,
                 self.store,
-                Snapshotter(trainer, self.supervision, config.launch.snapshot_gib, resumed),
+                self.start,
                 self.supervision,
-                public_tree(config),
                 needs_best=bool(config.checkpoint.keep_best or config.eval.patience),
             )
-            unsaved_seconds = snapshot.note.unsaved_seconds if snapshot else 0.0
-            owed = snapshot.note.owed if snapshot else None
-            with using_storage(self.run_dir.path):
-                checkpointer.begin(self.start.saved_age, unsaved_seconds, self.start.scores, owed)
+            self._allow_rescue(checkpointer.snapshotter)
             # A fork must not depend on its parent keeping that checkpoint.
             trainer.save_requested = self.start.is_new_fork
             self._start_callbacks(trainer, checkpointer, stack)
             _train_with_rollbacks(trainer, checkpointer)
             return self._finish(trainer, checkpointer)
+
+    def _allow_rescue(self, snapshotter: Snapshotter) -> None:
+        state = self.state
+        strategy = state.strategy
+        # After a failure in mid-step, nothing says whether these belong to the replica's step.
+        if snapshotter.snapshots and not (state.callback_state.callbacks or strategy.average):
+            self.supervision.rescue = lambda: snapshotter.rescue(strategy.replica(), state.distance)
 
     def _open(self, stack: contextlib.ExitStack) -> Trainer:
         """Records the attempt, and opens the logs, the console and the trackers."""
@@ -119,7 +118,7 @@ class PreparedAttempt:
             timeout = config.log.tracker_timeout
             reporter = LeadReporter(run_dir, supervision.fence, console, run_trackers, timeout)
         attempt, peak_flops = world.broadcast_object((attempt, peak_flops))
-        accounts = self._open_accounts()
+        accounts = open_accounts(run_dir, supervision, world)
         stack.enter_context(logging_to(run_dir.log(f"rank{world.rank}", attempt.number)))
         stack.push(
             lambda _, error, __: reporter.close(patient=not error or isinstance(error, FatalError))
@@ -148,19 +147,6 @@ class PreparedAttempt:
         return Trainer(
             state, reporter, attempt, supervision, monitor, accounts, config.log.every, peak_flops
         )
-
-    def _open_accounts(self) -> Accounts:
-        """Takes up the ledger on rank 0. The ranks have just met, so they read their clocks now."""
-        world = self.state.world
-        supervision = self.supervision
-        readings = world.gather_object((supervision.launch_seconds, read_clock()))
-        totals = (Totals(0, 0), "start_up")
-        if world.rank == 0:
-            seconds = max(seconds for seconds, _ in readings)
-            clocks = {name: now for _, clock in readings for name, now in clock.items()}
-            with using_storage(self.run_dir.path):
-                totals = open_totals(self.run_dir, seconds, supervision.proven, clocks, world.size)
-        return Accounts(*totals, supervision.heartbeat.running)
 
     @property
     def _config_may_be_new(self) -> bool:
@@ -254,23 +240,15 @@ class PreparedAttempt:
         if step:
             reporter.say(f"saved step {step} in {self.store.url}/{folder_name(step)}")
         if ended:
-            self._wait_for_records(trainer)
+            trainer.wait_for_records(self.config.checkpoint.retry_seconds)
         reporter.ledger(trainer.accounts.row(trainer.monitor.joules, closed=True))
         trainer.world.barrier()
         return dict(trainer.metrics) if ended else None
 
-    def _wait_for_records(self, trainer: Trainer) -> None:
-        """Gives a run directory that cannot be written the time that a save would get."""
-        clock = trainer.heartbeat.running
-        deadline = clock() + self.config.checkpoint.retry_seconds
-        stop = trainer.stop_signal
-        while not trainer.reporter.flush() and clock() < deadline and not stop.raised:
-            trainer.heartbeat.rest(1, lambda: stop.raised)
-
 
 def _train_with_rollbacks(trainer: Trainer, checkpointer: Checkpointer) -> None:
     """Runs the loop, and after a divergence or corruption rolls back and runs it again."""
-    rollbacks = Rollbacks(checkpointer)
+    rollbacks = Rollbacks(trainer, checkpointer)
     # Otherwise each full collection walks all of torch's modules, in mid-step.
     gc.freeze()
     try:

@@ -1,9 +1,7 @@
 """What the loop, the checkpointer and the callbacks share while a rank trains."""
 
 import bisect
-import contextlib
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from trainer.health.divergence import DivergenceDetector
@@ -14,13 +12,16 @@ from trainer.strategies import StepResult
 from trainer.telemetry.accounts import Accounts
 from trainer.telemetry.reporter import Reporter
 from trainer.telemetry.speed import SpeedMeter
+from trainer.training.recovery.course import Course
+from trainer.training.setup.callback_state import EARLY_STOPPING
 from trainer.training.setup.train_state import TrainState
 from trainer.training.supervision import Supervision
 
 
-class Trainer:
+class Trainer(Course):
     """Calls the callbacks, and keeps what they log and ask for. All ranks use it together."""
 
+    state: TrainState
     # Of the latest step.
     result: StepResult
     step_began: float
@@ -38,23 +39,15 @@ class Trainer:
         log_every: int,
         peak_flops: float | None,
     ) -> None:
-        self.state = state
-        self.reporter = reporter
-        self.attempt = attempt
+        super().__init__(state, reporter, attempt, supervision, accounts)
         self.monitor = monitor
-        self.accounts = accounts
         self.log_every = log_every
-        self.world = state.world
-        self.progress = state.progress
-        self.heartbeat = supervision.heartbeat
         self.heartbeat.pass_counter = state.strategy.setup.pass_counter
-        self.stop_signal = supervision.stop
+        self.has_own_metrics = bool(state.callback_state.callbacks.keys() - {EARLY_STOPPING})
         self.last_step = state.train.last_step
         self.callbacks: list[Any] = []
         # The latest value of each metric.
         self.metrics = state.callback_state.metrics
-        # Whether a signal has cut an evaluation short.
-        self.stopping = False
         self._peak_samples_per_second = None
         if state.flops_per_sample and peak_flops:
             self._peak_samples_per_second = peak_flops * self.world.size / state.flops_per_sample
@@ -73,10 +66,9 @@ class Trainer:
         )
         self.heartbeat.step = self.progress.step
         self.monitor.compared = self.progress.step
-        # All that has been logged at the present step, and the part that is not yet written.
-        self.scores: Row = {}
+        self.scores = {}
+        # The part of the scores that is not yet written.
         self._row: Row = {}
-        # Whether a callback has asked for a save, and whether it has changed the weights.
         self.save_requested = False
         self.weights_written = False
 
@@ -113,18 +105,16 @@ class Trainer:
             self._row = {}
             self.reporter.row(row)
 
-    @contextlib.contextmanager
-    def outside_training(self, account: str) -> Iterator[None]:
-        """Charges the time inside it to `account`, and leaves it out of the training speed."""
-        with self.speed.paused(), self.accounts.charging(account):
-            yield
-
     @property
     def samples_trained(self) -> int:
         """The samples consumed so far, without those that rollbacks have passed over."""
         return self.progress.samples - self.progress.jumped(0, self.progress.step)
 
-    def account_for_skipped_steps(self) -> None:
+    def compare_replicas(self) -> None:
+        """Raises `Corrupted` if replicas of the weights differ."""
+        self.monitor.compare_replicas(self.progress.step)
+
+    def settle(self) -> None:
         """Records the steps skipped as not finite, and raises `Diverged` if they are too many."""
         steps = self.divergence.skipped_steps()
         for step in steps:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from trainer.checkpoint.compatibility import check_samples, looking_for_base
-from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.store import CheckpointStore, open_store
 from trainer.config.arguments import HUB_COMMIT, launched
 from trainer.config.schema import Config
 from trainer.config.schema.model import HFModelConfig
@@ -44,9 +44,7 @@ from trainer.training.setup.components import Components, UserObjects, build_com
 from trainer.training.setup.epochs import with_steps
 from trainer.training.setup.train_state import TrainState, build_train_state
 from trainer.training.supervision import Supervision
-from trainer.utils.errors import InputError, SaveError, Unavailable, either, using_storage
-from trainer.utils.files import require_writable
-from trainer.utils.mounts import require_renames
+from trainer.utils.errors import InputError, SaveError, Unavailable, either
 from trainer.utils.signals import StopFlag
 
 _RUNS_IN_THIS_PROCESS = itertools.count()
@@ -76,26 +74,13 @@ def run(
         checkpoint_dir = str(Path(checkpoint_dir).expanduser().absolute())
         config = replace(config, checkpoint=replace(config.checkpoint, dir=checkpoint_dir))
     with world.sync_errors(), _as_an_outage(supervision):
-        store = _open_store(config, run_dir)
+        store = open_store(config.checkpoint, run_dir)
     if supervision:
         with Salvage(run_dir, store, supervision, world).noting_failures():
             return _attempt(config, given, world, run_dir, store, supervision)
     with _unsupervised(config, run_dir, world, stop or StopFlag()) as own_supervision:
         own_supervision.launched_at = launched_at or own_supervision.launched_at
         return _attempt(config, given, world, run_dir, store, own_supervision)
-
-
-def _open_store(config: Config, run_dir: RunDir) -> CheckpointStore:
-    """Checks the run's folders, and returns the store of its checkpoints."""
-    with using_storage(run_dir.path):
-        run_dir.check_usable()
-    url = run_dir.checkpoints(config.checkpoint.dir)
-    with using_storage(url):
-        store = CheckpointStore(url)
-        if "://" not in url:
-            require_writable("checkpoint.dir", Path(url))
-            require_renames("checkpoint.dir", Path(url))
-    return store
 
 
 @contextlib.contextmanager

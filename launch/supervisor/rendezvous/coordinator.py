@@ -11,13 +11,14 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from launch.supervisor.rendezvous import failures, seating
-from launch.supervisor.rendezvous.failures import Failure
+from launch.supervisor.rendezvous import seating
 from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 from launch.supervisor.rendezvous.restarts import Restarts
 from launch.supervisor.rendezvous.standing import Standing
 from launch.supervisor.rendezvous.verdicts import Circumstances, Judge
 from launch.supervisor.rendezvous.watchdog import find_hang
+from trainer.health import failures
+from trainer.health.failures import Failure
 from trainer.run import ledger
 from trainer.run.lease import Fence, Holder
 from trainer.run.records import Row, known_fields

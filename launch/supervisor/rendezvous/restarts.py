@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from launch.supervisor.rendezvous.failures import Failure
 from trainer.config.schema.placement import LaunchConfig
+from trainer.health.failures import Failure
 
 _REMEMBERED = 20
 _DAY = 24 * 3600

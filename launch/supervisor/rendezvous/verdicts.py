@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launch.schedulers import allocation
-from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec
 from launch.supervisor.rendezvous.restarts import Restarts
 from trainer.checkpoint.cadence import retry_pause
+from trainer.health.failures import Failure
 from trainer.training.recovery.memory_use import MemoryUse
 from trainer.utils.durations import format_duration
 from trainer.utils.errors import EXIT_INTERRUPTED

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from launch.supervisor.rendezvous.failures import Failure
+from trainer.health.failures import Failure
 
 RankStatus = dict[str, Any]
 

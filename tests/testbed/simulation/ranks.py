@@ -2,9 +2,9 @@
 
 import contextlib
 
-from launch.supervisor.rendezvous import failures
-from launch.supervisor.rendezvous.failures import Failure
 from testbed.simulation.kernel import Event, Process, Thread, here, sleep
+from trainer.health import failures
+from trainer.health.failures import Failure
 from trainer.health.rank_status import RankStatus
 from trainer.utils.errors import FatalError, NodeFault, SaveError, using_storage
 

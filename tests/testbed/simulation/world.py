@@ -7,13 +7,13 @@ import math
 
 from launch.schedulers.stopping import ask_to_stop
 from launch.supervisor.node import Workload, supervise
-from launch.supervisor.rendezvous.failures import Failure
 from launch.supervisor.rendezvous.messages import JobSpec
 from testbed.simulation.disk import Disk
 from testbed.simulation.guarantees import Guarantees, require
 from testbed.simulation.kernel import Kernel, Process, Thread, here
 from testbed.simulation.network import Network
 from trainer.config.schema.placement import LaunchConfig, PlacementConfig, RunConfig
+from trainer.health.failures import Failure
 from trainer.run.directory import RunDir
 from trainer.utils.errors import InputError
 from trainer.utils.signals import StopFlag

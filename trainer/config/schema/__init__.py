@@ -37,6 +37,15 @@ from trainer.utils.errors import InputError, suggest
 
 
 @dataclass
+class CommandConfig(PlacementConfig):
+    """The whole config of `pitstop exec`. Its own sections apply to a script that attaches."""
+
+    log: LogConfig
+    checkpoint: CheckpointConfig
+    wandb: WandbConfig
+
+
+@dataclass
 class Config(PlacementConfig):
     """The whole config of a training run, with one field per section."""
 

@@ -206,7 +206,7 @@ class K8sConfig:
 
 @dataclass
 class PlacementConfig:
-    """The sections that say where a run goes. They are the whole config of `pitstop exec`."""
+    """The sections that say where a run goes."""
 
     run: RunConfig
     launch: LaunchConfig

@@ -25,7 +25,7 @@ class Evaluator:
         if not (trainer.due(self.config.every) and trainer.state.val_loaders):
             return
         self.checkpointer.save_if_last_step()
-        trainer.account_for_skipped_steps()
+        trainer.settle()
         with trainer.outside_training("evaluation"):
             if scores := evaluate(trainer.state, self.config.samples, self._should_continue):
                 trainer.log(scores)

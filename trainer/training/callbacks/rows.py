@@ -43,7 +43,7 @@ class RowWriter:
         trainer = self.trainer
         trainer.write_row()
         if trainer.world.device.type == "cpu" or trainer.due(trainer.log_every):
-            trainer.account_for_skipped_steps()
+            trainer.settle()
 
     def _write(self, run: Run) -> None:
         self.trainer.write_row()

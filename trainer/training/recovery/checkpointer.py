@@ -8,20 +8,20 @@ from trainer.checkpoint import cadence
 from trainer.checkpoint.format import Age, Manifest
 from trainer.checkpoint.saver import AsyncSaver
 from trainer.checkpoint.store import CheckpointStore
-from trainer.config.schema.training import CheckpointConfig
-from trainer.config.tree import Tree
+from trainer.config.schema import CommandConfig, Config
+from trainer.config.secrets import public_tree
 from trainer.run.best import Score, ranked_scores
 from trainer.run.directory import RunDir
 from trainer.run.records import Row, has_evaluation
 from trainer.training.recovery.best import BestSteps
 from trainer.training.recovery.compile_caches import CompileCaches
 from trainer.training.recovery.control import ControlFlags, ControlSync
+from trainer.training.recovery.course import Course
+from trainer.training.recovery.newest import NewestState
 from trainer.training.recovery.outage import Outage
 from trainer.training.recovery.snapshotter import OwedSave, Snapshotter
-from trainer.training.setup.callback_state import EARLY_STOPPING
 from trainer.training.supervision import Supervision
-from trainer.training.trainer import Trainer
-from trainer.utils.errors import InputError, SaveError, SaveGivenUp, lost_steps
+from trainer.utils.errors import InputError, SaveError, SaveGivenUp, lost_steps, using_storage
 
 _STOP_CHECK_SECONDS = 0.5
 _COPY_FAILED = (
@@ -48,31 +48,33 @@ class Checkpointer:
 
     def __init__(
         self,
-        config: CheckpointConfig,
-        trainer: Trainer,
+        whole_config: Config | CommandConfig,
+        course: Course,
         run: RunDir,
         store: CheckpointStore,
-        snapshotter: Snapshotter,
+        start: NewestState,
         supervision: Supervision,
-        stored_config: Tree,
         needs_best: bool,
     ) -> None:
-        """`stored_config` goes into each manifest. With `needs_best`, the metric has to exist."""
+        """`start` has been loaded. With `needs_best`, `checkpoint.best_metric` has to exist."""
         self.needs_best = needs_best
-        self.stored_config = stored_config
-        self.trainer = trainer
+        self.stored_config = public_tree(whole_config)
+        self.course = course
         self.run = run
+        snapshot = start.snapshot
+        resumed = snapshot.identity if snapshot else None
+        snapshotter = Snapshotter(course, supervision, whole_config.launch.snapshot_gib, resumed)
         self.snapshotter = snapshotter
         self.supervision = supervision
-        self.state = trainer.state
-        self.config = config
+        self.state = course.state
+        self.config = config = whole_config.checkpoint
         world = self.state.world
         heartbeat = supervision.heartbeat
         self.clock = heartbeat.running
         self.saver = AsyncSaver(
             store, config, world, self._on_save_done, heartbeat.beat_if_saving, self.clock
         )
-        self._outage = Outage(config.retry_seconds, self.clock, trainer.reporter)
+        self._outage = Outage(config.retry_seconds, self.clock, course.reporter)
         self._compile_caches = CompileCaches(supervision.memory, world)
         snapshotter.unsaved_seconds = lambda: self.clock() - self._saved_at
         # The flags that ended training, once it has ended.
@@ -83,6 +85,10 @@ class Checkpointer:
         self._warned: set[str] = set()
         # Whether a save has been started, and its outcome not yet taken in.
         self._saving = False
+        note = snapshot.note if snapshot else None
+        with using_storage(run.path):
+            unsaved_seconds = note.unsaved_seconds if note else 0.0
+            self.begin(start.saved_age, unsaved_seconds, start.scores, note.owed if note else None)
 
     def begin(
         self,
@@ -124,15 +130,15 @@ class Checkpointer:
 
     def after_step(self) -> bool:
         """Does what is due after this step, and says whether training ends here."""
-        trainer = self.trainer
+        course = self.course
         progress = self.state.progress
         flags = ControlFlags()
-        if self._control.due(progress.step) or trainer.stopping:
+        if self._control.due(progress.step) or course.stopping:
             flags = self._control.sync(progress.step, self._local_flags())
             self._compile_caches.share()
         if progress.stopped_at:
             flags = flags._replace(asked_to_stop=True)
-        ends = progress.step == trainer.last_step or flags.signalled or flags.asked_to_stop
+        ends = progress.step == course.last_step or flags.signalled or flags.asked_to_stop
         if self._saving and not flags.saving:
             self.wait_for_save()
         self._rank_step()
@@ -152,7 +158,7 @@ class Checkpointer:
             if progress.step in self._best and self.state.world.rank == 0:
                 self.saver.store.prune(self.config, progress.step)
         elif not (flags.no_snapshot or self._saving or self._owed):
-            with trainer.accounts.charging("saving"):
+            with course.accounts.charging("saving"):
                 self.snapshotter.take()
                 self._warn_of_unpinned_copies()
         return ends
@@ -160,7 +166,7 @@ class Checkpointer:
     def _rank_step(self) -> None:
         """Ranks this step for `keep_best`, which may release an earlier one from being owed."""
         step = self.state.progress.step
-        self._best.add(step, self.trainer.scores)
+        self._best.add(step, self.course.scores)
         if step in self._best and self.state.world.rank == 0:
             # Its checkpoint may be from before its evaluation.
             self.saver.store.note_scores(step, self._best.scores(step))
@@ -174,12 +180,10 @@ class Checkpointer:
 
     def _is_wanted(self) -> bool:
         """Whether `keep_every`, a callback or a fork wants this step. A streak puts that off."""
-        trainer = self.trainer
-        is_milestone = cadence.is_milestone(
-            self.config, trainer.progress.step, self._saved_age.step
-        )
-        wanted = is_milestone or trainer.save_requested or self._resumes_a_save
-        return wanted and not trainer.divergence.streak
+        course = self.course
+        is_milestone = cadence.is_milestone(self.config, course.progress.step, self._saved_age.step)
+        wanted = is_milestone or course.save_requested or self._resumes_a_save
+        return wanted and not course.progress.streak
 
     def _is_save_due(self, flags: ControlFlags) -> bool:
         progress = self.state.progress
@@ -192,27 +196,26 @@ class Checkpointer:
             # These can wait until the last snapshot has reached its holder.
             ((flags.save or flags.retry) and not flags.copying)
             or cadence.due_by_step(self.config, progress.step, self._saved_age.step)
-            or bool(self.config.keep_best and has_evaluation(self.trainer.scores))
+            or bool(self.config.keep_best and has_evaluation(self.course.scores))
         )
 
     def save_if_last_step(self) -> None:
         """Saves the last step before it is evaluated, so that a fault there loses no training."""
-        if self.state.progress.step == self.trainer.last_step:
+        if self.state.progress.step == self.course.last_step:
             self._save_and_wait()
 
     def save_changes(self) -> None:
         """After `on_end`: saves the last step again, if a callback has changed it or asks to."""
-        if self.trainer.save_requested or self.trainer.weights_written:
+        if self.course.save_requested or self.course.weights_written:
             self._save_and_wait()
 
     def _check_best_metric(self) -> None:
         """Ends the run, with this step saved, if the metric that it goes by does not exist."""
-        if not (complaint := self._best.complaint(self.trainer.scores)):
+        if not (complaint := self._best.complaint(self.course.scores)):
             return
         # A callback may log it later, and a task need not have an accuracy.
-        others = self.state.callback_state.callbacks.keys() - {EARLY_STOPPING}
-        if others or self.config.best_metric == "val_accuracy":
-            self.trainer.reporter.say(complaint)
+        if self.course.has_own_metrics or self.config.best_metric == "val_accuracy":
+            self.course.reporter.say(complaint)
             return
         self._save_and_wait()
         self.state.world.barrier()
@@ -249,7 +252,7 @@ class Checkpointer:
     def _seconds_to_save(self) -> float:
         """About how long it is until a step comes that has to be saved on the spot."""
         step = self.state.progress.step
-        steps = min(cadence.steps_to_save(self.config, step), self.trainer.last_step - step)
+        steps = min(cadence.steps_to_save(self.config, step), self.course.last_step - step)
         taken = step - self._start_age.step
         return steps * (self.clock() - self._began_at) / taken if taken else math.inf
 
@@ -265,7 +268,7 @@ class Checkpointer:
 
     def _wait_until_committed(self) -> None:
         """Waits for the save in flight. Storage that fails is tried again, within limits."""
-        trainer = self.trainer
+        course = self.course
         outage = self._outage
         stop = self.supervision.stop
         while True:
@@ -276,12 +279,12 @@ class Checkpointer:
             if not outage.error:
                 return
             outage.error.lost = lost
-            with trainer.outside_training("saving"):
+            with course.outside_training("saving"):
                 self.snapshotter.publish_and_wait()
-                signalled, expired = trainer.world.all_reduce_max([stop.raised, outage.has_expired])
+                signalled, expired = course.world.all_reduce_max([stop.raised, outage.has_expired])
                 if signalled or expired:
                     self._give_up(outage.error, expired=bool(expired))
-                trainer.heartbeat.rest(outage.seconds_to_retry, lambda: stop.raised)
+                course.heartbeat.rest(outage.seconds_to_retry, lambda: stop.raised)
             self._write_again()
 
     def _write_again(self) -> None:
@@ -297,9 +300,9 @@ class Checkpointer:
 
     def _save(self, final: bool) -> None:
         """Starts an asynchronous save, unless this state is saved already."""
-        trainer = self.trainer
+        course = self.course
         state = self.state
-        trainer.account_for_skipped_steps()
+        course.settle()
         self.wait_for_save()
         owes = self._owes_this_step()
         if self._owed:  # It has failed, and the only copy of its step is in the way.
@@ -308,19 +311,19 @@ class Checkpointer:
             self._write_again()
             self._wait_until_committed()
         unsaved = state.progress.age != self._saved_age or self._outage.error
-        changed = unsaved or trainer.weights_written
+        changed = unsaved or course.weights_written
         # A diverging run is not saved, or its checkpoints would push out the good, older ones.
-        diverges = trainer.divergence.streak and not final
-        if not (changed or trainer.save_requested) or (diverges and not owes):
+        diverges = course.progress.streak and not final
+        if not (changed or course.save_requested) or (diverges and not owes):
             self._resumes_a_save = False
             return
         manifest = self._manifest()
         if owes:
             owed = OwedSave(state.progress.step, manifest.scores, not self._is_wanted())
             self._owed = self.snapshotter.owed = owed
-        trainer.save_requested = trainer.weights_written = self._resumes_a_save = False
-        with trainer.outside_training("saving"):
-            trainer.monitor.compare_replicas(self.state.progress.step)
+        course.save_requested = course.weights_written = self._resumes_a_save = False
+        with course.outside_training("saving"):
+            course.compare_replicas()
             self.supervision.heartbeat.beat("save")
             tensors = state.collect()
             staged = self.snapshotter.stage(tensors)
@@ -342,10 +345,10 @@ class Checkpointer:
             state.saved_progress(),
             self.stored_config,
             state.info,
-            self.trainer.attempt.run_id,
+            self.course.attempt.run_id,
             {
                 k: v
-                for k, v in (restored | self.trainer.scores).items()
+                for k, v in (restored | self.course.scores).items()
                 if k.startswith("val_") or k == self.config.best_metric
             },
             state.aliases,
@@ -361,7 +364,7 @@ class Checkpointer:
         if self.saver.busy:
             self.supervision.heartbeat.beat("save")
         try:
-            with self.trainer.outside_training("saving"):
+            with self.course.outside_training("saving"):
                 self.saver.wait()
         except SaveError as error:
             self._outage.note_failure(error)
@@ -383,11 +386,11 @@ class Checkpointer:
     def _warn_once(self, line: str) -> None:
         if line not in self._warned:
             self._warned.add(line)
-            self.trainer.reporter.say(line)
+            self.course.reporter.say(line)
 
     def _on_save_done(self, step: int, error: Exception | None) -> None:
         if not error:
             self.snapshotter.owed = None
-            self.trainer.reporter.event("checkpoint", step=step)
+            self.course.reporter.event("checkpoint", step=step)
         elif isinstance(error, SaveError):
-            self.trainer.reporter.event("checkpoint_failed", step=step, reason=str(error))
+            self.course.reporter.event("checkpoint_failed", step=step, reason=str(error))

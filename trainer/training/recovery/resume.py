@@ -3,14 +3,10 @@
 from typing import Any
 
 from trainer.checkpoint import compatibility
-from trainer.checkpoint.compatibility import CheckpointFinder
-from trainer.checkpoint.format import BASE, Age, Damaged, Progress
+from trainer.checkpoint.format import BASE, Progress
 from trainer.checkpoint.locate import locate
-from trainer.checkpoint.owner import Owner, refuse_a_copy
 from trainer.checkpoint.reading import Checkpoint
 from trainer.checkpoint.saved import SavedState
-from trainer.checkpoint.snapshots.finding import SnapshotFinder
-from trainer.checkpoint.snapshots.freeing import make_room_for_larger_shards
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.schema import Config
 from trainer.data import History
@@ -18,15 +14,15 @@ from trainer.distributed.world import World
 from trainer.optim.checks import require_same_state
 from trainer.run.directory import RunDir
 from trainer.run.records import has_evaluation
-from trainer.telemetry.reporter import Reporter
 from trainer.training.recovery import fork
+from trainer.training.recovery.newest import NewestState
 from trainer.training.setup.components import Components
 from trainer.training.setup.train_state import TrainState
 from trainer.training.supervision import Supervision
-from trainer.utils.errors import InputError, using_storage
+from trainer.utils.errors import using_storage
 
 
-class ResumePoint:
+class ResumePoint(NewestState):
     """Finds the run's newest state, or else that of `train.fork_from` or `init_from`.
 
     All ranks use it together. It writes nothing.
@@ -40,25 +36,9 @@ class ResumePoint:
         supervision: Supervision,
         world: World,
     ) -> None:
+        on_host = world.device.type != "cuda" or getattr(config.strategy, "offload", False)
+        super().__init__(config.checkpoint, run, store, supervision, world, on_host)
         self.config = config
-        self.finder = CheckpointFinder(store, world)
-        saved_age = Age()
-        with world.sync_errors(), using_storage(store.url):
-            if world.rank == 0 and (newest := next(store.manifests(), None)):
-                saved_age = newest.progress.age
-            if world.rank == 0 and config.checkpoint.dir:
-                refuse_a_copy(run, supervision.fence.holder.token, store.url)
-                if newest:
-                    Owner.of(run).check(newest, store.url)
-        # The age of the newest checkpoint.
-        self.saved_age = world.broadcast_object(saved_age)
-        self.snapshot_finder = SnapshotFinder(supervision.memory, world)
-        self.snapshot = None
-        if supervision.memory.descriptors:
-            # Reading verifies it, and a checkpoint can still be loaded over a damaged one. But
-            # without any, whether the model needs initial weights must be known before it is built.
-            verify = not self.finder.steps
-            self.snapshot = self.snapshot_finder.newest(self.saved_age, verify)
         # On rank 0: the id and the launches that a new run directory takes from its checkpoints.
         self.inherited: tuple[str, list[str]] | None = None
         self._init_from: Checkpoint | None = None
@@ -69,25 +49,17 @@ class ResumePoint:
         self.history = History()
         # Whether the model is one that has been trained under this same config.
         self.continues = False
-        on_host = world.device.type != "cuda" or getattr(config.strategy, "offload", False)
-        if supervision.memory.descriptors and on_host:
-            kept = self.snapshot.identity if self.snapshot else None
-            make_room_for_larger_shards(supervision.memory, world, kept)
         if self.snapshot:
             self._continue(self.snapshot.progress, self.snapshot.note.labels)
             return
         if checkpoint := self.finder.newest():
             self._continue(checkpoint.progress, checkpoint.manifest.data.labels)
-            with using_storage(store.url):
-                if config.checkpoint.dir and world.rank == 0 and not run.exists():
-                    launches = [manifest.launch for manifest in store.manifests()]
-                    self.inherited = (checkpoint.manifest.run_id, launches)
+            if config.checkpoint.dir and world.rank == 0:
+                self.inherited = store.inheritance(run)
             compatibility.check_config(checkpoint.manifest, self.config)
             fork.refuse_a_late_fork(checkpoint.manifest, config)
             return
         with world.sync_errors(), using_storage(run.path):
-            if world.rank == 0:
-                _refuse_lost_checkpoints(run, store)
             source = locate(config.train.init_from) if config.train.init_from else None
         if source:
             source_store, source_step = source
@@ -145,20 +117,14 @@ class ResumePoint:
             self.notes = compatibility.repeated_batches(self._init_from.manifest, self.config, info)
 
     def load(self, state: TrainState) -> None:
-        """Loads what was found into `state`. What is damaged gives way to the next best."""
-        while self.snapshot:
-            try:
-                return state.load(self.snapshot)
-            except Damaged:
-                self.snapshot = self.snapshot_finder.newest(self.saved_age, verify=True)
+        """Loads what was found into `state`."""
         if self._init_from:
             state.strategy.load(self._init_from.weights_only())
             state.progress.choices = _shape_only(self._init_from.progress).choices
         elif self._fork_from:
             fork.load(self._fork_from, state)
         else:
-            self.finder.load(state.load)
-            self.saved_age = state.progress.age
+            self.load_own(state.load)
 
     @property
     def is_new_fork(self) -> bool:
@@ -166,49 +132,13 @@ class ResumePoint:
         return self._fork_from is not None
 
     @property
-    def scores(self) -> dict[str, float]:
-        """The scores in the run's own checkpoint, if the state comes from that."""
-        checkpoint = None if self.snapshot else self.finder.newest()
-        return checkpoint.manifest.scores if checkpoint else {}
-
-    @property
     def was_evaluated(self) -> bool:
         """Whether the state was saved after an evaluation of its step, if that had one."""
         checkpoint = None if self.snapshot else self._fork_from or self.finder.newest()
         return not checkpoint or has_evaluation(checkpoint.manifest.scores)
-
-    @property
-    def source(self) -> str:
-        """Where the resumed state comes from: "replica", "snapshot", "checkpoint" or "start"."""
-        if self.snapshot:
-            return "replica" if self.snapshot.note.result else "snapshot"
-        return "checkpoint" if self.finder.steps else "start"
 
 
 def _shape_only(progress: Progress) -> Progress:
     """A new run's progress, with those of a run's choices that decide which weights it has."""
     model = {k: v for k, v in progress.choices.get("model", {}).items() if k != "dropout_keys"}
     return Progress(choices={"model": model} if model else {})
-
-
-def set_aside_damaged(finder: CheckpointFinder, reporter: Reporter) -> None:
-    """Reports each checkpoint that `finder` has rejected, and moves it out of the way."""
-    for step, reason in finder.rejected.items():
-        reporter.event("checkpoint_rejected", step=step, reason=reason)
-        if finder.world.rank == 0:
-            reporter.say(f"{reason}; set aside as {finder.store.set_aside(step, 'damaged')}")
-
-
-def _refuse_lost_checkpoints(run: RunDir, store: CheckpointStore) -> None:
-    """Refuses to start from step 0 if the run has saved checkpoints that `store` lacks."""
-    before = run.stored_checkpoints() if run.has_config() else store.url
-    if before != store.url and CheckpointStore(before).steps():
-        raise InputError(
-            f"this run's checkpoints are in {before}, and {store.url} has none; "
-            "set checkpoint.dir as before, or move them"
-        )
-    if step := run.last_saved():
-        raise InputError(
-            f"this run has saved step {step}, and {store.url} holds no checkpoint; "
-            "restore or mount it, or choose a new run.dir to start again"
-        )

@@ -4,7 +4,8 @@ from collections import Counter
 
 from trainer.checkpoint.compatibility import CheckpointFinder
 from trainer.training.recovery.checkpointer import Checkpointer
-from trainer.training.recovery.resume import set_aside_damaged
+from trainer.training.recovery.newest import set_aside_damaged
+from trainer.training.trainer import Trainer
 from trainer.utils.errors import Corrupted, Diverged, FatalError
 
 # Unless it saves by steps, a run takes back so many steps before those that were not finite.
@@ -16,7 +17,8 @@ _FURTHER = 10
 class Rollbacks:
     """Recovers from divergence and corrupted weights without restarting the process."""
 
-    def __init__(self, checkpointer: Checkpointer) -> None:
+    def __init__(self, trainer: Trainer, checkpointer: Checkpointer) -> None:
+        self.trainer = trainer
         self.checkpointer = checkpointer
         # How often corruption has led back to each checkpoint, by its step.
         self._corruptions: Counter[int] = Counter()
@@ -27,8 +29,8 @@ class Rollbacks:
         Replicas are compared before each save, so that checkpoint is from before the corruption.
         """
         checkpointer = self.checkpointer
-        state = self.checkpointer.state
-        reporter = self.checkpointer.trainer.reporter
+        state = self.trainer.state
+        reporter = self.trainer.reporter
         checkpointer.supervision.heartbeat.beat("start")
         rescue = checkpointer.supervision.rescue
         checkpointer.supervision.rescue = lambda: None
@@ -47,7 +49,7 @@ class Rollbacks:
         set_aside_damaged(finder, reporter)
         reporter.event("rollback", step=state.progress.step, skipped=None, reason=str(error))
         reporter.say(f"{error}; going back to step {state.progress.step}")
-        checkpointer.trainer.begin()
+        self.trainer.begin()
         checkpointer.begin(state.progress.age)
         checkpointer.supervision.rescue = rescue
 
@@ -59,8 +61,8 @@ class Rollbacks:
         All ranks call it together. It raises if there is no checkpoint or no rollback left.
         """
         checkpointer = self.checkpointer
-        trainer = checkpointer.trainer
-        state = checkpointer.state
+        trainer = self.trainer
+        state = self.trainer.state
         progress = state.progress
         checkpointer.supervision.heartbeat.beat("start")
         try:
@@ -102,16 +104,16 @@ class Rollbacks:
 
     def _diverged_steps(self, error: Diverged) -> tuple[int, int]:
         """The streak that shows the divergence, also if a save has found the overflow before."""
-        progress = self.checkpointer.state.progress
+        progress = self.trainer.state.progress
         first = error.last + 1
         if progress.not_finite and progress.not_finite[0] <= error.last <= progress.not_finite[1]:
             first = progress.not_finite[0]
-        last = self.checkpointer.trainer.divergence.end_of_streak(first)
+        last = self.trainer.divergence.end_of_streak(first)
         return first, max(last, progress.diverged_at)
 
     def _target(self, first: int, latest: int) -> int:
         """The step to go back to, at most `latest`, for a streak that began at step `first`."""
-        progress = self.checkpointer.state.progress
+        progress = self.trainer.state.progress
         target = first - 1 - _STEPS_BACK
         if first <= progress.diverged_at:  # The harm was done before the last target.
             before = progress.jumps[-1][0]
@@ -122,14 +124,14 @@ class Rollbacks:
 
     def _load(self, finder: CheckpointFinder, error: Diverged) -> None:
         try:
-            finder.load(self.checkpointer.state.load)
+            finder.load(self.trainer.state.load)
         except FatalError as load_error:
             raise Diverged(f"{error}, and {load_error}") from None
-        set_aside_damaged(finder, self.checkpointer.trainer.reporter)
+        set_aside_damaged(finder, self.trainer.reporter)
 
     def _plan(self, jumps: list[list[int]]) -> None:
         """Gives the loaded state these jumps in place of those that it still had ahead."""
-        state = self.checkpointer.state
+        state = self.trainer.state
         progress = state.progress
         progress.jumps = jumps
         progress.skipped = [span for span in progress.skipped if span[0] < progress.samples]

@@ -16,13 +16,13 @@ from trainer.checkpoint.owner import Owner
 from trainer.checkpoint.saved import SavedState
 from trainer.checkpoint.saver import AsyncSaver
 from trainer.checkpoint.store import CheckpointStore, folder_name
-from trainer.config.schema import Config
+from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import public_tree
 from trainer.distributed.world import World
 from trainer.run.directory import RunDir
-from trainer.training.recovery.resume import ResumePoint
+from trainer.training.recovery.course import RunState
+from trainer.training.recovery.newest import NewestState
 from trainer.training.setup.scratch import Scratch
-from trainer.training.setup.train_state import TrainState
 from trainer.training.supervision import Supervision
 from trainer.utils.errors import (
     Diverged,
@@ -49,7 +49,7 @@ class Salvage:
         self._world = world
         self._scratch = Scratch(supervision.scratch)
 
-    def prepare(self, config: Config, state: TrainState) -> None:
+    def prepare(self, config: PlacementConfig, state: RunState) -> None:
         """Leaves for later rounds what a manifest says of the run, and a snapshot does not."""
         if self._scratch and not self._world.local_rank:
             manifest = Manifest(Progress(), public_tree(config), state.info, "", {}, state.aliases)
@@ -65,10 +65,14 @@ class Salvage:
             if is_ours and isinstance(error, Stale):
                 self._scratch.mark("data_is_stale")
             if is_ours and (isinstance(error, Unavailable) or was_raised_between_steps(error)):
-                self._scratch.mark("wants_save")
+                self.want_save()
             raise
 
-    def save_if_wanted(self, start: ResumePoint) -> None:
+    def want_save(self) -> None:
+        """Has the next round save first. Any rank may call it alone."""
+        self._scratch.mark("wants_save")
+
+    def save_if_wanted(self, start: NewestState) -> None:
         """Saves if an earlier round has asked for that, or if the run keeps hanging."""
         wanted = self._scratch.has("wants_save")
         hangs = self._supervision.heartbeat.patience >= _WORRYING_PATIENCE
@@ -78,7 +82,7 @@ class Salvage:
             self._scratch.mark("wants_save", False)
 
     @contextlib.contextmanager
-    def saving_before_a_refusal(self, start: ResumePoint) -> Iterator[None]:
+    def saving_before_a_refusal(self, start: NewestState) -> Iterator[None]:
         """Bad input in a restart ends the run, unless the node that has found it is a newcomer."""
         try:
             yield
@@ -92,7 +96,7 @@ class Salvage:
                     error.args = (f"{error}; the run is saved at step {step}",)
             raise
 
-    def _save(self, start: ResumePoint) -> None:
+    def _save(self, start: NewestState) -> None:
         world = self._world
         if start.snapshot:
             with self._supervision.heartbeat.unhurried():  # Only a verified one is worth saving.
@@ -106,7 +110,7 @@ class Salvage:
             return
         manifest = replace(manifest, progress=snapshot.progress)
         step = snapshot.progress.step
-        config = start.config.checkpoint
+        config = start.checkpoint_config
         store = self._store
         heartbeat = self._supervision.heartbeat
         with contextlib.ExitStack() as stack:

@@ -14,8 +14,9 @@ from trainer.checkpoint.snapshots.taking import Snapshots
 from trainer.checkpoint.staging import FlatState
 from trainer.distributed import host_memory
 from trainer.run.records import Row
+from trainer.strategies import Replica
+from trainer.training.recovery.course import Course
 from trainer.training.supervision import Supervision
-from trainer.training.trainer import Trainer
 
 _FIRST_SNAPSHOT_SECONDS = 0.5
 # The cost of a snapshot is the least of so many, since a suspension or a busy moment inflates one.
@@ -35,18 +36,18 @@ class Snapshotter:
     """Times this rank's snapshots, so that they take a fixed share of training."""
 
     def __init__(
-        self, trainer: Trainer, supervision: Supervision, gib: float | None, resumed: Name | None
+        self, course: Course, supervision: Supervision, gib: float | None, resumed: Name | None
     ) -> None:
         """`gib` is `launch.snapshot_gib`, and `resumed` the snapshot that the state came from."""
-        self.trainer = trainer
-        self.state = trainer.state
+        self.course = course
+        self.state = course.state
         self.supervision = supervision
         self.gib = gib
         self.clock = supervision.heartbeat.running
         self.snapshots = None
         if supervision.memory.descriptors:
             limit = gib and gib * 2**30
-            self.snapshots = Snapshots(supervision.memory, trainer.world, limit, resumed)
+            self.snapshots = Snapshots(supervision.memory, course.world, limit, resumed)
         # No later state may be kept meanwhile, or a restart would resume past that step.
         self.owed: OwedSave | None = None
         # Returns the training time since the last checkpoint.
@@ -58,9 +59,6 @@ class Snapshotter:
         self._shortage = ""
         # Where failures leave a replica, more snapshots would save no work.
         self._failures_lose_work = not (resumed and resumed.is_replica)
-        # After a failure in mid-step, nothing says whether these belong to the replica's step.
-        if not (self.state.callback_state.callbacks or self.state.strategy.average):
-            supervision.rescue = self._rescue
 
     def begin(self) -> None:
         """Resets the timer, as training starts from the present state or after a rollback."""
@@ -114,13 +112,13 @@ class Snapshotter:
 
     def take(self) -> None:
         """Takes a snapshot. All ranks call it together, and none may be busy with the last."""
-        trainer = self.trainer
-        trainer.account_for_skipped_steps()
-        if not self.snapshots or trainer.divergence.streak:
+        course = self.course
+        course.settle()
+        if not self.snapshots or course.progress.streak:
             return
         self.supervision.heartbeat.beat("save")
         start = time.thread_time()
-        trainer.monitor.compare_replicas(self.state.progress.step)
+        course.compare_replicas()
         state = self.state.collect()
         collect_seconds = time.thread_time() - start
         if staged := self.stage(state, patient=self.state.world.device.type == "cuda"):
@@ -143,7 +141,7 @@ class Snapshotter:
             return None
         start = self.clock()
         buffer = snapshots.fill(flat, self._info())
-        self._may_publish = not self.trainer.divergence.streak
+        self._may_publish = not self.course.progress.streak
         return Staged(buffer, self.clock() - start)
 
     def publish(self) -> None:
@@ -161,7 +159,7 @@ class Snapshotter:
 
     def _report_shortage(self, snapshots: Snapshots) -> None:
         """Says what the run does without for lack of memory, whenever that changes."""
-        reporter = self.trainer.reporter
+        reporter = self.course.reporter
         shortage = ""
         if not snapshots.copies:
             shortage = "snapshots are off, so a failure will go back to a checkpoint"
@@ -189,7 +187,7 @@ class Snapshotter:
         info = self.state.info
         return SnapshotInfo(
             self.state.saved_progress(),
-            self.trainer.attempt.number,
+            self.course.attempt.number,
             info.fingerprint,
             self.unsaved_seconds(),
             info.labels,
@@ -197,18 +195,18 @@ class Snapshotter:
             owed=self.owed.scores if self.owed else None,
         )
 
-    def _rescue(self) -> None:
+    def rescue(self, replica: Replica | None, distance: Callable[[int, int], int]) -> None:
         """After a failure, keeps this rank's replica as a snapshot, if it is complete.
 
         It is called from any thread, while the training thread may be anywhere in a step.
+        `distance` says how far the data advances between two steps.
         """
-        replica = self.state.strategy.replica() if self.snapshots else None
         if not replica or not self.snapshots or not replica.result.grad_norm.isfinite():
             return
         start = self._start_progress
         info = self._info()
         step = info.progress.step
-        if start.samples + self.state.distance(start.step, step) < replica.samples:
+        if start.samples + distance(start.step, step) < replica.samples:
             step += 1  # The loop had not yet counted it.
         progress = replace(info.progress, step=step, samples=replica.samples)
         info = replace(info, progress=progress, result=replica.result.numbers())
