@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainer.api import train
     from trainer.models.plan import SplitPlan
+    from trainer.scripts.api import attach
     from trainer.training.result import Result
     from trainer.utils.errors import InputError
 
-__all__ = ["InputError", "Result", "SplitPlan", "train"]
+__all__ = ["InputError", "Result", "SplitPlan", "attach", "train"]
 _MODULE_OF = {
     "InputError": "trainer.utils.errors",
     "Result": "trainer.training.result",
     "SplitPlan": "trainer.models.plan",
+    "attach": "trainer.scripts.api",
     "train": "trainer.api",
 }
 

@@ -132,6 +132,7 @@ def _config(arguments: argparse.Namespace, command: list[str] | None) -> Placeme
 
     if command == []:
         raise InputError("no command follows --")
+    config: PlacementConfig
     if command:
         require_program(command[0])
         config = partial_config(merge_config(arguments.overrides, *sources), CommandConfig)

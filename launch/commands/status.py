@@ -60,9 +60,8 @@ def _describe(found: dict[str, Any], job: Job | None) -> str:
         shown = {"loss": found["loss"]} | shown
         losses = [f"{key} {value:.4f}" for key, value in shown.items() if value is not None]
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(found["time"]))
-        progress = (
-            f"step {found['step']}/{found['steps']} on {found['world_size']} rank(s) at {when}"
-        )
+        steps = "/".join(str(found[key]) for key in ("step", "steps") if found[key])
+        progress = f"step {steps} on {found['world_size']} rank(s) at {when}"
         lines.append(", ".join([progress, *losses]))
     if found["samples_per_s"]:
         unit = "tokens" if found["tokens_per_s"] else "samples"

@@ -22,7 +22,7 @@ from launch.drill.supervisor import Supervise, Supervisor
 from launch.schedulers.stopping import ask_to_stop
 from launch.supervisor.fork_server import Lazy
 from launch.workloads import training
-from trainer.config.schema import Config
+from trainer.config.schema import CommandConfig, Config
 from trainer.config.schema.placement import LaunchConfig, PlacementConfig
 from trainer.distributed.rank_counts import node_counts
 from trainer.run.directory import RunDir
@@ -263,6 +263,11 @@ class NodeDrill:
             own = self.supervisor.processes()
             ranks = sum(w["pid"] in own and w["host"] == socket.gethostname() for w in workers)
             fewest = node_counts(config, ranks)[0]
+        elif sizes := self.folder.faulted.restarts().get(
+            "sizes"
+        ):  # A script has said what suits it.
+            ranks = len(workers) // self.party.size
+            fewest = min(n for n in range(fewest, self.party.size + 1) if n * ranks in sizes)
         return "shrunk" if fewest < self.party.size else "replaced"
 
     def _while_running(self, condition: Callable[[], T]) -> T | None:
@@ -306,6 +311,7 @@ def _supervise_training(rank: Callable[..., bool], config: PlacementConfig, stop
 
 
 def _supervise_command(command: list[str], config: PlacementConfig, stop: StopFlag) -> int:
+    assert isinstance(config, CommandConfig)
     return training.run_command(config, command, stop)
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from trainer.run.directory import RunDir
-from trainer.run.records import JsonLines, Row
+from trainer.run.records import JsonLines, Row, is_training_row
 from trainer.utils.errors import FatalError, InputError
 
 # The faults in their order, by the `cause` of the failure that each has to become.
@@ -88,7 +88,8 @@ class DrillFolder:
 
 def training_rows(run: RunDir, offset: int = 0) -> list[Row]:
     """The rows of the steps that a run has logged from `offset` on."""
-    return [row for row, _ in run.metrics.read(offset) if {"step", "time", "loss"} <= row.keys()]
+    rows = (row for row, _ in run.metrics.read(offset) if {"step", "time"} <= row.keys())
+    return list(filter(is_training_row, rows))
 
 
 def logged_steps(run: RunDir) -> list[int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from trainer.config.overrides import Override
-from trainer.config.schema import Config
+from trainer.config.schema import CommandConfig, Config
 from trainer.config.schema.placement import PlacementConfig, RunConfig
 from trainer.config.tree import Tree, from_tree, to_tree
 from trainer.run.directory import RunDir, new_name
@@ -45,6 +45,14 @@ def moved(config: C, run_dir: str) -> C:
             Override(key, None).apply(tree)
         Override("wandb.mode", "disabled").apply(tree)
         config = cast(C, from_tree(tree))
+    elif isinstance(config, CommandConfig):
+        apart = replace(
+            config,
+            log=replace(config.log, every=1, prometheus_port=None, profile_steps=[]),
+            checkpoint=replace(config.checkpoint, dir=None, keep=1, keep_every=0, keep_best=0),
+            wandb=replace(config.wandb, mode="disabled"),
+        )
+        config = cast(C, apart)
     return replace(config, run=RunConfig(run_dir), launch=replace(config.launch, endpoint=None))
 
 

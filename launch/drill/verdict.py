@@ -145,9 +145,9 @@ def _compare(
         same_nodes = not point.after or point.after.then in (None, "replaced")
         return 0.0 if is_exact and same_nodes else rounding
 
-    calm_steps = records.logged_steps(folder.calm)
+    steps = map(records.logged_steps, (folder.calm, folder.faulted))
     if not verdict.problems:
-        verdict.problems += _missing_steps(calm_steps, points, verdict.faults)
+        verdict.problems += _missing_steps(next(steps), next(steps), points, verdict.faults)
     if _has_dropout(config) and any(map(_is_shrunk, points)):
         points = [point for point in points if not _is_shrunk(point)]
         verdict.notes.append(
@@ -171,12 +171,15 @@ def _compare(
         )
 
 
-def _missing_steps(calm: list[int], points: list[_Point], faults: list[Fault]) -> list[str]:
-    logged = {point.step for point in points if point.key == "loss"}
-    if missing := [step for step in calm if step not in logged]:
+def _missing_steps(
+    calm: list[int], logged: list[int], points: list[_Point], faults: list[Fault]
+) -> list[str]:
+    if missing := sorted(set(calm) - set(logged)):
         return [f"the run with faults has not logged step {missing[0]}, as the calm run has"]
-    proven = [point.after for point in points if point.key == "loss" and point.faulted is not None]
-    return [f"no loss after {fault} can be compared" for fault in faults if fault not in proven]
+    losses = [point for point in points if point.key.startswith("loss")]
+    proven = [point.after for point in losses if point.faulted is not None]
+    unproven = [fault for fault in faults if fault not in proven and losses]
+    return [f"no loss after {fault} can be compared" for fault in unproven]
 
 
 def _is_shrunk(point: _Point) -> bool:

@@ -17,6 +17,7 @@ from trainer.utils.durations import format_duration
 
 _MOST_ALERTS = 100
 _COLUMNS = 240
+_NO_CURVES = {"step", "time", "epoch", "world_size", "attempt", "memory_gib"}
 _MOST_METRICS = 16
 _CURVES = ("loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "samples_per_s")
 _MAPS = {
@@ -93,9 +94,10 @@ def _as_text(value: Any) -> str:
 def _columns(run: RunDir) -> dict[str, dict[int, float]]:
     """Returns each curve's values by step. Of a replayed step, the last row counts."""
     columns: dict[str, dict[int, float]] = {key: {} for key in _CURVES}
+    is_script = run.has_config() and "train" not in run.config()
     for row, _ in run.metrics.read():
-        if has_evaluation(row):
-            scores = row.keys() - columns.keys() - {"step", "time"}
+        if has_evaluation(row) or is_script:
+            scores = row.keys() - columns.keys() - _NO_CURVES
             columns |= {key: {} for key in scores if not key.startswith("val_count")}
         for key in row.keys() & columns.keys():
             if isinstance(value := row[key], int | float) and math.isfinite(value):

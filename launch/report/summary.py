@@ -8,9 +8,9 @@ from trainer.config.schema.stages import Stages
 from trainer.run import ledger
 from trainer.run.best import best_score
 from trainer.run.directory import RunDir
-from trainer.run.records import has_evaluation
+from trainer.run.records import has_evaluation, is_training_row
 
-_FIGURES = ("step", "time", "loss", "world_size", "samples_per_s", "tokens_per_s", "mfu")
+_FIGURES = ("step", "time", "world_size", "samples_per_s", "tokens_per_s", "mfu")
 
 
 def summarize(run: RunDir, job: Job | None, live: bool) -> dict[str, Any]:
@@ -18,20 +18,24 @@ def summarize(run: RunDir, job: Job | None, live: bool) -> dict[str, Any]:
     events = [event for event, _ in run.events.read()]
     rows = run.metrics.recent()
     failures = [event for event in events if event["event"] == "failure"]
-    trained = next((row for row in reversed(rows) if "loss" in row), {})
-    scored = next((row for row in reversed(rows) if has_evaluation(row)), {})
+    trained = next((row for row in reversed(rows) if is_training_row(row)), {})
+    loss = next((row["loss"] for row in reversed(rows) if "loss" in row), None)
+    scored = next((row for row in reversed(rows) if has_evaluation(row) or "val_loss" in row), {})
     best = best_score(run)
     train = run.config().get("train", {}) if run.has_config() else {}
-    stages = Stages(train.get("global_batch", 1), train.get("stages", []))
-    left = stages.samples(trained.get("step", 0), train.get("stop_at") or train.get("steps", 0))
+    # A script says for each of its loops what the config would.
+    train = train or next((event for event in reversed(events) if event["event"] == "loop"), {})
+    stages = Stages(train.get("global_batch") or 1, train.get("stages", []))
+    left = stages.samples(trained.get("step", 0), train.get("stop_at") or train.get("steps") or 0)
     alerts = [e for e in events if e["event"] in wording.ALERTS and e not in failures[-1:]]
     rate = trained.get("samples_per_s")
     return {
         "run_dir": str(run.path),
         "state": _state(run, events, job, live),
         **{key: trained.get(key) for key in _FIGURES},
+        "loss": loss,
         "steps": train.get("steps"),
-        "seconds_left": left / rate if rate and live and train else None,
+        "seconds_left": left / rate if rate and live and train.get("steps") else None,
         "val_loss": scored.get("val_loss"),
         "scores": {key: value for key, value in scored.items() if key.startswith("val_")},
         "best": best and best._asdict(),

@@ -59,7 +59,7 @@ def start(*names: str) -> None:
         [
             "launch.supervisor.preload_first",
             "launch.supervisor.rank_main",
-            *(_PRELOADED_FOR_TRAINING if names else []),
+            *(_PRELOADED_FOR_TRAINING if names else ["launch.workloads.command"]),
             *wanted,
             "launch.supervisor.preload_libraries",
             "launch.supervisor.preload_last",

@@ -7,7 +7,7 @@ from launch.schedulers.allocation import node_fault
 from launch.supervisor.fork_server import Lazy
 from launch.supervisor.ranks import run_ranks
 from launch.supervisor.rendezvous.messages import JobSpec
-from trainer.config.schema import Config
+from trainer.config.schema import CommandConfig, Config
 from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import public_tree
 from trainer.config.tree import flatten
@@ -43,7 +43,7 @@ def training_spec(config: Config, sources: user_code.Sources | None = None) -> J
     )
 
 
-def command_spec(config: PlacementConfig, command: list[str]) -> JobSpec:
+def command_spec(config: CommandConfig, command: list[str], sources: user_code.Sources) -> JobSpec:
     """Returns the spec of a `pitstop exec` job, which accepts any node count in its range."""
     launch = config.launch
     ranks = launch.nproc or find_gpus("cuda")[0] or 1
@@ -51,7 +51,8 @@ def command_spec(config: PlacementConfig, command: list[str]) -> JobSpec:
     digest = hashlib.sha256(ascii(command).encode()).hexdigest()[:8]
     counts = list(range(launch.fewest_nodes, launch.nodes + 1))
     shared = _shared_config(config, ranks) | {"the command": digest}
-    return JobSpec(launch, counts, ranks, shared, is_user_command=True)
+    code = user_code.digests(sources)
+    return JobSpec(launch, counts, ranks, shared, True, code, config.checkpoint.retry_seconds)
 
 
 def _shared_config(config: PlacementConfig, ranks: int) -> dict[str, Any]:

@@ -346,8 +346,7 @@ class _Node:
         }
         # TORCH_FR_BUFFER_SIZE makes NCCL keep a flight record.
         environment = {"TORCH_FR_BUFFER_SIZE": "2000"} | self.variables | dict(os.environ)
-        if not self.spec.is_user_command:
-            environment[SECRET_VARIABLE] = self.secret
+        environment[SECRET_VARIABLE] = self.secret
         work = self.work
         timeout = self.launch.fixed_hang_timeout
         return Job(
@@ -358,7 +357,7 @@ class _Node:
             plan.patience,
             self._durations,
             environment,
-            work.sources,
+            None if self.spec.is_user_command else work.sources,  # Its child pins them.
         )
 
     def _watch(self, first: Plan, ranks: Ranks) -> None:
@@ -377,8 +376,14 @@ class _Node:
                 servers = plan.servers
                 ranks.send_order("servers", servers)
             ranks.poll(0.2)
+            report = self.participant.report
             self.participant.update(
-                urgent=False, step=ranks.step, readings=ranks.readings(), fault=ranks.gpus.fault
+                urgent=False,
+                step=ranks.step,
+                readings=ranks.readings(),
+                fault=ranks.gpus.fault,
+                attached=report.attached or ranks.attached,
+                sizes=ranks.sizes or report.sizes,
             )
         self.participant.update(
             readings=[], failures=[asdict(failure) for failure in ranks.failures]

@@ -39,6 +39,7 @@ _TRIAL_SECONDS = 120
 
 # The results of those calls, by the function's name and its arguments.
 _Answers = dict[str, Any]
+_answers: _Answers = {}
 
 
 def _preload(names: set[str]) -> None:
@@ -50,15 +51,19 @@ def _preload(names: set[str]) -> None:
         return
     if "deepspeed" in names:
         os.environ["DS_ACCELERATOR"] = "cuda" if has_gpu else "cpu"
-    answers: _Answers = {}
     for modules in libraries:
-        if not has_gpu:
-            _import(modules)
-            continue
-        with contextlib.suppress(ChildProcessError):  # Each rank then imports them itself.
-            answers |= _in_a_fork(functools.partial(_try_import, modules, answers))
-            with _answering(answers):
-                _import(modules)
+        import_for_forks(functools.partial(_import, modules))
+
+
+def import_for_forks(load: Callable[[], None]) -> None:
+    """Calls `load`, unless no fork could start CUDA afterwards. Each then imports for itself."""
+    if not torch.cuda.device_count():
+        load()
+        return
+    with contextlib.suppress(ChildProcessError):
+        _answers.update(_in_a_fork(functools.partial(_try_import, load, _answers)))
+        with _answering(_answers):
+            load()
 
 
 def _import(modules: list[str]) -> None:
@@ -67,10 +72,10 @@ def _import(modules: list[str]) -> None:
             importlib.import_module(module)
 
 
-def _try_import(modules: list[str], answers: _Answers) -> _Answers:
-    """Imports `modules`, and raises unless a fork can still start CUDA."""
+def _try_import(load: Callable[[], None], answers: _Answers) -> _Answers:
+    """Calls `load`, and raises unless a fork can still start CUDA."""
     with _answering(answers):
-        _import(modules)
+        load()
     _in_a_fork(torch.cuda.init)
     return answers
 

@@ -26,8 +26,8 @@ from trainer.health.rank_status import RankStatus
 from trainer.run.directory import flight_record_beside
 from trainer.run.user_code import Sources
 from trainer.utils.clock import AwakeClock
+from trainer.utils.signals import STACKS_SIGNAL
 
-STACKS_SIGNAL = signal.SIGUSR2
 _RANK_MAIN = Lazy("launch.supervisor.rank_main:main")
 _SERVE_STORE = Lazy("launch.supervisor.store:serve")
 # How long a rank has to answer an order.
@@ -86,6 +86,9 @@ class Ranks:
         # Why the save at the ranks' end has failed, and which steps it would have held.
         self.unsaved: tuple[str, str] | None = None
         self.gpus = GpuWatch()
+        # Whether a user's script has called `attach`, and the numbers of ranks that suit its loop.
+        self.attached = False
+        self.sizes: list[int] = []
         self._memory_use: dict[str, Any] = {}
 
     @property
@@ -141,6 +144,10 @@ class Ranks:
             self.gpus.add(value)
         elif kind == "unsaved":
             self.unsaved = value
+        elif kind == "attached":
+            self.attached = True
+        elif kind == "sizes":
+            self.sizes = value
         elif kind == "source":
             self.sources.setdefault(*value)
         elif kind == "halting":

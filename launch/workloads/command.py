@@ -8,71 +8,80 @@ import signal
 import socket
 import subprocess
 import threading
+import time
+from multiprocessing.connection import wait
 from typing import Any
 
 import psutil
 import torch.distributed as dist
 
 from launch.supervisor.rendezvous import address
+from launch.workloads.child import Child, Zygote
+from launch.workloads.relay import Relay
+from launch.workloads.training import command_environment
+from trainer.checkpoint.owner import refuse_a_copy
+from trainer.checkpoint.store import CheckpointStore
+from trainer.config.schema import CommandConfig
 from trainer.config.schema.placement import PlacementConfig
 from trainer.distributed import world
 from trainer.health import failures
 from trainer.health.failures import Failure, ReportedFailure
 from trainer.run import environment
-from trainer.run.directory import RunDir
-from trainer.training.supervision import Supervision
+from trainer.run.directory import Attempt, RunDir
+from trainer.scripts import link
+from trainer.training.supervision import Supervision, as_an_outage
+from trainer.utils.channel import SECRET_VARIABLE
 from trainer.utils.clock import AwakeClock
-from trainer.utils.errors import InputError
+from trainer.utils.errors import InputError, using_storage
 
 # A command that has been stopped (SIGSTOP) for this many seconds counts as hung.
 _FROZEN_SECONDS = 5.0
+# How long a script has to exit once it has saved after a signal, and the kernel to end it.
+_EXIT_SECONDS = 30.0
 # A shell script that kills the command's process group once the rank has gone, even by SIGKILL.
 _GUARD = "trap '' TERM USR1 INT HUP; read -r _; kill -s KILL 0"
 
 
-def run(config: PlacementConfig, command: list[str], supervision: Supervision) -> bool:
+def run(
+    config: CommandConfig, command: list[str], zygote: Zygote | None, supervision: Supervision
+) -> bool:
     """Runs the command as this rank's child. Returns False if a signal has ended it."""
-    rank = int(os.environ["RANK"])
     store = dist.PrefixStore("pitstop_exec", world.store())
-    variables = _variables(config, store, supervision)
-    if supervision.stop.raised:
+    relay = Relay(supervision, zygote)
+    variables = _variables(config, store, supervision) | {link.VARIABLE: relay.name}
+    # Only a script that attaches reports steps, and its snapshot may have to be saved first.
+    if supervision.stop.raised and not supervision.proven:
         return False
     guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0)
-    try:
-        child = subprocess.Popen(command, env=variables, process_group=guard.pid)
-    except OSError as error:
-        raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
-
-    halting = threading.Lock()
-
-    def end() -> None:
-        """Kills the command. Only one thread gets the lock, so the kill is never a failure."""
-        halting.acquire()
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(guard.pid, signal.SIGKILL)
-        child.wait()  # The next round needs its GPU.
-
-    supervision.rescue = end
-    workers = _all_gather(
-        store, "worker", {"rank": rank, "pid": child.pid, "host": socket.gethostname()}
-    )
+    child = Child(command, variables, guard.pid, zygote)
+    watch = _Watch(config, child, guard.pid, relay, supervision)
+    supervision.rescue = watch.end
+    rank = int(os.environ["RANK"])
+    worker = {"rank": rank, "pid": child.pid, "host": socket.gethostname()}
+    workers = _all_gather(store, "worker", worker)
     if rank == 0:
-        _record(config, workers, supervision)
-        store.set("recorded", "")
-    store.wait(["recorded"])  # Or a command that fails at once would leave no trace.
+        store.set("attempt", json.dumps(_record(config, workers, supervision)))
+    # Only now, or a command that fails at once would leave no trace.
+    attempt = Attempt(*json.loads(store.get("attempt")))
     oom_kills = failures.oom_kills()
-    grace = max(config.k8s.save_seconds, config.slurm.save_seconds or 0)
-    code = _wait_for_command(child, guard.pid, grace, supervision)
-    end()
+    watch.follow(attempt)
+    supervision.tell("reading", vars(supervision.heartbeat.read()))
+    if relay.failure:  # At once, as the supervisor ends the others.
+        raise ReportedFailure(relay.failure)
+    code = child.code
+    watch.end()
     supervision.rescue = lambda: None
-    # A script that saves on a signal often exits 0, and is not done.
-    if supervision.stop.raised or code == 0:
-        return not supervision.stop.raised
+    if code == 0 and (relay.is_attached or not supervision.stop.raised):
+        return not relay.is_interrupted
+    # A script that saves by itself on a signal often exits 0, and is not done.
+    if relay.is_interrupted or (supervision.stop.raised and not watch.was_in_loop):
+        return False
+    step = supervision.heartbeat.step
     if code is None:
-        raise ReportedFailure(Failure(rank, "hang", "hang: frozen"))
+        raise ReportedFailure(Failure(rank, "hang", "hang: frozen", step))
     if code == InputError.exit_code:
         raise InputError(f"rank {rank} exited with code 2, which means bad usage or input")
-    raise ReportedFailure(failures.from_exit(rank, 0, code, failures.oom_kills() > oom_kills))
+    raise ReportedFailure(failures.from_exit(rank, step, code, failures.oom_kills() > oom_kills))
 
 
 def _variables(
@@ -84,14 +93,13 @@ def _variables(
         bracketed = f"[{host}]" if ":" in host else host
         endpoints = _all_gather(store, "port", f"{bracketed}:{free.getsockname()[1]}")
     task = {"type": "worker", "index": int(os.environ["RANK"])}
-    threads = {"OMP_NUM_THREADS": "1"} if int(os.environ["LOCAL_WORLD_SIZE"]) > 1 else {}
     overrides = {
         "TF_CONFIG": json.dumps({"cluster": {"worker": endpoints}, "task": task}),
         "TORCHELASTIC_RESTART_COUNT": str(supervision.failures),
         "TORCHELASTIC_MAX_RESTARTS": str(config.launch.max_restarts),
         "PITSTOP_RUN_DIR": str(RunDir(config.run.dir or "").path.absolute()),
     }
-    return {"PYTHONUNBUFFERED": "1"} | threads | dict(os.environ) | overrides
+    return command_environment(int(os.environ["LOCAL_WORLD_SIZE"])) | overrides
 
 
 def _all_gather(store: dist.Store, topic: str, value: Any) -> list[Any]:
@@ -102,34 +110,99 @@ def _all_gather(store: dist.Store, topic: str, value: Any) -> list[Any]:
 
 
 def _record(
-    config: PlacementConfig, workers: list[dict[str, Any]], supervision: Supervision
-) -> None:
+    config: CommandConfig, workers: list[dict[str, Any]], supervision: Supervision
+) -> Attempt:
     """Records the attempt and its workers in the run directory."""
     run_dir = RunDir(config.run.dir or "")
-    hosts = sorted({worker["host"] for worker in workers})
-    supervision.fence.check()
-    hardware = {"world_size": len(workers), "hosts": hosts}
-    run_dir.begin_attempt(config, environment.describe(hardware), supervision.fence.holder.token)
-    for worker in workers:
-        run_dir.event("worker_start", **worker)
+    hardware = {"world_size": len(workers), "hosts": sorted({one["host"] for one in workers})}
+    token = supervision.fence.holder.token
+    inherited = None
+    with as_an_outage(supervision), using_storage(run_dir.path):
+        supervision.fence.check()
+        if config.checkpoint.dir:
+            store = CheckpointStore(run_dir.checkpoints(config.checkpoint.dir))
+            refuse_a_copy(run_dir, token, store.url)
+            inherited = store.inheritance(run_dir)
+        # A restart need not spend its time on writing YAML.
+        new = None if supervision.has_trained and run_dir.has_config() else config
+        attempt = run_dir.begin_attempt(new, environment.describe(hardware), token, inherited)
+        for worker in workers:
+            run_dir.event("worker_start", **worker)
+    return attempt
 
 
-def _wait_for_command(
-    child: subprocess.Popen, group: int, grace: float, supervision: Supervision
-) -> int | None:
-    """Waits for the command, and returns its exit code, or None if it has to be killed."""
-    clock = AwakeClock()
-    process = psutil.Process(child.pid)
-    awake_at = clock()
-    deadline = math.inf
-    while clock() - awake_at < _FROZEN_SECONDS and clock() < deadline:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return child.wait(0.1)
-        supervision.heartbeat.beat("start")  # Nothing tells a long step from a hang.
-        with contextlib.suppress(psutil.Error):
-            if process.status() != psutil.STATUS_STOPPED:
+class _Watch:
+    """Looks after the command until it ends, or has to be killed."""
+
+    def __init__(
+        self,
+        config: CommandConfig,
+        child: Child,
+        group: int,
+        relay: Relay,
+        supervision: Supervision,
+    ) -> None:
+        self.config = config
+        self.child = child
+        self.group = group
+        self.relay = relay
+        self.supervision = supervision
+        self.was_in_loop = False
+        self._halting = threading.Lock()
+        self._clock = AwakeClock()
+        self._deadline = math.inf
+        self._is_terminated = False
+
+    def follow(self, attempt: Attempt) -> None:
+        """Returns when the command has exited or failed, is frozen, or has had its time to stop."""
+        child, relay, clock = self.child, self.relay, self._clock
+        awake_at = clock()
+        while clock() - awake_at < _FROZEN_SECONDS and clock() < self._deadline:
+            ready = wait([relay.listener, child.pipe, *filter(None, [relay.pipe])], 0.1)
+            if relay.pipe in ready:  # First, as its last words come before its exit.
+                self.was_in_loop = relay.is_watched
+                relay.receive()
+            elif child.pipe in ready and (source := child.receive()):
+                self.supervision.tell("source", source)
+            if child.code is not None or relay.failure:
+                return
+            if relay.listener in ready:
+                relay.accept(self.config, attempt, os.environ[SECRET_VARIABLE])
+            self.supervision.heartbeat.beat("start")  # Without `attach`, a long step is no hang.
+            relay.pass_orders_on()
+            self._follow_stop()
+            if self._status() != psutil.STATUS_STOPPED:
                 awake_at = clock()
-        if supervision.stop.raised and deadline == math.inf:
-            deadline = clock() + grace
-            os.killpg(group, signal.SIGTERM)
-    return None
+
+    def _follow_stop(self) -> None:
+        """A script in its loop stops by itself, however long the save takes."""
+        relay = self.relay
+        seconds = max(self.config.k8s.save_seconds, self.config.slurm.save_seconds or 0)
+        if relay.is_interrupted:
+            self._deadline = min(self._deadline, self._clock() + _EXIT_SECONDS)
+        elif relay.is_watched:
+            self._deadline = math.inf
+        elif self.supervision.stop.raised:
+            self._deadline = min(self._deadline, self._clock() + seconds)
+            if not (self._is_terminated or relay.is_attached or self.supervision.proven):
+                self._is_terminated = True
+                os.killpg(self.group, signal.SIGTERM)
+
+    def _status(self) -> str:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.child.pid).status()
+        return psutil.STATUS_DEAD
+
+    def _has_ended(self) -> bool:
+        return self.child.code is not None or self._status() == psutil.STATUS_DEAD
+
+    def end(self) -> None:
+        """Kills the command. Only one thread gets the lock, so the kill is never a failure."""
+        self._halting.acquire()
+        if (path := self.supervision.flight_record) and self._status() != psutil.STATUS_STOPPED:
+            self.relay.fetch_flight_record(path, self._has_ended)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.group, signal.SIGKILL)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while not self._has_ended() and time.monotonic() < deadline:  # The next needs its GPU.
+            time.sleep(0.002)

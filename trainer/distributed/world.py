@@ -121,7 +121,7 @@ class World:
 
     def with_own_group(self) -> "World":
         """Returns a copy with a new control group, for use by another thread."""
-        return replace(self, control=_control_group() if self.size > 1 else None)
+        return replace(self, control=control_group() if self.size > 1 else None)
 
     def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sums a tensor on this rank's device over all ranks, in place."""
@@ -169,7 +169,7 @@ def launch_time() -> float:
     own = psutil.Process(os.getppid()).create_time() + call if by_torchrun else time.time()
     if dist.is_initialized():
         shared = torch.tensor(own, dtype=torch.float64)
-        group = _control_group()  # NCCL's ranks may have no GPU yet.
+        group = control_group()  # NCCL's ranks may have no GPU yet.
         dist.broadcast(shared, src=0, group=group)
         dist.barrier(group)
         dist.destroy_process_group(group)
@@ -237,7 +237,7 @@ def init_world(device_choice: str, run_dir: str | None = None) -> World:
                 device_id=device if device.type == "cuda" else None,
             )
         atexit.register(destroy_world)
-    control = None if dist.get_backend() == "gloo" else _control_group()
+    control = None if dist.get_backend() == "gloo" else control_group()
     secret = _secret(run_dir, control) if size > 1 else run_secret(None)
     return World(rank, size, local_rank, local_size, device, control, secret)
 
@@ -261,7 +261,7 @@ def _secret(run_dir: str | None, control: dist.ProcessGroup | None) -> str:
         ) from None
 
 
-def _control_group() -> Any:
+def control_group() -> Any:
     """Makes a gloo group of all ranks, in which two connect only once they exchange something.
 
     By default all pairs connect at once. Our messages need only rank 0 and a few neighbours.

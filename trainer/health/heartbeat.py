@@ -29,6 +29,8 @@ _MIN_TIMEOUTS = {"start": 120.0, "step": 60.0, "eval": 60.0, "save": 600.0}
 # A pass may take this many times as long as the longest so far, and a restart as the last start.
 _MARGIN = 10
 _START_MARGIN = 4
+# What a script is allowed outside its loop, in seconds.
+UNWATCHED = 1e9
 _COMPILER_FILES = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
 # A rank whose innermost frame lies in these packages is taken to wait for other ranks.
 _WAITING_PACKAGES = (
@@ -81,7 +83,7 @@ class Heartbeat:
         self.phase = "start"
         self.pass_counter = PassCounter(torch.device("cpu"))
         self.unfit: dict[str, str] = {}
-        self._earlier = earlier or {}
+        self.earlier = earlier or {}
         self._beats = 0
         self._phase_beats: Counter[str] = Counter()
         self._unhurried = False
@@ -226,14 +228,14 @@ class Heartbeat:
 
     def _allowed_callback(self, phase: str) -> float:
         """A callback may upload or benchmark now and then, which no earlier call has shown."""
-        longest = max(self._longest_pass["callback"].seconds(0), self._earlier.get("callback", 0))
-        is_early = self._phase_beats[phase] <= 2 and phase not in self._earlier
+        longest = max(self._longest_pass["callback"].seconds(0), self.earlier.get("callback", 0))
+        is_early = self._phase_beats[phase] <= 2 and phase not in self.earlier
         unhurried = not self.timeout or phase == "start" or is_early
         return max(_MARGIN * longest, self.timeout or 0, START_TIMEOUT * unhurried)
 
     def _allowed_at_first(self, phase: str) -> float:
         """The limit for start-up and a phase's first beats, which a restart has from the last."""
-        earlier = self._earlier
+        earlier = self.earlier
         # A resumed stream is read up to its position before the first pass.
         seeking = phase == "step" and not self._seen[1]
         is_start_up = not self._phase_beats["start"]  # And no rollback, or the run's end.
@@ -241,6 +243,34 @@ class Heartbeat:
             return START_TIMEOUT
         limit = min(START_TIMEOUT, max(_MIN_TIMEOUTS["start"], _START_MARGIN * earlier["start"]))
         return limit if phase == "start" else max(limit, _MARGIN * earlier[phase])
+
+
+class ScriptHeartbeat(Heartbeat):
+    """The heartbeat of a script, which may do anything outside its loop and evaluate inside it."""
+
+    is_watched = False
+    _stack: list[tuple[str, int]] | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """For our own work outside the loop."""
+        self.is_watched = True
+        try:
+            yield
+        finally:
+            self.is_watched = False
+
+    def read(self) -> RankStatus:
+        """A script that is seen at a new place within some module's `forward` is getting on."""
+        if not (is_watched := self.is_watched):
+            self._beats += 1
+        elif self._clock() - self._seen_at > 2 * TICK:
+            before, self._stack = self._stack, _stacks()[threading.main_thread().ident or 0]
+            in_forward = any(file.endswith("/nn/modules/module.py") for file, _ in self._stack)
+            self._beats += in_forward and self._stack != before
+        status = super().read()
+        status.allowed = status.allowed if is_watched else UNWATCHED
+        return status
 
 
 def _stacks() -> dict[int, list[tuple[str, int]]]:

@@ -34,7 +34,7 @@ class ReplicaChecker:
             (name, shard): view for name, held in weights.items() for shard, view in held.items()
         }
         device = self.world.device
-        sums = [_sum_of_bits(view).to(device) for view in views.values()]
+        sums = [sum_of_bits(view).to(device) for view in views.values()]
         holding = (devices.arithmetic(device), list(views))
         values = torch.stack(sums).tolist() if sums else []
         table = self.world.gather_numbers([_digest(holding), _digest(values)])
@@ -56,7 +56,7 @@ class ReplicaChecker:
             raise Corrupted(step, outliers, outliers[0])
 
 
-def _sum_of_bits(tensor: Tensor) -> Tensor:
+def sum_of_bits(tensor: Tensor) -> Tensor:
     """Sums a tensor's bits as integers.
 
     That is exact in any order, and changes with any one bit.

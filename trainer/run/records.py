@@ -127,3 +127,8 @@ def _drop_torn_line(file: BinaryIO) -> int:
 def has_evaluation(scores: Row) -> bool:
     """Whether a step's logged values include those of an evaluation."""
     return any(name.partition("/")[0] == "val_count" for name in scores)
+
+
+def is_training_row(row: Row) -> bool:
+    """Whether it is the row of a step. A script need not log a `loss`."""
+    return "loss" in row or "attempt" in row

@@ -21,7 +21,7 @@ from trainer.run.directory import RunDir
 from trainer.utils.files import write_atomically
 
 # These may be installed from a checkout, and are not the user's code even then.
-_NOT_USERS = ("trainer", "launch", "torch")
+_NOT_USERS = tuple(f"{Path(__file__).parents[2] / name}/" for name in ("trainer", "launch"))
 # Past so many, files are kept only once a rank imports them.
 _MOST_READ_AHEAD = 500
 
@@ -38,23 +38,28 @@ Sources = dict[str, SourceFile]
 
 
 def read_ahead(tree: Any) -> Sources:
-    """Reads the user's modules that a config's `_target_`s name, and those that they import.
+    """Reads the user's modules that a config's `_target_`s name, and those that they import."""
+    return read_modules(list(_targets(tree)))
 
-    It runs none of them.
+
+def read_modules(names: list[str], first: str | None = None) -> Sources:
+    """Reads those of the named modules that are the user's, and all that they import.
+
+    It looks in the folder `first` before the path, and runs none of them.
     """
     importlib.invalidate_caches()
     sources: Sources = {}
     specs: dict[str, ModuleSpec | None] = {}
-    pending = list(_targets(tree))
+    pending = list(names)
     while pending and len(sources) < _MOST_READ_AHEAD:
         parts = pending.pop(0).split(".")
         folders = None
         for name in (".".join(parts[:depth]) for depth in range(1, len(parts) + 1)):
             if name not in specs:
-                specs[name] = _find(name, folders)
+                specs[name] = _find(name, folders, first)
                 if (found := specs[name]) and (source := _users_source(name, found.origin)):
                     sources[name] = source
-                    pending += _imports(source.content, found.parent)
+                    pending += imported_names(source.content, found.parent)
             spec = specs[name]
             # A namespace package has no file.
             if not (spec and (name in sources or not spec.origin) and (folders := _folders(spec))):
@@ -158,16 +163,18 @@ def _targets(value: Any) -> Iterator[str]:
             yield from _targets(item)
 
 
-def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
+def _find(name: str, folders: list[str] | None, first: str | None) -> ModuleSpec | None:
     """Finds a module without importing its package. The working folder is searched last."""
-    if not name.rpartition(".")[2].isidentifier() or name in _NOT_USERS:
+    if not name.rpartition(".")[2].isidentifier() or name in sys.builtin_module_names:
         return None
     search = importlib.machinery.PathFinder.find_spec
+    if first and not folders and (spec := search(name, [first])) and spec.origin:
+        return spec
     # The finders of editable installs are among these.
     if not folders and (spec := _first_spec(sys.meta_path, name, None)):
         return spec
     # Under its full name, a namespace package would look for its parent in `sys.modules`.
-    if spec := search(name.rpartition(".")[2], folders or [str(Path.cwd())]):
+    if spec := search(name.rpartition(".")[2], folders or [first or str(Path.cwd())]):
         spec.name = name
     return spec
 
@@ -183,9 +190,13 @@ def _first_spec(finders: Sequence[Any], name: str, path: Any) -> ModuleSpec | No
 
 def _users_source(name: str, path: Any) -> SourceFile | None:
     """Reads a module's file, unless it is not Python or belongs to an installed library."""
-    if not (isinstance(path, str) and path.endswith(".py")) or name.split(".")[0] in _NOT_USERS:
+    if not (isinstance(path, str) and path.endswith(".py")) or name.split(".")[0] == "torch":
         return None
-    if "/site-packages/" in path or "/dist-packages/" in path or path.startswith(_stdlib()):
+    if (
+        "/site-packages/" in path
+        or "/dist-packages/" in path
+        or path.startswith((_stdlib(), *_NOT_USERS))
+    ):
         return None
     with contextlib.suppress(OSError):
         return SourceFile(path, Path(path).read_bytes())
@@ -198,7 +209,7 @@ def _stdlib() -> str:
 
 
 @functools.lru_cache(_MOST_READ_AHEAD)
-def _imports(content: bytes, package: str) -> list[str]:
+def imported_names(content: bytes, package: str) -> list[str]:
     """The dotted names that a module's import statements give, also those inside functions."""
     names = []
     with contextlib.suppress(SyntaxError, ValueError):  # The import itself will report it.

@@ -17,12 +17,10 @@ _MOST_UNREAD = 10_000
 _CLOSING_SECONDS = 2.0
 
 
-class PlainConsole:
-    """Prints a line for each message and each training row, as suits a file or a pipe."""
+class MessageConsole:
+    """Prints only messages, for a script that shows its own progress."""
 
-    def __init__(self, last_step: int, stages: Stages) -> None:
-        self.last_step = last_step
-        self.stages = stages
+    def __init__(self) -> None:
         self._unread: deque[str] = deque(maxlen=_MOST_UNREAD)
 
     def say(self, line: str) -> None:
@@ -40,8 +38,7 @@ class PlainConsole:
         print(line, flush=True)
 
     def training(self, row: Row) -> None:
-        """Prints a training row's step, loss, gradient norm, rate, speed, memory and time left."""
-        self.say(f"step {row['step']}/{self.last_step}  {self._figures(row)}")
+        """Shows nothing of a training row."""
 
     def advance(self, step: int) -> None:
         """Does nothing, since there is no bar to move."""
@@ -49,6 +46,19 @@ class PlainConsole:
     def close(self) -> None:
         """Prints the lines that have waited for a reader, if one comes soon."""
         self._flush(_CLOSING_SECONDS)
+
+
+class PlainConsole(MessageConsole):
+    """Also prints a line for each training row, as suits a file or a pipe."""
+
+    def __init__(self, last_step: int, stages: Stages) -> None:
+        super().__init__()
+        self.last_step = last_step
+        self.stages = stages
+
+    def training(self, row: Row) -> None:
+        """Prints a training row's step, loss, gradient norm, rate, speed, memory and time left."""
+        self.say(f"step {row['step']}/{self.last_step}  {self._figures(row)}")
 
     def _figures(self, row: Row) -> str:
         unit = "tokens" if "tokens_per_s" in row else "samples"

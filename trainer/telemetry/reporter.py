@@ -11,7 +11,7 @@ from trainer.config.secrets import scrub
 from trainer.run.directory import RunDir, event_row
 from trainer.run.lease import Fence, Superseded
 from trainer.run.records import JsonLines, Row, has_evaluation
-from trainer.telemetry.console import PlainConsole, describe_evaluation
+from trainer.telemetry.console import MessageConsole, describe_evaluation
 from trainer.telemetry.trackers import Trackers
 from trainer.utils.errors import EXIT_INTERRUPTED
 
@@ -24,6 +24,9 @@ _RETRY_SECONDS = 1.0
 
 class Reporter:
     """The reporter of every rank but rank 0. It writes to the rank's own log and nowhere else."""
+
+    # What the trackers are told at the end: a failure, unless an event says otherwise.
+    exit_code = 1
 
     def row(self, row: Row) -> None:
         """Does nothing, since only rank 0 writes metrics."""
@@ -60,7 +63,7 @@ class LeadReporter(Reporter):
         self,
         run: RunDir,
         fence: Fence,
-        console: PlainConsole,
+        console: MessageConsole,
         trackers: Trackers,
         tracker_timeout: float,
     ) -> None:
@@ -73,8 +76,6 @@ class LeadReporter(Reporter):
         self._failed_at: float | None = None
         self.trackers = trackers
         self.tracker_timeout = tracker_timeout
-        # What the trackers are told at the end: a failure, unless an event says otherwise.
-        self._exit_code = 1
 
     def row(self, row: Row) -> None:
         """Appends a row to `metrics.jsonl`, shows it, and revives any tracker that has died."""
@@ -89,7 +90,7 @@ class LeadReporter(Reporter):
     def event(self, event: str, **fields: Any) -> None:
         """Logs an event, and appends it to `events.jsonl`. Any thread may call it."""
         super().event(event, **fields)
-        self._exit_code = _EXIT_CODES.get(event, self._exit_code)
+        self.exit_code = _EXIT_CODES.get(event, self.exit_code)
         self._write(self.run.events, event_row(event, fields))
 
     def _write(self, file: JsonLines, row: Row) -> None:
@@ -152,5 +153,5 @@ class LeadReporter(Reporter):
                 self.flush()
         if not patient:  # A restart must not wait. They end by themselves when this process does.
             return
-        for complaint in self.trackers.close(self._exit_code, self.tracker_timeout):
+        for complaint in self.trackers.close(self.exit_code, self.tracker_timeout):
             self.say(complaint)

@@ -43,8 +43,8 @@ from trainer.training.setup.callback_state import EARLY_STOPPING
 from trainer.training.setup.components import Components, UserObjects, build_components, build_model
 from trainer.training.setup.epochs import with_steps
 from trainer.training.setup.train_state import TrainState, build_train_state
-from trainer.training.supervision import Supervision
-from trainer.utils.errors import InputError, SaveError, Unavailable, either
+from trainer.training.supervision import Supervision, as_an_outage
+from trainer.utils.errors import InputError, either
 from trainer.utils.signals import StopFlag
 
 _RUNS_IN_THIS_PROCESS = itertools.count()
@@ -73,7 +73,7 @@ def run(
         # It is stored, and must mean the same from any working folder.
         checkpoint_dir = str(Path(checkpoint_dir).expanduser().absolute())
         config = replace(config, checkpoint=replace(config.checkpoint, dir=checkpoint_dir))
-    with world.sync_errors(), _as_an_outage(supervision):
+    with world.sync_errors(), as_an_outage(supervision):
         store = open_store(config.checkpoint, run_dir)
     if supervision:
         with Salvage(run_dir, store, supervision, world).noting_failures():
@@ -81,17 +81,6 @@ def run(
     with _unsupervised(config, run_dir, world, stop or StopFlag()) as own_supervision:
         own_supervision.launched_at = launched_at or own_supervision.launched_at
         return _attempt(config, given, world, run_dir, store, own_supervision)
-
-
-@contextlib.contextmanager
-def _as_an_outage(supervision: Supervision | None) -> Iterator[None]:
-    """A node that has trained waits for the run's files. A new one finds them to be bad input."""
-    try:
-        yield
-    except Unavailable as error:
-        if supervision and supervision.has_trained:
-            raise SaveError(str(error)) from None
-        raise
 
 
 @contextlib.contextmanager
@@ -128,7 +117,7 @@ def _attempt(
     """Builds everything, loads the newest state, and trains until the end or a stop."""
     # A new launch writes nothing until every check has passed on every rank.
     tracker_names = trackers.enabled_trackers(config.log, config.wandb)
-    with _as_an_outage(supervision), supervision.heartbeat.unhurried():
+    with as_an_outage(supervision), supervision.heartbeat.unhurried():
         start = ResumePoint(config, run_dir, store, supervision, world)
     salvage = Salvage(run_dir, store, supervision, world)
     salvage.save_if_wanted(start)

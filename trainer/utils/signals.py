@@ -7,8 +7,11 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+# Makes a rank write the stacks of its threads.
+STACKS_SIGNAL = signal.SIGUSR2
 _PR_SET_PDEATHSIG = 1
 
 
@@ -22,7 +25,16 @@ class StopFlag:
 
     @contextlib.contextmanager
     def raised_by_signals(self, impatient: bool) -> Iterator[None]:
-        """Makes the stop signals set the flag, for the length of a `with` block.
+        """Does what `handle_signals` does, for the length of a `with` block."""
+        old_handlers = self.handle_signals(impatient)
+        try:
+            yield
+        finally:
+            for number, handler in old_handlers.items():
+                signal.signal(number, handler)
+
+    def handle_signals(self, impatient: bool) -> dict[signal.Signals, Any]:
+        """Makes the stop signals set the flag, and returns their old handlers.
 
         If `impatient`, a second Ctrl-C raises `KeyboardInterrupt` at once. That is not for a
         process under a launcher, because launchers repeat signals by themselves.
@@ -39,12 +51,7 @@ class StopFlag:
         numbers = [
             n for n in STOP_SIGNALS if in_main_thread and not (n == signal.SIGHUP and under_nohup)
         ]
-        old_handlers = {number: signal.signal(number, handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in old_handlers.items():
-                signal.signal(number, handler)
+        return {number: signal.signal(number, handle) for number in numbers}
 
 
 def die_with_parent() -> None:
@@ -54,13 +61,18 @@ def die_with_parent() -> None:
 
 
 def heed_only_the_parent(_: int) -> None:
-    """Makes a DataLoader worker ignore stop signals, except those from its parent.
+    """The `worker_init_fn` of our loaders: a worker ends with its parent, or at its signal."""
+    die_with_parent()
+    ignore_all_but_the_parent()
+
+
+def ignore_all_but_the_parent() -> None:
+    """Makes a fork, such as a loader's worker, ignore stop signals, except those from its parent.
 
     A scheduler signals every process, and the rank still needs its workers to finish its step.
     """
     if sys.platform != "linux":
         return
-    die_with_parent()
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     parent = os.getppid()
 

@@ -50,6 +50,8 @@ class Coordinator:
         self.fence = fence
         self.clock = clock
         self.restarts = Restarts(**known_fields(Restarts, self.run.restarts()))
+        self._allowed_counts = spec.counts
+        self._keep_to(self.restarts.sizes)
         self._judge = Judge(spec, self.restarts, clock)
         self.plan = Plan(
             members=last.members,
@@ -78,6 +80,17 @@ class Coordinator:
         # Why each node that has to leave was refused, and the news from before each node came.
         self._refused: dict[str, str] = {}
         self._old_news: dict[str, list[list[str]]] = {}
+
+    def _keep_to(self, sizes: list[int]) -> None:
+        """Narrows the node counts to those that suit a script. If none does, the script says so."""
+        counts = [n for n in self._allowed_counts if n * self.spec.ranks_per_node in sizes]
+        self.spec = replace(self.spec, counts=counts or self._allowed_counts)
+
+    @property
+    def _is_bare_command(self) -> bool:
+        """Whether it is a command that reports no steps, and agrees on no step to stop at."""
+        attached = self.plan.proven or any(report.attached for report in self.reports.values())
+        return self.spec.is_user_command and not attached
 
     def succeed(self, lost: Holder | None) -> None:
         """Takes over from the `lost` holder of the lease, or from one that has given it up."""
@@ -121,6 +134,11 @@ class Coordinator:
         # At once, as this node's successor knows only what the plans have said.
         if report.step and not self.plan.proven:
             self.plan = replace(self.plan, proven=True)
+        is_current = self.plan.has_member(report.node) or not self.restarts.sizes
+        if report.sizes and report.sizes != self.restarts.sizes and is_current:
+            self.restarts.sizes = report.sizes
+            self._keep_to(report.sizes)
+            self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
         if self._inherited:
             self._reached = max(self._reached, report.step or report.reached)
         if report.state == "gone":
@@ -173,15 +191,16 @@ class Coordinator:
             if now - self._heard_at[node] > timeout:
                 self._drop(node, f"silent for {timeout:g} s")
         with contextlib.suppress(OSError):
-            # The ranks act by themselves on a request that names their lease.
+            # Our own ranks act by themselves on a request that names their lease.
             stopping = self._look_for_stop() and self.plan.action == "run"
-            if stopping and not self.run.stop_requested(self.fence.holder.token):
+            token = self.fence.holder.token
+            if stopping and (self.spec.is_user_command or not self.run.stop_requested(token)):
                 self.plan = replace(self.plan, action="pause")
             if self.plan.action == "wait" and self._standing.has_finished():
                 self._exit(0, "")
         if self.plan.action in ("run", "pause"):
             if (
-                self.spec.is_user_command
+                self._is_bare_command
                 and self.restarts.used
                 and now - self._round_began > _PROGRESS_SECONDS
             ):
@@ -232,7 +251,7 @@ class Coordinator:
         present = [report for report in members if report.round == self.plan.round]
         # The ranks of a user's command fail when one leaves, and that must not cut a save short.
         leaving = any(report.leaving for report in members)
-        command_stopping = self.spec.is_user_command and (leaving or self.plan.stopping)
+        command_stopping = self._is_bare_command and (leaving or self.plan.stopping)
         if command_stopping and self.plan.action == "run":
             self.plan = replace(self.plan, action="pause")
         if not command_stopping and any(report.failures for report in present):
@@ -262,7 +281,7 @@ class Coordinator:
         if self._saved:
             self.plan = replace(self.plan, lost="", unsaved="")
         if done and self.spec.is_user_command:
-            self._write(lambda: self.run.event("finish", step=0, complete=True))
+            self._write(lambda: self.run.event("finish", step=self._reached, complete=True))
         if command_stopping and not (done or self.plan.stopping):
             self._write(lambda: self.run.event("interrupted", step=0))
         if done:
@@ -373,6 +392,8 @@ class Coordinator:
             readings = [report.step for report in self._members()]
             failure.step = max(failure.step, self._logged_step(), *readings)
             self._reached = max(self._reached, failure.step)
+            if failure.step and not self._is_bare_command:
+                self.plan = replace(self.plan, proven=True)
         members = self.plan.members
         node = "" if failure.rank is None else members[failure.rank // self.spec.ranks_per_node]
         others = [report for report in self._candidates() if report.name != failure.node]

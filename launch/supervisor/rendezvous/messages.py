@@ -42,6 +42,9 @@ class Report:
     leaving: bool = False
     # It has found a request of `pitstop stop` that came after its start.
     stopping: bool = False
+    # Whether its user's script has called `attach`, and the numbers of ranks that suit its loop.
+    attached: bool = False
+    sizes: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ class JobSpec:
     counts: list[int]
     ranks_per_node: int
     config: dict[str, Any]
-    # True under `pitstop exec`. A user's command reports no steps and agrees on no step to stop at.
+    # True under `pitstop exec`.
     is_user_command: bool = False
     # The digests of the user's Python files.
     code: dict[str, str] = field(default_factory=dict)

@@ -28,6 +28,8 @@ class Restarts:
     cut_off: dict[str, float] = field(default_factory=dict)
     # The fields of the `MemoryUse` with which the run has last run out of memory.
     out_of_memory: dict[str, Any] = field(default_factory=dict)
+    # The numbers of ranks with which a script can go on, if it has said so.
+    sizes: list[int] = field(default_factory=list)
 
     def count(self, failure: Failure, saved: int) -> None:
         """Refills the budget if the run has got further than before, and counts a hang."""

@@ -82,10 +82,10 @@ def _run_of(place: str, manifest: Manifest) -> RunDir | None:
 
 def _with_places(manifest: Manifest, run: RunDir | None, overrides: Sequence[str]) -> Tree:
     """The checkpoint's config, with the latest places of the model and the tokenizer."""
-    tree = copy.deepcopy(manifest.config)
+    tree = {"model": {}, "data": {}} | copy.deepcopy(manifest.config)  # A script's has neither.
     latest = run.config() if run else tree
     for section, key in (place.split(".") for place in _PLACES):
-        if key in latest[section]:
+        if key in latest.get(section, ()):
             tree[section][key] = latest[section][key]
     for override in map(parse, overrides):
         if override.key not in _PLACES:

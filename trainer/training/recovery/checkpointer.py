@@ -145,7 +145,7 @@ class Checkpointer:
         if flags.copy_failed:
             self._warn_once(_COPY_FAILED)
         if ends or flags.out_of_retries:
-            self._save_and_wait()
+            self.save_and_wait()
         elif self._owed and self._outage.error and not self._owes_this_step():
             if flags.retry:
                 self._write_again()
@@ -202,12 +202,12 @@ class Checkpointer:
     def save_if_last_step(self) -> None:
         """Saves the last step before it is evaluated, so that a fault there loses no training."""
         if self.state.progress.step == self.course.last_step:
-            self._save_and_wait()
+            self.save_and_wait()
 
     def save_changes(self) -> None:
         """After `on_end`: saves the last step again, if a callback has changed it or asks to."""
         if self.course.save_requested or self.course.weights_written:
-            self._save_and_wait()
+            self.save_and_wait()
 
     def _check_best_metric(self) -> None:
         """Ends the run, with this step saved, if the metric that it goes by does not exist."""
@@ -217,7 +217,7 @@ class Checkpointer:
         if self.course.has_own_metrics or self.config.best_metric == "val_accuracy":
             self.course.reporter.say(complaint)
             return
-        self._save_and_wait()
+        self.save_and_wait()
         self.state.world.barrier()
         raise InputError(complaint)
 
@@ -261,7 +261,7 @@ class Checkpointer:
         seconds = self.supervision.seconds + self.clock() - self._started
         return seconds / self.supervision.failures if self.supervision.failures else None
 
-    def _save_and_wait(self) -> None:
+    def save_and_wait(self) -> None:
         """Returns once this state is saved."""
         self._save(final=True)
         self._wait_until_committed()
@@ -372,6 +372,11 @@ class Checkpointer:
             self._owed = None
             self._committed_step = self._saved_age.step
             self._outage.note_success(self._committed_step)
+
+    def settled_step(self) -> int:
+        """The step of the last checkpoint, once a save in flight has ended. It needs no rank."""
+        self.wait_for_save()
+        return self._committed_step
 
     def _warn_of_unpinned_copies(self) -> None:
         """Says once why copies from the GPU go to memory that is not pinned, on any rank."""

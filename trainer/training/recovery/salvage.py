@@ -65,12 +65,8 @@ class Salvage:
             if is_ours and isinstance(error, Stale):
                 self._scratch.mark("data_is_stale")
             if is_ours and (isinstance(error, Unavailable) or was_raised_between_steps(error)):
-                self.want_save()
+                want_save(self._supervision)
             raise
-
-    def want_save(self) -> None:
-        """Has the next round save first. Any rank may call it alone."""
-        self._scratch.mark("wants_save")
 
     def save_if_wanted(self, start: NewestState) -> None:
         """Saves if an earlier round has asked for that, or if the run keeps hanging."""
@@ -151,6 +147,11 @@ class Salvage:
             run_dir=str(self._run_dir.path.resolve()),
             scores=scores,
         )
+
+
+def want_save(supervision: Supervision) -> None:
+    """Has the next round save first. Any rank may call it alone."""
+    Scratch(supervision.scratch).mark("wants_save")
 
 
 def _read_share(saved: SavedState, world: World) -> dict[str, Any]:
