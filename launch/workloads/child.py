@@ -92,6 +92,8 @@ class Child:
             kind, value = self.pipe.recv()
         except (EOFError, OSError):
             kind, value = "exit", -signal.SIGKILL
+        if kind == "refusal":
+            raise InputError(value)
         if kind == "exit":
             self.code = value
         return value if kind == "source" else None

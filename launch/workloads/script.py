@@ -16,7 +16,7 @@ from trainer.run.user_code import SourceFile, Sources
 LIBRARIES = frozenset(
     {"torch", "torchvision", "torchaudio", "torchdata", "torchmetrics", "timm", "diffusers"}
     | {"transformers", "accelerate", "datasets", "peft", "trl", "lightning", "pytorch_lightning"}
-    | {"numpy", "scipy", "pandas", "sklearn", "sympy", "trainer"}
+    | {"numpy", "scipy", "pandas", "sklearn", "sympy", "deepspeed", "trainer"}
 )
 _OPTIONS = ("-u", "-B", "-O", "-OO", "-s")
 _ENVIRONMENT_CALLS = ("putenv", "unsetenv", "load_dotenv")

@@ -16,6 +16,7 @@ import runpy
 import signal
 import socket
 import sys
+import traceback
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recvfds
 from types import ModuleType
@@ -44,7 +45,7 @@ def main(descriptor: int) -> None:
         if not (request := _serve(requests, imports)):
             os._exit(0)
     _become(script, *request)
-    _run(script, request[-1])
+    _run(script, request[0], request[-1])
 
 
 def _preload(steps: list[tuple[str, Any]]) -> None:
@@ -126,6 +127,7 @@ def _become(
                 pipe.send(("source", (name, source)))
 
     user_code.pin(sources, on_new)
+    sys.excepthook = traceback.print_exception  # The built-in one shows lines from the disk.
     gc.enable()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
@@ -150,7 +152,7 @@ def _renew_libraries() -> None:
         lightning.rank_zero_only.rank = int(os.environ["RANK"])
 
 
-def _run(script: Script, sources: Sources) -> None:
+def _run(script: Script, pipe: Connection, sources: Sources) -> None:
     try:
         if script.is_module:
             runpy._run_module_as_main(script.target)  # type: ignore[attr-defined]
@@ -159,12 +161,13 @@ def _run(script: Script, sources: Sources) -> None:
     except Exception as error:
         if hider := _hiding_attach(error):
             message = f"{hider} hides Pitstop's module trainer, which has attach; rename it"
-            sys.exit(InputError(message).report())
-        traceback = error.__traceback__
-        while traceback and traceback.tb_frame.f_code.co_filename == __file__:
-            traceback = traceback.tb_next
+            pipe.send(("refusal", message))
+            sys.exit(InputError.exit_code)
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
         sys.last_value = error
-        sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)
 
 

@@ -37,7 +37,7 @@ def test_a_node_that_wakes_after_a_stop_and_a_later_launch_changes_nothing(clust
     assert int(run.checkpoints()[-1].name[5:]) == run.step
     run.train(*nodes.overrides, "optimizer.lr=1e-4", f"train.stop_at={run.step + 2}")
     before = run.fingerprint()
-    for process in frozen:
+    for process in (*frozen, supervisor):  # nsenter stops when its child does.
         process.resume()
     assert supervisor.wait(60) == 0
     assert {name for name, _ in before.items() ^ run.fingerprint().items()} <= {

@@ -96,6 +96,10 @@ def check_config(manifest: Manifest, config: Config, fork: bool = False) -> None
 
     A `fork` may change the batch size and the mixture.
     """
+    if "train" not in manifest.config:
+        raise InputError(
+            f"the run in {manifest.run_dir} is a script's, which only pitstop exec can go on with"
+        )
     # The defaults stand in for keys that a later release has added.
     # It is redacted again because a later release may take more keys for secrets.
     trees = (redact_config(with_defaults(manifest.config)), public_tree(config))

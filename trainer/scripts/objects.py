@@ -96,7 +96,7 @@ class Attached:
             loose = [(n, p) for n, p in enumerate(self.parameters) if id(p) not in self._owned]
             return {f"{self.weights_prefix}{n}": one.detach() for n, one in loose}, state
         weights = {
-            self.weights_prefix + _plain(name): value.detach()
+            self.weights_prefix + _plain(name): value
             for name, value in state.items()
             if _is_weight(name, value) and name not in self._ties
         }

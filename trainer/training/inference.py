@@ -140,6 +140,8 @@ def _open_run(
     """
     run = RunDir(run_dir)
     tree = run.config()
+    if "model" not in tree:
+        raise InputError(f"only its script can build the model of {run.path}; use pitstop export")
     hub.pin(run.hub_commits())
     # Only the weights matter here: any layout's checkpoint opens on whatever ranks there are.
     tree |= {

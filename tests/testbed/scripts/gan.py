@@ -12,7 +12,7 @@ from trainer import attach
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
-samples = torch.randn(64, 2) + 3
+samples = torch.randn(128, 2) + 3
 forger, critic = (
     nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, n)))
     for n in (2, 1)
@@ -41,7 +41,7 @@ run = attach(
     scaler=scaler,
     loader=loader,
 )
-for epoch in range(3):
+for epoch in range(2):
     sampler.set_epoch(epoch)
     for step, real in zip(run.steps((epoch + 1) * len(loader)), loader, strict=False):
         mishaps.before_step(step)

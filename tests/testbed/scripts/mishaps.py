@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 FOLDER = Path(os.environ["SCRIPT_FOLDER"])
-# What happens before which step, once: "kill", "hang", "raise", or "hold" until a test lets go.
+# What happens before which step: "kill" or "hang" once, and "raise" each time. Until a test lets
+# go, "hold" waits there, and "crawl" takes that step and the later ones very slowly.
 PLAN = {int(step): what for step, what in json.loads(os.environ.get("SCRIPT_PLAN", "{}")).items()}
 ATTACHES = "SCRIPT_PLAN" in os.environ
 IS_LAST = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
@@ -20,6 +21,10 @@ def before_step(taken):
     pending = [step for step in PLAN if not (FOLDER / f"{step}.done").exists()]
     if pending:
         time.sleep(0.15)
+    for step in (step for step in pending if PLAN[step] == "crawl" and taken >= step):
+        (FOLDER / f"{step}.held").touch()
+        time.sleep(0.5 * 1.5 ** (taken - step))
+        return
     if taken not in pending or not IS_LAST:
         return
     done = FOLDER / f"{taken}.done"
