@@ -55,7 +55,7 @@ def run(
     guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0)
     child = Child(command, variables, guard.pid, zygote)
     watch = _Watch(config, child, guard.pid, relay, supervision)
-    supervision.rescue = watch.end
+    supervision.rescue = watch.halt
     rank = int(os.environ["RANK"])
     worker = {"rank": rank, "pid": child.pid, "host": socket.gethostname()}
     workers = _all_gather(store, "worker", worker)
@@ -65,12 +65,13 @@ def run(
     attempt = Attempt(*json.loads(store.get("attempt")))
     oom_kills = failures.oom_kills()
     watch.follow(attempt)
+    if watch.is_halted:  # The kill is no failure, and the thread that has done it exits.
+        threading.Event().wait()
     supervision.tell("reading", vars(supervision.heartbeat.read()))
-    if relay.failure:  # At once, as the supervisor ends the others.
+    if relay.failure:
         raise ReportedFailure(relay.failure)
     code = child.code
-    watch.end()
-    supervision.rescue = lambda: None
+    watch.kill()
     if code == 0 and (relay.is_attached or not supervision.stop.raised):
         return not relay.is_interrupted
     # A script that saves by itself on a signal often exits 0, and is not done.
@@ -148,7 +149,7 @@ class _Watch:
         self.relay = relay
         self.supervision = supervision
         self.was_in_loop = False
-        self._halting = threading.Lock()
+        self.is_halted = False
         self._clock = AwakeClock()
         self._deadline = math.inf
         self._is_terminated = False
@@ -196,11 +197,15 @@ class _Watch:
     def _has_ended(self) -> bool:
         return self.child.code is not None or self._status() == psutil.STATUS_DEAD
 
-    def end(self) -> None:
-        """Kills the command. Only one thread gets the lock, so the kill is never a failure."""
-        self._halting.acquire()
+    def halt(self) -> None:
+        """Ends the command as the rank exits. Any thread may call it."""
+        self.is_halted = True
         if (path := self.supervision.flight_record) and self._status() != psutil.STATUS_STOPPED:
             self.relay.fetch_flight_record(path, self._has_ended)
+        self.kill()
+
+    def kill(self) -> None:
+        """Kills the command with all that it has started."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.group, signal.SIGKILL)
         deadline = time.monotonic() + _EXIT_SECONDS

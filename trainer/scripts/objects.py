@@ -162,8 +162,11 @@ class Attached:
                 if is_tensor and loaded.dtype != value.dtype:
                     self.object.state[parameter][key] = value.to(loaded.device)
 
-    def forget(self) -> None:
-        """Frees what has been read."""
+    def finish_loading(self) -> None:
+        """Frees what has been read. The random generators are restored next."""
+        # torchdata's loader makes its iterator when it is next used, and draws a seed for that.
+        if hasattr(self.object, "__iter__") and not self.is_module:
+            self._state_dict()
         self._tensors = {}
         self._module_state = {}
 

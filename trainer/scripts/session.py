@@ -79,6 +79,7 @@ class Session(Course):
         self._global_batch = 0
         self._has_passed_a_loop = False
         self._in_loop = False
+        self._is_abandoned = False
         self._steps_taken = 0
         self._fixed_by: str | None = None
         self._has_stepped = True
@@ -264,6 +265,7 @@ class Session(Course):
 
     def abandon(self) -> None:
         """After `break` or an exception, which a loop cannot tell apart. Nothing is saved."""
+        self._is_abandoned = self._in_loop
         if self._in_loop:
             self._stop_watching()
 
@@ -280,10 +282,11 @@ class Session(Course):
         atexit.unregister(self._close)
         if self.link.has_failed:
             return
-        if self._checkpointer and (saved := self._checkpointer.settled_step()) < self.progress.step:
+        if self._checkpointer and (self._in_loop or self._is_abandoned):
             self.reporter.say(
-                f"the script has left its loop early, and no step after {saved} is saved; "
-                "run.stop() in place of break would save the last"
+                f"warning: the script has left its loop after step {self.progress.step}, and is "
+                f"saved up to step {self._checkpointer.settled_step()}; to end early with a save, "
+                "use run.stop()"
             )
         if self.reporter.exit_code != EXIT_INTERRUPTED:
             self.reporter.exit_code = 0

@@ -176,11 +176,11 @@ class ScriptState:
                 seed_all(derive_seed(self.progress.step, "rank", world.rank), world.device)
                 choices = zip(own, first, generators, Generators.capture(world.device), strict=True)
                 generators = Generators(*(old if a == b else new for a, b, old, new in choices))
+        for one in self.attached:
+            one.finish_loading()
         generators.restore(world.device)
         self._generators = None
         self._source = ""
-        for one in self.attached:
-            one.forget()
 
 
 def _own_prefix(rank: int) -> str:

@@ -26,6 +26,12 @@ loader = StatefulDataLoader(samples, batch_size=4, sampler=sampler)
 torch.manual_seed(dist.get_rank())
 
 
+def endless():
+    while True:
+        yield from loader
+        sampler.set_epoch(run.step // len(loader))
+
+
 def update(optimizer, loss):
     optimizer.zero_grad()
     scaler.scale(loss).backward()
@@ -41,10 +47,12 @@ run = attach(
     scaler=scaler,
     loader=loader,
 )
+sampler.set_epoch(max(0, run.step - 1) // len(loader))
+reals = endless()
 for epoch in range(2):
-    sampler.set_epoch(epoch)
-    for step, real in zip(run.steps((epoch + 1) * len(loader)), loader, strict=False):
+    for step in run.steps((epoch + 1) * len(loader)):
         mishaps.before_step(step)
+        real = next(reals)
         fake = forger(torch.randn(4, 2))
         scores = critic(torch.cat([real, fake.detach()]))
         loss_critic = softplus(-scores[:4]).mean() + softplus(scores[4:]).mean()
