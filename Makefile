@@ -80,6 +80,7 @@ bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers
 	$(BIN)/python benchmarks/engines.py $(rounds)
 	$(BIN)/python benchmarks/startup.py "$(TEXT)" $(rounds)
 	$(BIN)/python benchmarks/recovery.py "$(TEXT)" $(rounds)
+	$(BIN)/python benchmarks/attach.py "$(TEXT)" $(rounds)
 	$(BIN)/python benchmarks/lost_nodes.py "$(TEXT)"
 	$(BIN)/python benchmarks/transfer.py "$(TEXT)" $(rounds)
 	$(BIN)/python benchmarks/monitoring.py "$(TEXT)" $(rounds)

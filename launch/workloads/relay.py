@@ -93,9 +93,8 @@ class Relay:
             pipe.send(
                 Terms(config, attempt, secret, fields, (own.timeout, own.patience, own.earlier))
             )
-            sendfds(
-                channel, [supervision.stacks, supervision.scratch, *supervision.memory.descriptors]
-            )
+            files: list[Any] = [supervision.stacks, supervision.scratch]
+            sendfds(channel, [*files, *supervision.memory.descriptors])
             self.pipe = pipe
             self.is_attached = True
             self._orders = {"stop": False, "servers": fields["memory"].servers}

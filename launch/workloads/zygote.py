@@ -38,7 +38,7 @@ def main(descriptor: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # A scheduler signals every process.
     gc.disable()
     with socket.socket(fileno=descriptor) as requests:
-        with Connection(*recvfds(requests, 1)) as pipe:
+        with Connection(recvfds(requests, 1)[0]) as pipe:
             script, sources = pipe.recv()
         imports = Imports(script, sources)
         _preload(imports.steps)
@@ -73,7 +73,7 @@ def _serve(requests: socket.socket, imports: Imports) -> tuple[Any, ...] | None:
     """Returns, in a new fork, the request to run the script; and None when no more can come."""
     while True:
         try:
-            pipe = Connection(*recvfds(requests, 1))
+            pipe = Connection(recvfds(requests, 1)[0])
         except EOFError:
             return None
         with pipe, contextlib.suppress(EOFError, OSError):

@@ -26,9 +26,9 @@ from trainer.telemetry.logs import logging_to
 from trainer.telemetry.profiler import Tracer
 from trainer.telemetry.reporter import LeadReporter, Reporter
 from trainer.telemetry.speed import SpeedMeter
+from trainer.training.course import Course, open_accounts
 from trainer.training.recovery.checkpointer import Checkpointer
 from trainer.training.recovery.compile_caches import CompileCaches
-from trainer.training.recovery.course import Course, open_accounts
 from trainer.training.recovery.newest import NewestState
 from trainer.training.recovery.salvage import Salvage
 from trainer.training.supervision import as_an_outage

@@ -26,9 +26,9 @@ from trainer.training.callbacks.rows import RowWriter, StepMetrics
 from trainer.training.callbacks.run import Requests, Run
 from trainer.training.callbacks.text_samples import TextSamples
 from trainer.training.callbacks.user import SyncedCallback
+from trainer.training.course import open_accounts
 from trainer.training.generation import TextGenerator
 from trainer.training.recovery.checkpointer import Checkpointer
-from trainer.training.recovery.course import open_accounts
 from trainer.training.recovery.resume import ResumePoint
 from trainer.training.recovery.rollback import Rollbacks
 from trainer.training.recovery.snapshotter import Snapshotter

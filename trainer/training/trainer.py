@@ -12,7 +12,7 @@ from trainer.strategies import StepResult
 from trainer.telemetry.accounts import Accounts
 from trainer.telemetry.reporter import Reporter
 from trainer.telemetry.speed import SpeedMeter
-from trainer.training.recovery.course import Course
+from trainer.training.course import Course
 from trainer.training.setup.callback_state import EARLY_STOPPING
 from trainer.training.setup.train_state import TrainState
 from trainer.training.supervision import Supervision

@@ -82,7 +82,8 @@ def _run_of(place: str, manifest: Manifest) -> RunDir | None:
 
 def _with_places(manifest: Manifest, run: RunDir | None, overrides: Sequence[str]) -> Tree:
     """The checkpoint's config, with the latest places of the model and the tokenizer."""
-    tree = {"model": {}, "data": {}} | copy.deepcopy(manifest.config)  # A script's has neither.
+    # A script has neither section.
+    tree: Tree = {"model": {}, "data": {}} | copy.deepcopy(manifest.config)
     latest = run.config() if run else tree
     for section, key in (place.split(".") for place in _PLACES):
         if key in latest.get(section, ()):

@@ -13,10 +13,10 @@ from trainer.config.secrets import public_tree
 from trainer.run.best import Score, ranked_scores
 from trainer.run.directory import RunDir
 from trainer.run.records import Row, has_evaluation
+from trainer.training.course import Course
 from trainer.training.recovery.best import BestSteps
 from trainer.training.recovery.compile_caches import CompileCaches
 from trainer.training.recovery.control import ControlFlags, ControlSync
-from trainer.training.recovery.course import Course
 from trainer.training.recovery.newest import NewestState
 from trainer.training.recovery.outage import Outage
 from trainer.training.recovery.snapshotter import OwedSave, Snapshotter

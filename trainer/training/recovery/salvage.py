@@ -20,7 +20,7 @@ from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import public_tree
 from trainer.distributed.world import World
 from trainer.run.directory import RunDir
-from trainer.training.recovery.course import RunState
+from trainer.training.course import RunState
 from trainer.training.recovery.newest import NewestState
 from trainer.training.setup.scratch import Scratch
 from trainer.training.supervision import Supervision

@@ -15,7 +15,7 @@ from trainer.checkpoint.staging import FlatState
 from trainer.distributed import host_memory
 from trainer.run.records import Row
 from trainer.strategies import Replica
-from trainer.training.recovery.course import Course
+from trainer.training.course import Course
 from trainer.training.supervision import Supervision
 
 _FIRST_SNAPSHOT_SECONDS = 0.5
