@@ -32,7 +32,14 @@ hypothesis.settings.register_profile(
     "pitstop", derandomize=True, deadline=None, max_examples=60, database=None
 )
 hypothesis.settings.load_profile("pitstop")
-_LONGEST = ("test_recipes", "test_examples", "test_broken_nodes", "test_lost_shards", "test_nodes")
+_LONGEST = (
+    "test_recipes",
+    "test_examples",
+    "test_broken_nodes",
+    "test_lost_shards",
+    "test_nodes",
+    "test_attached_nodes",
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

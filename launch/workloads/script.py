@@ -82,10 +82,19 @@ class Imports:
         writes = sum(map(_writes, (n for s in sources.values() for n in ast.walk(_parse(s)))))
         # Whether a library may be imported that the script's start does not import.
         self.is_complete = writes == self._replayed
+        mains = (MAIN, script.target, f"{script.target}.{MAIN}") if self.is_complete else ()
+        for name in filter(sources.__contains__, mains):
+            for node in ast.walk(_parse(sources[name])):  # Its functions may import too.
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    self._take(node, name.split(".")[:-1])
 
     def _import(self, module: str, names: list[str]) -> None:
         parts = module.split(".")
-        if parts[0] in LIBRARIES and parts[0] not in self.sources:
+        if (
+            parts[0] in LIBRARIES
+            and parts[0] not in self.sources
+            and (module, names) not in self.steps
+        ):
             self.steps.append((module, names))
         parents = [".".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
         for name in (*parents, *(f"{module}.{one}" for one in names)):

@@ -216,6 +216,19 @@ def test_the_shipped_script_finishes_a_run(slurm):
     assert status(slurm, run)["job"]["state"] == "COMPLETED"
 
 
+def test_a_script_that_attaches_is_saved_requeued_and_repeats_no_step(slurm, tmp_path):
+    run = Run(tmp_path / "run")
+    script = ROOT / "examples" / "own_script" / "attached_loop.py"
+    command = (sys.executable, script, "--steps=40", "--pause=0.1")
+    job = submit(slurm, "launch.nodes=2", "log.every=1", f"run.dir={run.path}", "--", *command)
+    until(lambda: run.step)
+    slurm.login.run("scancel", "--signal=TERM", job)
+    assert (slurm.end_of(job), slurm.field(job, "RestartCnt")) == ("COMPLETED", "1")
+    assert not run.failures()
+    assert [row["step"] for row in run.lines("metrics.jsonl")] == list(range(1, 41))
+    assert [event["source"] for event in run.events("resume")] == ["checkpoint"]
+
+
 def test_a_script_of_the_users_own_is_requeued_and_resumes(slurm, tmp_path):
     run = Run(tmp_path / "run")
     script = ROOT / "examples" / "own_script" / "torch_ddp.py"

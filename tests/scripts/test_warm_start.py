@@ -91,6 +91,7 @@ def test_a_module_that_hides_attach_is_named(tmp_path, monkeypatch, capfd):
         ("import torch\nos.environ['A'] = sys.argv[1]\nimport peft", [("torch", [])], False),
         ("if x:\n os.environ['A'] = 'b'\nimport torch", [], False),
         ("def main():\n load_dotenv()\n import torch", [], False),
+        ("def main():\n import torch", [("torch", [])], True),
         ("import datasets", [], True),
     ],
 )
