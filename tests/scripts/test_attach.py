@@ -7,7 +7,6 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from testbed.helpers import ROOT, meanwhile, the_error, until
 from testbed.scripted import ScriptRun
 
@@ -21,6 +20,7 @@ def output_of(capfd, *line, code=0):
 
 
 def test_a_loop_outlives_a_kill_and_a_hang_and_every_command_knows_its_run(tmp_path, capfd):
+    from safetensors.torch import load_file
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     run = ScriptRun(tmp_path, "loop.py ddp noisy", {7: "kill", 15: "hang"})
@@ -72,6 +72,8 @@ def test_a_signal_and_stop_save_and_a_launch_on_other_ranks_goes_on(tmp_path):
 
 @pytest.mark.slow
 def test_what_a_script_does_between_its_loops_counts_once(tmp_path, capfd):
+    from safetensors.torch import load_file
+
     run = ScriptRun(tmp_path, "gan.py", {16: "kill", 25: "kill"}).execute()
     assert run.sources() == ["checkpoint", "snapshot"]
     run.assert_ends_as_undisturbed()
