@@ -313,11 +313,13 @@ def each_tick(function: Callable[[], object]) -> Iterator[None]:
         while not done.wait(TICK):
             function()
 
-    threading.Thread(target=repeat, daemon=True).start()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
     try:
         yield
     finally:
         done.set()
+        thread.join()  # Python may shut down next, which a thread within torch does not survive.
 
 
 def ending_on_a_hang(

@@ -280,6 +280,7 @@ class Session(Course):
 
     def _close(self) -> None:
         atexit.unregister(self._close)
+        self.heartbeat.pass_counter.forget()
         if self.link.has_failed:
             return
         if self._checkpointer and (self._in_loop or self._is_abandoned):
