@@ -21,7 +21,7 @@ from testbed.helpers import PITSTOP, Run, family, started, torchrun, until
 
 SCRIPT = Path(__file__).with_name("attach_scripts.py")
 KINDS = ("loop", "Trainer", "Lightning")
-TURNS = 30
+TURNS = 20
 
 
 @contextlib.contextmanager
@@ -32,7 +32,11 @@ def training(kind: str, mode: str, text: str) -> Iterator[tuple[Run, psutil.Proc
         ours = (PITSTOP, "exec", "launch.nproc=2", f"run.dir={folder}/run", "wandb.mode=disabled")
         line = (*ours, "--", sys.executable, *script)
         env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        if mode != "attached":
+        if mode == "plain":
+            line = torchrun(2, *script)
+        elif mode == "batch":  # Scheduled as `attach` has CPU ranks scheduled.
+            line = ("chrt", "--batch", "0", *torchrun(2, *script))
+        elif mode == "checkpoints":
             line = torchrun(2, *TUNED, *script)
             # Otherwise ranks read the addresses of the attempt before, and may hang.
             env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
@@ -79,14 +83,14 @@ def kills(text: str, rounds: int) -> None:
 
 
 def cost(text: str, rounds: int) -> None:
-    """Both runs exist at once, and each is suspended while the other has its turn."""
-    print("\n| | Time added (%) |\n|---|---|")
+    """The runs exist at once, and each is suspended while another has its turn."""
+    print("\n| Time added (%) | To torchrun | To torchrun with batch scheduling |\n|---|---|---|")
     for kind in KINDS:
         added = []
         for _ in range(rounds):
             with contextlib.ExitStack() as stack:
                 contenders = []
-                for mode in ("plain", "attached"):
+                for mode in ("plain", "batch", "attached"):
                     run, launcher = stack.enter_context(training(kind, mode, text))
                     contenders.append((run, family(launcher)))
                     signal_all(contenders[-1][1], signal.SIGSTOP)
@@ -97,8 +101,10 @@ def cost(text: str, rounds: int) -> None:
                         time.sleep(TURN)
                         signal_all(processes, signal.SIGSTOP)
                 after = [len(run.lines("steps.jsonl")) for run, _ in contenders]
-                added.append(100 * ((after[0] - before[0]) / (after[1] - before[1]) - 1))
-        print(f"| {kind} | {spread(added, 1)} |", flush=True)
+                *theirs, ours = (end - start for start, end in zip(before, after, strict=True))
+                added.append([100 * (steps / ours - 1) for steps in theirs])
+        plain, batch = zip(*added, strict=True)
+        print(f"| {kind} | {spread(plain, 1)} | {spread(batch, 1)} |", flush=True)
 
 
 def signal_all(processes: list[psutil.Process], number: int) -> None:

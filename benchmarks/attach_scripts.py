@@ -1,6 +1,6 @@
 """The scripts of attach.py: a DDP loop, transformers' Trainer and Lightning, on the same small GPT.
 
-Each runs `attached`, `plain`, or with its own `checkpoints`. Each rank appends its steps to a file.
+Each runs `attached`, with its own `checkpoints`, or plainly. Ranks append their steps to a file.
 """
 
 import json

@@ -7,6 +7,7 @@ import platform
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 
 _M_TRIM_THRESHOLD = -1
@@ -47,10 +48,11 @@ def release_freed_memory() -> None:
 
 
 def stop_preempting() -> None:
-    """Switches this thread, and those it starts such as gloo's, to batch scheduling.
+    """Switches this process's threads, and those that they start, to batch scheduling.
 
     When cores are full, gloo's waking threads otherwise preempt each other while they hold locks.
     """
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainer.checkpoint.owner import Owner
 from trainer.checkpoint.store import folder_name, open_store
-from trainer.distributed import devices
+from trainer.distributed import cpu, devices
 from trainer.distributed.world import World, control_group
 from trainer.run.directory import RunDir
 from trainer.run.records import Row
@@ -311,5 +311,7 @@ def _join(link: Link, attached: list[Attached]) -> World:
         device = torch.device("cuda", torch.cuda.current_device())
     if uuid := devices.gpu_uuid(device):
         link.supervision.tell("gpu", uuid)
+    if device.type == "cpu" and size > 1:
+        cpu.stop_preempting()
     control = control_group() if size > 1 else None
     return World(rank, size, local_rank, local_size, device, control, link.secret)
