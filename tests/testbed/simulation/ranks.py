@@ -18,6 +18,8 @@ class Rank:
 
     durations = ()
     unsaved = None
+    attached = False
+    sizes = ()
 
     def __init__(self, world, assignment, job):
         self.world = world
