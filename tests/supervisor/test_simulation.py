@@ -72,6 +72,17 @@ def test_an_order_of_events_that_needs_care(simulator, schedule, line):
     assert line in story(simulator)
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(60885, id="a node that was cut off takes over and has missed a round"),
+        pytest.param(63655, id="a newcomer takes over and the only node that has trained breaks"),
+    ],
+)
+def test_a_rare_schedule_of_the_soak(simulator, seed):
+    assert not simulator.play(draw(seed)), simulator.explain(draw(seed))
+
+
 def test_it_finds_a_node_that_trusts_the_lease_alone_and_shrinks_the_schedule(
     simulator, monkeypatch
 ):

@@ -92,13 +92,16 @@ class Coordinator:
         attached = self.plan.proven or any(report.attached for report in self.reports.values())
         return self.spec.is_user_command and not attached
 
-    def succeed(self, lost: Holder | None) -> None:
-        """Takes over from the `lost` holder of the lease, or from one that has given it up."""
+    def succeed(self, lost: Holder | None, was_absent: bool = False) -> None:
+        """Takes over from the `lost` holder of the lease, or from one that has given it up.
+
+        If this node `was_absent` while that one went on, other nodes may have trained since.
+        """
         if lost and self._last.round:
             self._failures.append(Failure(None, "node_lost", "node lost", 0, lost.host, lost.host))
         # Nodes that it does not expect may have snapshots, and need a moment to find the lease.
         if self._last.nodes:
-            unknown = bool(self._last.round) and not lost
+            unknown = was_absent or (bool(self._last.round) and not lost)
         else:
             unknown = self.run.events.last().get("event") not in (None, "finish", "interrupted")
         if unknown and not self.spec.launch.single_node:
@@ -132,7 +135,7 @@ class Coordinator:
         self.reports[report.node] = report
         self._heard_at[report.node] = self.clock()
         # At once, as this node's successor knows only what the plans have said.
-        if report.step and not self.plan.proven:
+        if (report.step or report.has_trained) and not self.plan.proven:
             self.plan = replace(self.plan, proven=True)
         is_current = self.plan.has_member(report.node) or not self.restarts.sizes
         if report.sizes and report.sizes != self.restarts.sizes and is_current:
@@ -425,7 +428,7 @@ class Coordinator:
             self._drop(node, "refused")
         if verdict.message and not all(report.leaving for report in self.reports.values()):
             self._add_news(verdict.message)
-        self._not_before = self.clock() + verdict.pause
+        self._not_before = max(self._not_before, self.clock() + verdict.pause)
 
     def _logged_step(self) -> int:
         """The last step that the round has logged, or 0."""

@@ -185,7 +185,9 @@ class Participant:
             coordinator = Coordinator(
                 self.spec, self._standing, lease.fence, AwakeClock(), self._last_received
             )
-            coordinator.succeed(lease.replaced)
+            # How long the lease was still rewritten after this node's last plan.
+            missed = self._clock() - self._heard_at - (self._timeout - watch.seconds_left)
+            coordinator.succeed(lease.replaced, was_absent=missed > self._timeout / 2)
             server = stack.enter_context(
                 contextlib.closing(CoordinatorServer(coordinator, listener))
             )
