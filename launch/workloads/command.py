@@ -38,6 +38,8 @@ from trainer.utils.errors import InputError, using_storage
 _FROZEN_SECONDS = 5.0
 # How long a script has to exit once it has saved after a signal, and the kernel to end it.
 _EXIT_SECONDS = 30.0
+# How long a halt waits for the exit code of a command that was dying already.
+_LATE_CODE_SECONDS = 5.0
 # A shell script that kills the command's process group once the rank has gone, even by SIGKILL.
 _GUARD = "trap '' TERM USR1 INT HUP; read -r _; kill -s KILL 0"
 
@@ -63,8 +65,8 @@ def run(
         store.set("attempt", json.dumps(_record(config, workers, supervision)))
     # Only now, or a command that fails at once would leave no trace.
     attempt = Attempt(*json.loads(store.get("attempt")))
-    oom_kills = failures.oom_kills()
     watch.follow(attempt)
+    watch.is_over.set()
     if watch.is_halted:  # The kill is no failure, and the thread that has done it exits.
         threading.Event().wait()
     supervision.tell("reading", vars(supervision.heartbeat.read()))
@@ -82,7 +84,7 @@ def run(
         raise ReportedFailure(Failure(rank, "hang", "hang: frozen", step))
     if code == InputError.exit_code:
         raise InputError(f"rank {rank} exited with code 2, which means bad usage or input")
-    raise ReportedFailure(failures.from_exit(rank, step, code, failures.oom_kills() > oom_kills))
+    raise ReportedFailure(watch.failure(code))
 
 
 def _variables(
@@ -150,9 +152,11 @@ class _Watch:
         self.supervision = supervision
         self.was_in_loop = False
         self.is_halted = False
+        self.is_over = threading.Event()
         self._clock = AwakeClock()
         self._deadline = math.inf
         self._is_terminated = False
+        self._oom_kills = failures.oom_kills()
 
     def follow(self, attempt: Attempt) -> None:
         """Returns when the command has exited or failed, is frozen, or has had its time to stop."""
@@ -197,9 +201,28 @@ class _Watch:
     def _has_ended(self) -> bool:
         return self.child.code is not None or self._status() == psutil.STATUS_DEAD
 
+    def _is_dying(self) -> bool:
+        """The kernel frees a process's memory before it closes the sockets that its peers watch."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return not psutil.Process(self.child.pid).memory_info().vms
+        return True
+
+    def failure(self, code: int) -> Failure:
+        """What the command's exit with `code` means."""
+        ran_out = failures.oom_kills() > self._oom_kills
+        step = self.supervision.heartbeat.step
+        return failures.from_exit(int(os.environ["RANK"]), step, code, ran_out)
+
     def halt(self) -> None:
         """Ends the command as the rank exits. Any thread may call it."""
         self.is_halted = True
+        # A peer may have noticed a crash sooner than we have, and would get the blame for it.
+        if threading.current_thread() is not threading.main_thread() and self._is_dying():
+            self.is_over.wait(_LATE_CODE_SECONDS)
+            if self.relay.failure:
+                self.supervision.tell("failed", self.relay.failure)
+            elif (code := self.child.code or 0) < 0 and not self.supervision.stop.raised:
+                self.supervision.tell("failed", self.failure(code))
         if (path := self.supervision.flight_record) and self._status() != psutil.STATUS_STOPPED:
             self.relay.fetch_flight_record(path, self._has_ended)
         self.kill()

@@ -23,7 +23,7 @@ def test_a_loop_outlives_a_kill_and_a_hang_and_every_command_knows_its_run(tmp_p
     from safetensors.torch import load_file
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    run = ScriptRun(tmp_path, "loop.py ddp noisy", {7: "kill", 15: "hang"})
+    run = ScriptRun(tmp_path, "loop.py ddp noisy", {7: "late kill", 15: "hang"})
     run.execute("launch.hang_timeout=3", "log.tensorboard=true", "log.every=2")
     assert (run.failures(), run.sources()) == ([("crash", 1), ("hang", 1)], ["snapshot"] * 2)
     assert "mishaps.py" in run.events("failure")[-1]["reason"]

@@ -197,6 +197,8 @@ def test_steps_count_from_the_start_of_the_run_and_stop_ends_them():
 
 
 def test_global_batches_are_the_same_on_any_ranks_and_leave_the_generators_alone(monkeypatch):
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)  # Other tests leave a group of one.
+
     def global_batches(ranks, workers=0):
         shares = []
         for rank in range(ranks):

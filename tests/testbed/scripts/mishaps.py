@@ -3,14 +3,15 @@
 import json
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
 import torch
 
 FOLDER = Path(os.environ["SCRIPT_FOLDER"])
-# What happens before which step: "kill" or "hang" once, and "raise" each time. Until a test lets
-# go, "hold" waits there, and "crawl" takes that step and the later ones very slowly.
+# What happens before which step: "kill", "late kill" or "hang" once, and "raise" each time. Until
+# a test lets go, "hold" waits there, and "crawl" takes that step and the later ones very slowly.
 PLAN = {int(step): what for step, what in json.loads(os.environ.get("SCRIPT_PLAN", "{}")).items()}
 ATTACHES = "SCRIPT_PLAN" in os.environ
 IS_LAST = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
@@ -38,6 +39,9 @@ def before_step(taken):
     done.touch()
     if PLAN[taken] == "hang":
         time.sleep(600)
+    if PLAN[taken] == "late kill":  # The other ranks fail before the exit code has been passed on.
+        os.kill(os.getppid(), signal.SIGSTOP)
+        subprocess.Popen(["sh", "-c", f"sleep 1; kill -CONT {os.getppid()}"], process_group=0)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
