@@ -116,7 +116,9 @@ FLIPPED = (
     [
         (3, "model.at=6", 1, 4),
         (2, "model.at=12 model.bit=3", None, 8),
-        pytest.param(3, "model.at=2 health.checksum_every=1", 1, None, marks=pytest.mark.slow),
+        pytest.param(
+            3, "model.at=2 model.late=2 health.checksum_every=1", 1, None, marks=pytest.mark.slow
+        ),
     ],
     ids=["majority", "last_step", "before_any_checkpoint"],
 )

@@ -296,10 +296,15 @@ class Pothole(Points):
 
 
 class Irradiated(Regressor):
-    """A `Fault` flips one bit of a weight."""
+    """A `Fault` flips one bit of a weight. The rank `late` is slow to react once that is found."""
 
-    def __init__(self, bit=22, **fault):
+    def __init__(self, bit=22, late=None, **fault):
         super().__init__()
+        if late is not None and late == int(os.environ["RANK"]):
+            from trainer.training.recovery.rollback import Rollbacks
+
+            roll_back = Rollbacks.roll_back_corrupted
+            Rollbacks.roll_back_corrupted = lambda *given: time.sleep(1) or roll_back(*given)
         self.bit = bit
         self.fault = Fault(**fault)
 

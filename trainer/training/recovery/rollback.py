@@ -34,6 +34,7 @@ class Rollbacks:
         checkpointer.supervision.heartbeat.beat("start")
         rescue = checkpointer.supervision.rescue
         checkpointer.supervision.rescue = lambda: None
+        state.world.barrier()  # A rank that fails now halts the others, and none may rescue then.
         checkpointer.wait_for_save()
         finder = CheckpointFinder(checkpointer.saver.store, state.world)
         if not finder.steps:
