@@ -53,7 +53,8 @@ class BatchNorms:
         for one, kind in self._classes.items():
             one.__class__ = kind
             vars(one).pop("team", None)
-            one._buffers.pop(SHARE, None)
+            # Not in place, as another thread may be reading them to rescue a replica.
+            one._buffers = {name: value for name, value in one._buffers.items() if name != SHARE}
 
     def begin_step(self) -> None:
         """Notes the running statistics, if several teams are about to update their own."""
