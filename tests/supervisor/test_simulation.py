@@ -72,6 +72,13 @@ def test_an_order_of_events_that_needs_care(simulator, schedule, line):
     assert line in story(simulator)
 
 
+def test_a_lost_coordinator_is_reported_whichever_node_takes_over(simulator):
+    for seed in range(20):
+        schedule = Schedule(seed, 2, 2, 0, (Fault(3, "power off"), Fault(0.1, "join")))
+        assert not simulator.play(schedule), simulator.explain(schedule)
+        assert "node lost; restart 1 of 3" in story(simulator), story(simulator)
+
+
 @pytest.mark.parametrize(
     "seed",
     [

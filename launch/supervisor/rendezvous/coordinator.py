@@ -77,6 +77,8 @@ class Coordinator:
         self._old_row: Row = {}
         # The failures of the round that is ending.
         self._failures: list[Failure] = []
+        # The holder of the lease before, if it was lost and that is not yet among the failures.
+        self._lost: Holder | None = None
         # Why each node that has to leave was refused, and the news from before each node came.
         self._refused: dict[str, str] = {}
         self._old_news: dict[str, list[list[str]]] = {}
@@ -97,8 +99,9 @@ class Coordinator:
 
         If this node `was_absent` while that one went on, other nodes may have trained since.
         """
-        if lost and self._last.round:
-            self._failures.append(Failure(None, "node_lost", "node lost", 0, lost.host, lost.host))
+        self._lost = lost
+        if self._last.round:
+            self._note_lost_predecessor()
         # Nodes that it does not expect may have snapshots, and need a moment to find the lease.
         if self._last.nodes:
             unknown = was_absent or (bool(self._last.round) and not lost)
@@ -106,6 +109,12 @@ class Coordinator:
             unknown = self.run.events.last().get("event") not in (None, "finish", "interrupted")
         if unknown and not self.spec.launch.single_node:
             self._not_before += min(2.0, self.spec.launch.node_timeout / 2)
+
+    def _note_lost_predecessor(self) -> None:
+        """Counts its loss as a failure, once it is known to have belonged to this launch."""
+        if lost := self._lost:
+            self._failures.append(Failure(None, "node_lost", "node lost", 0, lost.host, lost.host))
+        self._lost = None
 
     def handle_report(self, report: Report) -> Plan:
         """Takes in a node's report, ends or starts a round if it can, and returns the plan."""
@@ -144,6 +153,8 @@ class Coordinator:
             self._write(lambda: self.run.record_restarts(asdict(self.restarts)))
         if self._inherited:
             self._reached = max(self._reached, report.step or report.reached)
+            if report.round and not self._last.nodes:  # A newcomer cannot know that by itself.
+                self._note_lost_predecessor()
         if report.state == "gone":
             self._drop(report.node, "its supervisor has left")
         if report.fault and self.spec.launch.replace != "never":
