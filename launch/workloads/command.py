@@ -70,21 +70,14 @@ def run(
     if watch.is_halted:  # The kill is no failure, and the thread that has done it exits.
         threading.Event().wait()
     supervision.tell("reading", vars(supervision.heartbeat.read()))
-    if relay.failure:
-        raise ReportedFailure(relay.failure)
-    code = child.code
+    # The halt that follows a failure kills the command. Killed before the failure has been
+    # reported, it would make its peers fail first, and they would get the blame.
+    if failure := watch.failure():
+        raise ReportedFailure(failure)
     watch.kill()
-    if code == 0 and (relay.is_attached or not supervision.stop.raised):
-        return not relay.is_interrupted
     # A script that saves by itself on a signal often exits 0, and is not done.
-    if relay.is_interrupted or (supervision.stop.raised and not watch.was_in_loop):
-        return False
-    step = supervision.heartbeat.step
-    if code is None:
-        raise ReportedFailure(Failure(rank, "hang", "hang: frozen", step))
-    if code == InputError.exit_code:
-        raise InputError(f"rank {rank} exited with code 2, which means bad usage or input")
-    raise ReportedFailure(watch.failure(code))
+    was_stopped = supervision.stop.raised and (child.code != 0 or not relay.is_attached)
+    return not (relay.is_interrupted or was_stopped)
 
 
 def _variables(
@@ -150,7 +143,7 @@ class _Watch:
         self.group = group
         self.relay = relay
         self.supervision = supervision
-        self.was_in_loop = False
+        self._was_in_loop = False
         self.is_halted = False
         self.is_over = threading.Event()
         self._clock = AwakeClock()
@@ -165,7 +158,7 @@ class _Watch:
         while clock() - awake_at < _FROZEN_SECONDS and clock() < self._deadline:
             ready = wait([relay.listener, child.pipe, *filter(None, [relay.pipe])], 0.1)
             if relay.pipe in ready:  # First, as its last words come before its exit.
-                self.was_in_loop = relay.is_watched
+                self._was_in_loop = relay.is_watched
                 relay.receive()
             elif child.pipe in ready and (source := child.receive()):
                 self.supervision.tell("source", source)
@@ -207,22 +200,30 @@ class _Watch:
             return not psutil.Process(self.child.pid).memory_info().vms
         return True
 
-    def failure(self, code: int) -> Failure:
-        """What the command's exit with `code` means."""
-        ran_out = failures.oom_kills() > self._oom_kills
-        step = self.supervision.heartbeat.step
-        return failures.from_exit(int(os.environ["RANK"]), step, code, ran_out)
+    def failure(self) -> Failure | None:
+        """How the command has failed, once `follow` has returned. None if it has not."""
+        relay, code = self.relay, self.child.code
+        was_stopped = self.supervision.stop.raised and not self._was_in_loop
+        if relay.failure or code == 0 or relay.is_interrupted or was_stopped:
+            return relay.failure
+        rank, step = int(os.environ["RANK"]), self.supervision.heartbeat.step
+        if code is None:
+            return Failure(rank, "hang", "hang: frozen", step)
+        if code == InputError.exit_code:
+            reason = f"rank {rank} exited with code 2, which means bad usage or input"
+            return failures.from_exception(rank, step, InputError(reason))
+        return failures.from_exit(rank, step, code, failures.oom_kills() > self._oom_kills)
 
     def halt(self) -> None:
         """Ends the command as the rank exits. Any thread may call it."""
         self.is_halted = True
         # A peer may have noticed a crash sooner than we have, and would get the blame for it.
-        if threading.current_thread() is not threading.main_thread() and self._is_dying():
-            self.is_over.wait(_LATE_CODE_SECONDS)
-            if self.relay.failure:
-                self.supervision.tell("failed", self.relay.failure)
-            elif (code := self.child.code or 0) < 0 and not self.supervision.stop.raised:
-                self.supervision.tell("failed", self.failure(code))
+        is_ordered = threading.current_thread() is not threading.main_thread()
+        has_ended = is_ordered and self._is_dying() and self.is_over.wait(_LATE_CODE_SECONDS)
+        # An exit with a code may well be the answer to a peer's failure.
+        has_crashed = has_ended and (self.relay.failure or (self.child.code or 0) < 0)
+        if has_crashed and (failure := self.failure()):
+            self.supervision.tell("failed", failure)
         if (path := self.supervision.flight_record) and self._status() != psutil.STATUS_STOPPED:
             self.relay.fetch_flight_record(path, self._has_ended)
         self.kill()

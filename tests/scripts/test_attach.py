@@ -19,6 +19,13 @@ def output_of(capfd, *line, code=0):
     return capfd.readouterr().out
 
 
+@pytest.mark.slow
+def test_a_frozen_script_is_named_although_its_peer_fails_when_it_is_killed(tmp_path):
+    run = ScriptRun(tmp_path, "loop.py ddp noisy", {7: "late freeze"})
+    run.execute()
+    assert run.failures() == [("hang", 1)]
+
+
 def test_a_loop_outlives_a_kill_and_a_hang_and_every_command_knows_its_run(tmp_path, capfd):
     from safetensors.torch import load_file
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from trainer.data.batching.order import SampleOrder
+from trainer.data.batching.workers import Forks
 from trainer.scripts.generators import Generators
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all
@@ -68,6 +69,7 @@ class Shares:
             num_workers=workers,
             collate_fn=_unchanged,
             pin_memory=pin,
+            multiprocessing_context=Forks(),
             generator=torch.Generator(),  # Or it would draw from the script's.
         )
         return iter(loader)

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 FOLDER = Path(os.environ["SCRIPT_FOLDER"])
-# What happens before which step: "kill", "late kill" or "hang" once, and "raise" each time. Until
-# a test lets go, "hold" waits there, and "crawl" takes that step and the later ones very slowly.
+# What happens before which step: "kill", "late kill", "late freeze" or "hang" once, and "raise"
+# each time. Until a test lets go, "hold" waits there, and "crawl" takes the later steps slowly.
 PLAN = {int(step): what for step, what in json.loads(os.environ.get("SCRIPT_PLAN", "{}")).items()}
 ATTACHES = "SCRIPT_PLAN" in os.environ
 IS_LAST = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
@@ -39,10 +39,12 @@ def before_step(taken):
     done.touch()
     if PLAN[taken] == "hang":
         time.sleep(600)
-    if PLAN[taken] == "late kill":  # The other ranks fail before the exit code has been passed on.
+    freezes = PLAN[taken] == "late freeze"
+    if PLAN[taken].startswith("late"):  # The others fail before the exit code has been passed on.
         os.kill(os.getppid(), signal.SIGSTOP)
-        subprocess.Popen(["sh", "-c", f"sleep 1; kill -CONT {os.getppid()}"], process_group=0)
-    os.kill(os.getpid(), signal.SIGKILL)
+        thaw = f"sleep {7 if freezes else 1}; kill -CONT {os.getppid()}"
+        subprocess.Popen(["sh", "-c", thaw], process_group=0)
+    os.kill(os.getpid(), signal.SIGSTOP if freezes else signal.SIGKILL)
 
 
 def keep(weights, **more):

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from trainer.data import Source
 from trainer.data.batching.boundaries import Boundaries
 from trainer.data.batching.order import EvenSubset, SampleOrder
+from trainer.data.batching.workers import Forks
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed
 from trainer.utils.signals import heed_only_the_parent
@@ -154,8 +155,7 @@ class Loader:
                 num_workers=self.workers,
                 pin_memory=self.device.type == "cuda",
                 worker_init_fn=heed_only_the_parent,
-                # Under a fork server the default context starts workers 40 times slower.
-                multiprocessing_context="fork",
+                multiprocessing_context=Forks(),
             )
         return self.on_device(map(_raise_input_error, batches))
 
