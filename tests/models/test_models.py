@@ -57,7 +57,7 @@ def test_initial_weights_depend_on_seed_and_name_alone():
     start = initial.BLOCK + 5
     stop = 3 * initial.BLOCK - 7
     assert torch.equal(
-        initial.flat_values(spec_of(small), 0, name, len(whole), start, stop), whole[start:stop]
+        initial.flat_values(draw, 0, name, len(whole), start, stop), whole[start:stop]
     )
     assert whole.std().item() == pytest.approx((0.4 / 256) ** 0.5, rel=0.02)
 

@@ -14,18 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from trainer.distributed.shards import LocalShards
-from trainer.models.spec import ModelSpec, spec_of
+from trainer.models.spec import spec_of
 from trainer.utils.seeds import derive_seed
 
 BLOCK = 1 << 16
 
 
 @contextlib.contextmanager
-def empty_parameters() -> Iterator[None]:
-    """A context in which new modules get their parameters on the meta device, and real buffers."""
+def empty_parameters(at_least: int = 0) -> Iterator[None]:
+    """A context in which new parameters of `at_least` so many elements are on the meta device."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta:  # A tied weight, which has to stay the same object.
+        # One that is there already is tied, and has to stay the same object.
+        if parameter.is_meta or parameter.numel() < at_least:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
@@ -51,7 +52,7 @@ def take_values(model: nn.Module) -> dict[str, Tensor]:
     return values
 
 
-def flat_values(spec: ModelSpec, seed: int, name: str, numel: int, start: int, stop: int) -> Tensor:
+def flat_values(draw: Any, seed: int, name: str, numel: int, start: int, stop: int) -> Tensor:
     """Generates elements `start` to `stop` of a flattened parameter, from only their blocks."""
     first = start // BLOCK
     last = math.ceil(stop / BLOCK)
@@ -59,8 +60,7 @@ def flat_values(spec: ModelSpec, seed: int, name: str, numel: int, start: int, s
     generator = torch.Generator()
     for index, block in enumerate(values.split(BLOCK), start=first):
         generator.manual_seed(derive_seed(seed, "weights", name, index))
-        assert spec.initial_values
-        spec.initial_values(name, block, generator)
+        draw(name, block, generator)
     return values[start - first * BLOCK : stop - first * BLOCK]
 
 
@@ -84,9 +84,8 @@ def fill(
             last = first + len(rows)
             values = spec.stored_rows(name, first, last) if spec.stored_rows else None
             if values is None:
-                values = flat_values(
-                    spec, seed, name, math.prod(shard.shape), first * row_numel, last * row_numel
-                )
+                span = (math.prod(shard.shape), first * row_numel, last * row_numel)
+                values = flat_values(spec.initial_values, seed, name, *span)
             rows.copy_(values.view(-1, *shard.shape[1:])[(slice(None), *slices[1:])])
             first = last
 

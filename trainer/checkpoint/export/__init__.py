@@ -9,7 +9,7 @@ import torch
 
 from trainer.checkpoint import writing
 from trainer.checkpoint.export import hf_files, kept, linked_base, lora
-from trainer.checkpoint.export.weights import write_safetensors
+from trainer.checkpoint.export.weights import count_tensors, tensors_of, write_safetensors
 from trainer.checkpoint.format import DCP_METADATA, Manifest
 from trainer.checkpoint.locate import Step, locate
 from trainer.checkpoint.reading import Checkpoint
@@ -63,13 +63,12 @@ def export_checkpoint(
             with kept.in_use(run, checkpoint.manifest, tree):
                 write = lora.write_adapter if adapter else _write_model
                 write(checkpoint, hf_config, output, DTYPES[dtype], whole_folder)
-            tensors = len(hf_files.names_in(output))
         else:
             output.parent.mkdir(parents=True, exist_ok=True)
-            tensors = write_safetensors(checkpoint, output, DTYPES[dtype])
+            write_safetensors(tensors_of(checkpoint, DTYPES[dtype]), output, checkpoint)
     except OSError as error:
         raise FatalError(f"cannot export to {output}: {error.strerror or error}") from None
-    return Exported(str(output), checkpoint.progress.step, tensors)
+    return Exported(str(output), checkpoint.progress.step, count_tensors(output))
 
 
 def _run_of(place: str, manifest: Manifest) -> RunDir | None:
@@ -112,9 +111,11 @@ def _write_model(
     description = hf_files.Description(config, checkpoint.manifest)
     adapters = lora.factors(checkpoint, description) if config.lora_rank else None
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_safetensors(weights, path, dtype, adapters)
+    model = description.empty_model()
+    tensors = tensors_of(weights, dtype, adapters, model._keep_in_fp32_modules_strict or ())
+    write_safetensors(hf_files.as_saved(model, tensors) if whole else tensors, path, checkpoint)
     if whole:
-        hf_files.finish(description, path, dtype)
+        hf_files.finish(description, model, path.parent, dtype)
 
 
 def add_dcp_metadata(place: str, step: Step) -> Exported:

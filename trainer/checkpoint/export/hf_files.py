@@ -2,8 +2,6 @@
 
 import copy
 import json
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,10 @@ from trainer.config.schema.model import HFModelConfig
 from trainer.data import DataInfo, auto_classes, hub
 from trainer.data.text import tokenizers
 from trainer.models.hf import describe
+from trainer.models.hf.conversion import as_in_files
 from trainer.models.hf.settings import PROBLEM_TYPES, untie
 from trainer.models.hf.stopping import stop_tokens
+from trainer.models.hf.stored import LazyTensor
 from trainer.models.initial import empty_parameters
 
 _GENERATION = "generation_config.json"
@@ -110,43 +110,22 @@ def _generation_changes(
     return changes if wanted == ends else changes | {"eos_token_id": wanted or None}
 
 
-def finish(description: Description, weights: Path, dtype: torch.dtype) -> None:
-    """Completes the folder around `weights` to what `save_pretrained` would have written."""
-    model = description.empty_model()
-    description.settings.dtype = dtype
-    description.settings.architectures = [type(model).__name__]
-    description.write(weights.parent)
-    with hub.transformers("model.path", description.config.path):
-        if _saves_other_names(model, weights):
-            _save_converted(type(model), weights, dtype)
+def as_saved(model: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """The tensors that `save_pretrained` would write. Files may differ from memory in form."""
+    tensors = dict(tensors)
+    for copied, source in model.all_tied_weights_keys.items():
+        if copied in tensors and source not in tensors:
+            tensors[source] = tensors.pop(copied)
+    for name in model._keys_to_ignore_on_save or ():
+        tensors.pop(name, None)
+    return as_in_files(model, tensors)
 
 
-def names_in(weights: Path) -> set[str]:
-    """The names of the tensors in a safetensors file."""
-    from safetensors import safe_open
-
-    with safe_open(weights, "pt") as file:
-        return set(file.keys())
-
-
-def _saves_other_names(model: Any, weights: Path) -> bool:
-    """Whether `transformers` would save other tensor names than those in the file `weights`.
-
-    Some models have other names on disk than in memory, such as Mixtral's experts.
-    """
-    from transformers.core_model_loading import revert_weight_conversion
-
-    written = names_in(weights)
-    state = {k: v.to("meta") for k, v in model.state_dict().items() if k in written}
-    left_out = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
-    return set(revert_weight_conversion(model, state)) != written or bool(left_out & written)
-
-
-def _save_converted(model_class: Any, weights: Path, dtype: torch.dtype) -> None:
-    """Rewrites `weights` through `transformers`, which has to hold the whole model for that."""
-    loaded = model_class.from_pretrained(weights.parent, dtype=dtype, use_kernels=False)
-    # Otherwise it would keep the names that it has just read.
-    loaded._weight_conversions = None
-    with tempfile.TemporaryDirectory(dir=weights.parent) as scratch:
-        loaded.save_pretrained(scratch, max_shard_size=sys.maxsize)
-        Path(scratch, weights.name).replace(weights)
+def finish(description: Description, model: Any, folder: Path, dtype: torch.dtype) -> None:
+    """Completes the folder with the weights to what `save_pretrained` would have written."""
+    settings = description.settings
+    settings.dtype = dtype
+    settings.architectures = [type(model).__name__]
+    for one in (settings, settings.get_text_config()):
+        vars(one).pop("quantization_config", None)
+    description.write(folder)

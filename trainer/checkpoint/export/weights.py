@@ -3,103 +3,96 @@
 The safetensors library would want all tensors in memory at once.
 """
 
+import functools
 import json
 import math
 import struct
+from collections.abc import Collection
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 
 from trainer.checkpoint.format import MODEL
 from trainer.checkpoint.reading import Checkpoint
 from trainer.distributed.shards import TensorShard
+from trainer.models.hf.stored import DTYPES, LazyTensor
 from trainer.models.hf.weights import plain_name
 from trainer.utils.errors import InputError
 from trainer.utils.files import replacing
 
 # How many bytes of a tensor are in memory at a time.
 _SLAB = 64 << 20
-_SAFETENSORS_DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
-
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # Two matrices, or two stacks of them, whose product is added to a weight.
 Factors = tuple[torch.Tensor, torch.Tensor]
 
 
-def write_safetensors(
+def tensors_of(
     checkpoint: Checkpoint,
-    path: Path,
     dtype: torch.dtype,
     adapters: dict[str, Factors] | None = None,
-) -> int:
-    """Writes the model's tensors to `path`, those in fp32 as `dtype`, and returns their number.
+    keep_fp32: Collection[str] = (),
+) -> dict[str, LazyTensor]:
+    """The model's tensors. Those in fp32 come as `dtype`, unless a part of their name says not to.
 
     `adapters` are LoRA's, by the plain name of the weight that they are merged into.
     """
-    dtypes = {
-        key: dtype if stored_dtype == torch.float32 else stored_dtype
-        for key, (_, stored_dtype) in sorted(checkpoint.tensors.items())
-        if key.startswith(MODEL) and not (adapters and ".lora_" in key)
-    }
+    tensors = {}
+    for key, (shape, stored) in sorted(checkpoint.tensors.items()):
+        if key.startswith(MODEL) and not (adapters and ".lora_" in key):
+            name = plain_name(key.removeprefix(MODEL)) if adapters else key.removeprefix(MODEL)
+            is_cast = stored == torch.float32 and not any(part in name for part in keep_fp32)
+            form = (tuple(shape), dtype if is_cast else stored)
+            read = functools.partial(_rows, checkpoint, key, *form, (adapters or {}).get(name))
+            tensors[name] = LazyTensor(*form, read)
+    return tensors
+
+
+def _rows(
+    checkpoint: Checkpoint,
+    key: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    factors: Factors | None,
+    first: int,
+    last: int,
+) -> torch.Tensor:
+    size = (last - first, *shape[1:]) if shape else ()
+    offset = (first, *(0 for _ in shape[1:])) if shape else ()
+    slab = torch.empty(size, dtype=torch.float32 if factors else dtype)
+    checkpoint.read({key: TensorShard(shape, offset, size).holding(slab)})
+    if not factors:
+        return slab
+    left, right = factors
+    return slab.add_(left[first:last] @ (right[first:last] if right.ndim == 3 else right)).to(dtype)
+
+
+def write_safetensors(tensors: dict[str, LazyTensor], path: Path, checkpoint: Checkpoint) -> None:
+    """Writes `tensors`, which come from `checkpoint`, to `path`."""
     # Widest first, which keeps every tensor aligned.
-    keys = sorted(dtypes, key=lambda key: -dtypes[key].itemsize)
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     metadata = {"format": "pt", "step": str(checkpoint.progress.step)} | checkpoint.manifest.aliases
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
-    for key in keys:
-        if dtypes[key] not in _SAFETENSORS_DTYPES:
-            raise InputError(f"safetensors cannot hold {key}, which is {dtypes[key]}")
-        shape, _ = checkpoint.tensors[key]
-        start = end
-        end += shape.numel() * dtypes[key].itemsize
-        entry = {
-            "dtype": _SAFETENSORS_DTYPES[dtypes[key]],
-            "shape": list(shape),
-            "data_offsets": [start, end],
-        }
-        name = key.removeprefix(MODEL)
-        header[plain_name(name) if adapters else name] = entry
+    for name, (shape, dtype, _) in tensors.items():
+        if dtype not in _DTYPE_NAMES:
+            raise InputError(f"safetensors cannot hold {name}, which is {dtype}")
+        offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
+        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with replacing(path) as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        for key in keys:
-            factors = (adapters or {}).get(plain_name(key.removeprefix(MODEL)))
-            _write_tensor(file, checkpoint, key, dtypes[key], factors)
-    return len(keys)
+        for tensor in (tensor for tensor in tensors.values() if all(tensor.shape)):
+            rows = max(1, _SLAB // (4 * math.prod(tensor.shape[1:])))
+            for first in range(0, tensor.length, rows):
+                slab = tensor.rows(first, min(tensor.length, first + rows))
+                file.write(slab.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def _write_tensor(
-    file: BinaryIO,
-    checkpoint: Checkpoint,
-    key: str,
-    dtype: torch.dtype,
-    factors: Factors | None,
-) -> None:
-    shape, _ = checkpoint.tensors[key]
-    if not shape.numel():
-        return
-    rows = max(1, _SLAB // (math.prod(shape[1:]) * dtype.itemsize))
-    for first in range(0, shape[0] if shape else 1, rows):
-        size = (min(rows, shape[0] - first), *shape[1:]) if shape else ()
-        offset = (first, *(0 for _ in shape[1:])) if shape else ()
-        slab = torch.empty(size, dtype=torch.float32 if factors else dtype)
-        checkpoint.read({key: TensorShard(tuple(shape), offset, size).holding(slab)})
-        if factors:
-            left, right = factors
-            part = slice(first, first + rows)
-            slab = slab.add_(left[part] @ (right[part] if right.ndim == 3 else right)).to(dtype)
-        file.write(slab.reshape(-1).view(torch.uint8).numpy().data)
+def count_tensors(path: Path) -> int:
+    """The number of tensors in a safetensors file."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(*struct.unpack("<Q", file.read(8))))
+    return len(header.keys() - {"__metadata__"})

@@ -11,7 +11,7 @@ from trainer.config.schema.model import HFModelConfig
 from trainer.data import IGNORE, DataInfo, auto_classes, hub
 from trainer.models import Penalised
 from trainer.models.architectures import depends_on_length, facts_of, known
-from trainer.models.hf import attention, llama, lora, penalty, weights
+from trainer.models.hf import attention, fresh, llama, lora, penalty, stored, weights
 from trainer.models.hf import settings as hf_settings
 from trainer.models.hf.tensor_plan import shipped_plan
 from trainer.models.initial import empty_parameters
@@ -62,8 +62,11 @@ def describe(config: HFModelConfig, info: DataInfo, transformers: Any) -> tuple[
     """The name of the model's Auto class, and its `transformers` config for this data."""
     settings = hf_settings.architecture(config, transformers)
     auto_class = auto_classes.resolve(config, transformers, settings)
-    if getattr(settings.get_text_config(), "quantization_config", None):
-        raise InputError(f"model.path={config.path} is quantised; name the original model")
+    if (quantisation := stored.quantisation_of(settings)) and not stored.can_dequantise(quantisation):
+        raise InputError(
+            f"model.path={config.path} is quantised with {quantisation.get('quant_method')}, and "
+            "only FP8 and MXFP4 are read; name the original model, with model.quantize=nf4 for QLoRA"
+        )
     if auto_class == auto_classes.CAUSAL or info.pad_token is not None:
         hf_settings.require_room(config, settings.get_text_config(), info)
     if auto_class.endswith("Classification"):
@@ -103,7 +106,7 @@ def _model(config: HFModelConfig, settings: Any, auto: Any, spec: ModelSpec) -> 
     is_causal = spec.causal
     options = {"dtype": torch.float32, "trust_remote_code": False}
     if not config.pretrained:
-        return auto.from_config(settings, **options)
+        return fresh.build(lambda: auto.from_config(settings, **options), spec)
     folder = weights.weights_folder(config)
     with empty_parameters():
         model = auto.from_config(settings, **options)
@@ -112,11 +115,13 @@ def _model(config: HFModelConfig, settings: Any, auto: Any, spec: ModelSpec) -> 
     if not is_causal and weights.ties_differ(folder, model):  # As `from_pretrained` does.
         head = model.get_output_embeddings()
         head.weight = nn.Parameter(torch.empty_like(head.weight))
-    if stored := weights.PretrainedWeights.matching(folder, model, may_be_new):
-        spec.stored_rows = stored
-        spec.new_weights = stored.lacking(model)
+    if weights.has_safetensors(folder):
+        spec.stored_rows = reader = weights.PretrainedWeights.of(folder, model)
+        spec.new_weights = reader.lacking(model)
+        if missing := sorted(set(spec.new_weights) - may_be_new):
+            raise InputError(f"model.path={config.path} has no weights for {missing[0]}")
         return model
-    # The files need converting, or are not safetensors: the library loads the model whole.
+    # Pickled files cannot be read by rows, so the library loads the model whole.
     model, report = auto.from_pretrained(
         folder,
         config=settings,

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import xxhash
@@ -13,93 +13,49 @@ from torch.utils._pytree import tree_leaves
 from trainer.config.schema.model import HFModelConfig
 from trainer.data import cache, files, hub
 from trainer.data.progress import ProgressBar
-from trainer.utils import extras
-from trainer.utils.errors import InputError, Unavailable
+from trainer.models.hf.conversion import as_in_memory
+from trainer.models.hf.stored import LazyTensor, dequantised, in_file, quantisation_of
+from trainer.utils.errors import Unavailable
 
 _ROWS = 4096
 _HOW_IT_WAS_SAVED = ("_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache")
 _PICKLED = "pytorch_model*"
 
 
-class _StoredTensor(NamedTuple):
-    file: Path
-    shape: tuple[int, ...]
-
-
 class PretrainedWeights:
     """Reads rows of pretrained weights from safetensors files. It is a model's `stored_rows`."""
 
-    def __init__(self, locations: dict[str, tuple[Path, str]]) -> None:
-        self._locations = locations
+    def __init__(self, tensors: dict[str, LazyTensor]) -> None:
+        self._tensors = tensors
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PretrainedWeights":
+        return self  # A copy of a model reads the same files.
 
     @classmethod
-    def matching(cls, folder: Path, model: Any, may_lack: set[str]) -> "PretrainedWeights | None":
-        """Builds the reader for `model`, and loads the model's buffers.
-
-        It returns None unless the files hold each parameter, but for those that they `may_lack`,
-        in the model's own shape.
-        """
-        stored = _stored(folder)
+    def of(cls, folder: Path, model: Any) -> "PretrainedWeights":
+        """Builds the reader for `model`, and loads the model's buffers."""
         state = model.state_dict(keep_vars=True)
-        prefix = f"{model.base_model_prefix}."
-        locations = dict[Tensor, tuple[Path, str]]()
-
-        def locate(name: str, key: str) -> None:
-            if name in state and key in stored and stored[key].shape == state[name].shape:
-                locations.setdefault(state[name], (stored[key].file, key))
-
-        for name in state:
-            locate(name, name)
-            locate(name, name.removeprefix(prefix))
-        if any(parameter not in locations for parameter in model.parameters()):
-            if (names := _names_in_memory(model, list(stored))) is None:
-                return None
-            for key, name in names.items():
-                locate(name, key)
-        named = dict(model.named_parameters())
-        if not stored or any(
-            not p.ndim or (p not in locations and name not in may_lack) for name, p in named.items()
-        ):
-            return None
-        for buffer in filter(locations.__contains__, model.buffers()):
-            file, key = locations[buffer]
-            with _open(file) as tensors:
-                buffer.copy_(tensors.get_tensor(key))
-        return cls({name: locations[p] for name, p in named.items() if p in locations})
+        found: dict[Tensor, LazyTensor] = {}
+        stored = _stored(folder, model)
+        for name, tensor in state.items():
+            if name in stored and stored[name].shape == tensor.shape:
+                found.setdefault(tensor, stored[name])
+        for buffer in filter(found.__contains__, model.buffers()):
+            buffer.copy_(found[buffer].whole())
+        return cls({name: found[p] for name, p in model.named_parameters() if p in found})
 
     def lacking(self, model: Any) -> list[str]:
-        """The names of the parameters that the files have no values for."""
-        return [name for name, _ in model.named_parameters() if name not in self._locations]
+        """The names of the parameters that the files have no values for, in the model's shape."""
+        return [name for name, _ in model.named_parameters() if name not in self._tensors]
 
     def __call__(self, name: str, first: int, last: int) -> Tensor | None:
-        if not (location := self._locations.get(plain_name(name))):
-            return None
-        file, key = location
-        with _open(file) as tensors:
-            return tensors.get_slice(key)[first:last].to(torch.float32)
+        tensor = self._tensors.get(plain_name(name))
+        return tensor.rows(first, last) if tensor else None
 
 
 def plain_name(name: str) -> str:
     """A parameter's name without the wrappers that peft has put around its module."""
     return name.replace(".base_layer", "")
-
-
-def _names_in_memory(model: Any, keys: list[str]) -> dict[str, str] | None:
-    """What `transformers` renames each stored tensor to. None if it has to convert any."""
-    from transformers import conversion_mapping, core_model_loading
-
-    rules = conversion_mapping.get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
-    converters = [rule for rule in rules if rule not in renamings]
-    state = model.state_dict()
-    names = {}
-    for key in keys:
-        names[key], converter = core_model_loading.rename_source_key(
-            key, renamings, converters, model.base_model_prefix, state
-        )
-        if converter:
-            return None
-    return names
 
 
 def head_names(model: Any) -> set[str]:
@@ -156,45 +112,39 @@ def tensors_in(file: Path) -> Iterator[tuple[str, Tensor]]:
     if file.suffix != ".safetensors":
         yield from torch.load(file, "cpu", weights_only=True).items()
         return
-    with _open(file) as tensors:
-        keys = tensors.keys()
-    for key in keys:  # Opened anew, or all that has been read would stay in memory.
-        with _open(file) as tensors:
-            yield key, tensors.get_tensor(key)
+    for key, tensor in in_file(file).items():
+        yield key, tensor.whole()
 
 
 def shapes_in(file: Path) -> dict[str, tuple[int, ...]]:
     """The shape of each tensor in a file of weights."""
-    if file.suffix != ".safetensors":
-        return {key: tuple(tensor.shape) for key, tensor in tensors_in(file)}
-    with _open(file) as tensors:
-        return {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
+    tensors: Any = in_file(file).items() if file.suffix == ".safetensors" else tensors_in(file)
+    return {key: tuple(tensor.shape) for key, tensor in tensors}
 
 
 def ties_differ(folder: Path, model: Any) -> bool:
     """Whether the files hold other values for the head than for its tied embedding."""
     head = getattr(model.get_output_embeddings(), "weight", None)
-    stored = _stored(folder)
-    prefix = f"{model.base_model_prefix}."
     names = [name for name, p in model.named_parameters(remove_duplicate=False) if p is head]
-    keys = [key for name in names for key in {name, name.removeprefix(prefix)} if key in stored]
-    if len(keys) < 2:
+    stored = _stored(folder, model) if len(names) > 1 else {}
+    if len(tensors := [stored[name] for name in names if name in stored]) < 2:
         return False
-    weights = PretrainedWeights({key: (stored[key].file, key) for key in keys})
-    for first in range(0, stored[keys[0]].shape[0], _ROWS):
-        rows: list[Any] = [weights(key, first, first + _ROWS) for key in (keys[0], keys[-1])]
-        if not torch.equal(*rows):
+    for first in range(0, length := tensors[0].length, _ROWS):
+        ends = (tensors[0], tensors[-1])
+        if not torch.equal(*(one.rows(first, min(length, first + _ROWS)).float() for one in ends)):
             return True
     return False
 
 
-def _stored(folder: Path) -> dict[str, _StoredTensor]:
-    """Each tensor's file and shape."""
-    return {
-        key: _StoredTensor(file, shape)
-        for file in _files(folder)
-        for key, shape in shapes_in(file).items()
-    }
+def has_safetensors(folder: Path) -> bool:
+    """Whether the weights in `folder` can be read by rows."""
+    return bool(_files(folder))
+
+
+def _stored(folder: Path, model: Any) -> dict[str, LazyTensor]:
+    """The tensors of the files, as the model has them."""
+    tensors = {key: tensor for file in _files(folder) for key, tensor in in_file(file).items()}
+    return as_in_memory(model, dequantised(tensors, quantisation_of(model.config)))
 
 
 def _files(folder: Path) -> list[Path]:
@@ -203,11 +153,3 @@ def _files(folder: Path) -> list[Path]:
     if single.exists() or not index.exists():
         return [single] if single.exists() else []
     return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
-
-
-def _open(file: Path) -> Any:
-    safetensors = extras.require("safetensors", "model=hf")
-    try:
-        return safetensors.safe_open(file, "pt")
-    except (safetensors.SafetensorError, OSError) as error:
-        raise InputError(f"{file} is missing, cut short or damaged: {error}") from None
