@@ -84,9 +84,9 @@ class Bench:
         dcp.load(self.tensors, checkpoint_id=self.folder / "dcp")
 
     def export(self):
-        export_weights.write_safetensors(
-            self.store.open(), self.folder / "model.safetensors", torch.float32
-        )
+        checkpoint = self.store.open()
+        tensors = export_weights.tensors_of(checkpoint, torch.float32)
+        export_weights.write_safetensors(tensors, self.folder / "model.safetensors", checkpoint)
 
 
 NAMES = {

@@ -54,6 +54,7 @@ def test_initial_weights_depend_on_seed_and_name_alone():
     whole = small.get_parameter(name).detach().flatten()
     assert torch.equal(whole, deep.get_parameter(name).flatten())
     assert not torch.equal(whole, built(GPTConfig(width=256), seed=1).get_parameter(name).flatten())
+    draw = spec_of(small).initial_values
     start = initial.BLOCK + 5
     stop = 3 * initial.BLOCK - 7
     assert torch.equal(

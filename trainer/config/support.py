@@ -17,7 +17,7 @@ DEGREES = ("tp", "pp", "cp", "ep")
 NO_ATTENTION = (
     "needs model=gpt, model=llama or a Hugging Face decoder, whose attention Pitstop can reach"
 )
-NO_EXPERTS = "needs model=llama with model.experts, or Hugging Face's Mixtral or Qwen3-MoE"
+NO_EXPERTS = "needs model=llama with model.experts, or a Hugging Face mixture of experts"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Splits:
     heads: dict[str, int] = field(default_factory=dict)
     experts: dict[str, int] = field(default_factory=dict)
     blocks: dict[str, int] = field(default_factory=dict)
+    # Whether its plan has more than the plain columns and rows that DeepSpeed can cut.
+    needs_fsdp_for_tp: bool = False
 
 
 def splits_by_config(config: Config) -> Splits:
@@ -80,6 +82,11 @@ def why_not(config: Config, strategy: StrategyConfig, splits: Splits) -> str | N
         if degrees[key] > 1:
             return f"strategy.{key}={degrees[key]} {obstacle}; use strategy.{key}=1"
     tp = strategy.tp
+    if tp > 1 and splits.needs_fsdp_for_tp and isinstance(strategy, DeepSpeedConfig):
+        return (
+            f"strategy.tp={tp} has to cut this model by more than plain columns and rows, which "
+            "DeepSpeed cannot; use strategy=fsdp"
+        )
     per_rank = " / strategy.tp" if tp > 1 else ""
     sizes = {
         "tp": splits.tp | (splits.positions if isinstance(strategy, FSDPConfig) else {}),
@@ -119,6 +126,11 @@ def _conflict(config: Config, strategy: FSDPConfig | DeepSpeedConfig) -> str | N
             "strategy.zero=3 gathers weights inside a block, which selective recomputation cannot "
             "repeat; use train.activation_checkpointing=true, or strategy=fsdp"
         )
+    if getattr(config.model, "quantize", None):
+        if isinstance(strategy, DeepSpeedConfig):
+            return "model.quantize does not go with DeepSpeed; use strategy=fsdp or ddp"
+        if strategy.tp > 1:
+            return "model.quantize does not go with tensor parallelism; use strategy.tp=1"
     if train.float8 and strategy.tp > 1:
         return "train.float8 does not go with tensor parallelism; use strategy.tp=1"
     if isinstance(strategy, DeepSpeedConfig) and uses_muon(config):

@@ -1,39 +1,20 @@
-"""What is known of the architectures of `transformers`, beyond what that library declares."""
+"""What the config and the class of a `transformers` model say, whoever has built it."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from trainer.data.batching.collate import SPAN_LABELS
 
-
-class Known(NamedTuple):
-    """What the tests have shown of an architecture, by comparing it with `transformers`."""
-
-    # Only attention mixes positions, and the model hands it all that its mask would say.
-    flat: bool = True
-    # Its layers are Llama's, so it can be rewired as a chain.
-    chain: bool = False
-    # Its layers have a module `experts` that stacks them as `trainer.models.experts.Experts` does.
-    experts: bool = False
-
-
-# By `model_type`.
-ARCHITECTURES = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Known(chain=True)),
-    **dict.fromkeys(("mixtral", "qwen3_moe"), Known(experts=True)),
-    **dict.fromkeys(("smollm3", "gemma", "gemma3_text", "phi", "phi3", "gpt2"), Known()),
-    **dict.fromkeys(("gpt_neox", "olmo", "olmo2", "starcoder2", "cohere", "granite"), Known()),
-    "glm4": Known(),
-}
 # The settings with which a model adds a term to its cross-entropy.
 _PENALTY_KEYS = ("output_router_logits", "z_loss_coefficient")
 
 
-def known(settings: Any) -> Known:
-    """What is known of the architecture with this `transformers` config."""
-    return ARCHITECTURES.get(settings.model_type, Known(flat=False))
+def by_layer(settings: Any, key: str) -> list[int]:
+    """The values that a config's layers have for a size, which may differ among them."""
+    layers = settings.per_layer_config if getattr(settings, "is_heterogeneous", 0) else [settings]
+    return [size for layer in layers if (size := getattr(layer, key, None))]
 
 
 def depends_on_length(settings: Any) -> bool:

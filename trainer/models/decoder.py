@@ -135,6 +135,7 @@ class Decoder(nn.Module):
         spec = ModelSpec(
             plan=plan,
             head="head",
+            returns_head=True,
             shape=(config.layers, config.width),
             boundary_takers=["", "embed", *(f"blocks.{n}" for n in range(config.layers))],
             heads=config.heads,

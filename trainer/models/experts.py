@@ -8,8 +8,11 @@ from torch import Tensor, nn
 
 from trainer.config.schema.model import LlamaConfig
 from trainer.distributed.groups import all_to_all
+from trainer.models import nf4
 
 _BALANCE_RATE = 0.01
+# By the name of a stack of weights: two stacks whose product is added to it, and a factor on that.
+Adapters = dict[str, tuple[Tensor, Tensor, float]]
 
 
 class Router(nn.Module):
@@ -47,11 +50,14 @@ class Router(nn.Module):
 class Experts(nn.Module):
     """Gated MLPs, stacked along the first dimension of their weights as in `transformers`."""
 
+    has_gate = True
+    has_bias = False
+    is_transposed = False
+
     def __init__(self, count: int, width: int, hidden: int) -> None:
         super().__init__()
         self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * hidden, width))
         self.down_proj = nn.Parameter(torch.empty(count, width, hidden))
-        self.act_fn = nn.SiLU()
         self.num_experts = count
         # Under expert parallelism: the process group whose ranks each hold some of the experts.
         self.expert_group: Any = None
@@ -60,20 +66,29 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Sends each token to its `chosen` experts, and adds up their outputs with `weights`."""
-        self.chosen = chosen
-        tokens, active = chosen.shape
-        device = x.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        order, inverse = _sorting(chosen.flatten())
-        counts = count_choices(chosen, torch.ones_like(chosen), self.num_experts)
-        rows = _Reorder.apply(x.to(dtype), order, inverse, active)
-        if self.expert_group is None:
-            rows = _apply(self, rows, counts)
-        else:
-            rows = _apply_across_ranks(self, rows, counts)
-        outputs = _Reorder.apply(rows, inverse, order, 1).view(tokens, active, -1)
-        with torch.autocast(device, enabled=False):
-            return (outputs * weights[..., None].to(dtype)).sum(1)
+        return route(self, x, chosen, weights)
+
+    def _apply_gate(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+
+def route(
+    experts: Any, x: Tensor, chosen: Tensor, weights: Tensor, adapters: Adapters | None = None
+) -> Tensor:
+    """The forward pass of `Experts`, or of a module of `transformers` with the same attributes."""
+    experts.chosen = chosen
+    tokens, active = chosen.shape
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    order, inverse = _sorting(chosen.flatten())
+    counts = count_choices(chosen, torch.ones_like(chosen), experts.num_experts)
+    rows = _Reorder.apply(x.to(dtype), order, inverse, active)
+    apply = _apply if experts.expert_group is None else _apply_across_ranks
+    rows = apply(experts, rows, counts, adapters or {})
+    outputs = _Reorder.apply(rows, inverse, order, 1).view(tokens, active, -1)
+    with torch.autocast(device, enabled=False):
+        return (outputs * weights[..., None].to(dtype)).sum(1)
 
 
 class MixtureOfExperts(nn.Module):
@@ -91,7 +106,7 @@ class MixtureOfExperts(nn.Module):
 
 
 def routes_by_itself(module: nn.Module) -> bool:
-    """Whether it holds experts and runs `Experts.forward`."""
+    """Whether it holds experts and runs `route`."""
     return hasattr(module, "expert_group")
 
 
@@ -100,10 +115,36 @@ def count_choices(chosen: Tensor, amounts: Tensor, experts: int) -> Tensor:
     return amounts.new_zeros(experts).index_add_(0, chosen.flatten(), amounts.flatten())
 
 
-def _apply(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
+def _apply(experts: Any, rows: Tensor, counts: Tensor, adapters: Adapters) -> Tensor:
     """Runs this rank's experts on `rows`, which are sorted by expert."""
-    gate, up = _grouped_linear(rows, experts.gate_up_proj, counts).chunk(2, dim=-1)
-    return _grouped_linear(experts.act_fn(gate) * up, experts.down_proj, counts)
+    if experts.has_gate:
+        rows = experts._apply_gate(_project(experts, "gate_up_proj", rows, counts, adapters))
+    else:
+        rows = experts.act_fn(_project(experts, "up_proj", rows, counts, adapters))
+    return _project(experts, "down_proj", rows, counts, adapters)
+
+
+def _project(experts: Any, name: str, rows: Tensor, counts: Tensor, adapters: Adapters) -> Tensor:
+    """Applies the experts' layer `name`, with its adapter and its bias."""
+
+    def product(x: Tensor, weight: Tensor, backward: bool = False) -> Tensor:
+        is_transposed = experts.is_transposed != backward
+        return _grouped_linear(x, weight.mT if is_transposed else weight, counts)
+
+    outputs = nf4.apply(product, rows, experts, name)
+    if name in adapters:
+        left, right, scale = adapters[name]
+        # An adapter has all experts' factors. Its gradient is summed over the ranks as any other.
+        first = experts.expert_group.rank() * len(counts) if experts.expert_group else 0
+        own = slice(first, first + len(counts))
+        idle = -left.shape[2] % 8  # The kernel's rows are multiples of 16 bytes.
+        left, right = F.pad(left[own] * scale, (0, idle)), F.pad(right[own], (0, 0, 0, idle))
+        inner, outer = (left, right) if experts.is_transposed else (right, left)
+        outputs = outputs + product(product(rows, inner.contiguous()), outer.contiguous())
+    if experts.has_bias:
+        bias = getattr(experts, f"{name}_bias").to(outputs.dtype)
+        outputs = outputs + bias.repeat_interleave(counts, dim=0, output_size=rows.shape[0])
+    return outputs
 
 
 def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
@@ -118,7 +159,7 @@ def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     return F.grouped_mm(rows, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
 
 
-def _apply_across_ranks(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
+def _apply_across_ranks(experts: Any, rows: Tensor, counts: Tensor, adapters: Adapters) -> Tensor:
     """Sends the rows to the ranks that hold their experts, and brings the outputs back."""
     group = experts.expert_group
     arriving = all_to_all(counts, group).view(group.size(), -1)
@@ -134,9 +175,9 @@ def _apply_across_ranks(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
     # wait for the weights' gradient. So the last expert gets a row of zeros.
     if torch.compiler.is_compiling() or not count:
         counts = torch.cat([counts[:-1], counts[-1:] + 1])
-        rows = _apply(experts, F.pad(rows, (0, 0, 0, 1)), counts).narrow(0, 0, count)
+        rows = _apply(experts, F.pad(rows, (0, 0, 0, 1)), counts, adapters).narrow(0, 0, count)
     else:
-        rows = _apply(experts, rows, counts)
+        rows = _apply(experts, rows, counts, adapters)
     return all_to_all(_Reorder.apply(rows, inverse, order, 1), group, sent, received)
 
 

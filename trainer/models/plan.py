@@ -48,6 +48,44 @@ class SplitPlan:
         after = [submodule(model, name) for name in self.after]
         return [*before, *self.block_list(model), *after]
 
+    def names_in(self, block: nn.Module, names: Sequence[str]) -> Sequence[str]:
+        """Those of the plan's `names` that apply to `block`."""
+        return names
+
+    def takes_one_input(self, block: nn.Module, name: str) -> bool:
+        """Whether the module around the layer `name` gathers its input once, for all columns."""
+        return "." in name
+
+
+@dataclass(frozen=True, kw_only=True)
+class LibraryPlan(SplitPlan):
+    """The plan of a `transformers` model, whose blocks may differ and run in a `Stage`."""
+
+    # Columns and rows that take and give whole tensors.
+    gathered: Sequence[str] = ()
+    # Parameters with an entry for each head, of which a rank uses its own.
+    sliced: Sequence[str] = ()
+    # Layers of latent attention. Their last `rope_size` outputs go to all heads.
+    latent: Sequence[str] = ()
+    rope_size: int = 0
+    # The modules without weights that every stage may need.
+    everywhere: Sequence[str] = ()
+    # The length of the tuple that a block returns, or 0 for a tensor.
+    block_outputs: int = 0
+
+    def names_in(self, block: nn.Module, names: Sequence[str]) -> Sequence[str]:
+        """Those of the plan's `names` that `block` has."""
+        present = dict(block.named_modules()).keys() | dict(block.named_parameters())
+        return [name for name in names if name in present]
+
+    def takes_one_input(self, block: nn.Module, name: str) -> bool:
+        """Only if its input goes to nothing but columns whose outputs stay cut."""
+        path = name.rpartition(".")[0]
+        parts = {*self.columns, *self.rows, *self.per_head} - {*self.gathered}
+        children = block.get_submodule(path).named_children()
+        holders = {f"{path}.{key}" for key, child in children if [*child.parameters()]}
+        return bool(path) and holders <= parts
+
 
 def submodule(parent: nn.Module, name: str, kind: Any = nn.Module) -> Any:
     """Looks up a module that a plan names, and refuses one that is missing or of another `kind`."""

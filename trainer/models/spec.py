@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.models.architectures import depends_on_length, facts_of, is_causal_by_class
-from trainer.models.plan import SplitPlan
+from trainer.models.plan import LibraryPlan, SplitPlan
 
 _ATTRIBUTE = "_pitstop_spec"
 
@@ -37,13 +37,16 @@ class ModelSpec:
 
     # The blocks and the chain around them, for pipelines and tensor parallelism.
     plan: SplitPlan | None = None
-    # Without that: a plan that only cuts the blocks, and the blocks that `train.blocks` has named.
-    block_plan: SplitPlan | None = None
+    # For each degree of parallelism that the model is known not to take: why.
+    obstacles: dict[str, str] = field(default_factory=dict)
+    # The blocks that `train.blocks` has named.
     blocks: list[str] = field(default_factory=list)
     # The setting by which each pass skips some blocks at random.
     layerdrop: str | None = None
-    # The layer that turns each position into logits by itself, and whose output the model returns.
+    # The layer that turns each position into logits by itself, and whether the model returns its
+    # output as it is.
     head: str | None = None
+    returns_head: bool = False
     # A transformer's layers and width, from which it is sized without a trace.
     shape: tuple[int, int] | None = None
 
@@ -76,6 +79,8 @@ class ModelSpec:
     initial_values: Callable[[str, Tensor, torch.Generator], None] | None = None
     stored_rows: Callable[[str, int, int], Tensor | None] | None = None
     base: Base | None = None
+    # Those of the base's weights that train in 4 bits; see `trainer.models.nf4`.
+    quantised: frozenset[str] = frozenset()
     # The parameters that a pretrained model's files lack.
     new_weights: list[str] = field(default_factory=list)
 
@@ -85,9 +90,9 @@ class ModelSpec:
     refusal: str | None = None
 
     @property
-    def tensor_plan(self) -> SplitPlan | None:
-        """The plan for tensor parallelism."""
-        return self.plan or self.block_plan
+    def is_chain(self) -> bool:
+        """Whether its plan stands for the whole of its forward pass."""
+        return bool(self.plan) and not isinstance(self.plan, LibraryPlan)
 
     @property
     def takes_boundaries(self) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 from trainer.config.support import NO_ATTENTION, NO_EXPERTS, Splits
-from trainer.models.plan import SplitPlan, submodule
+from trainer.models.plan import LibraryPlan, SplitPlan, submodule
 from trainer.models.spec import experts_of, spec_of
 from trainer.utils.errors import InputError
 
@@ -17,43 +17,40 @@ def splits_of(model: nn.Module, positions: int | None) -> Splits:
     """What `trainer.config.support` has to know. A sample of text has so many `positions`."""
     spec = spec_of(model)
     name = type(model).__name__
-    no_plan = (
-        f"cannot split {name}: pipelines take the Llama family as causal models, and tensor "
-        "parallelism needs a plan of plain columns and rows from transformers"
-    )
+    no_plan = f"cannot split {name}: it has no single list of blocks"
     if spec.users_code:
         no_plan = f"needs to know how to split {name}, from its split_plan = trainer.SplitPlan(...)"
     stacks = experts_of(model)
+    plan = spec.plan
     obstacles = {
-        "pp": None if spec.plan else no_plan,
-        "tp": None if spec.tensor_plan else no_plan,
+        "pp": None if plan else no_plan,
+        "tp": None if plan else no_plan,
         "cp": None if spec.takes_boundaries else NO_ATTENTION,
         "ep": None if stacks else NO_EXPERTS,
     }
+    obstacles |= {key: f"cannot split {name}: {why}" for key, why in spec.obstacles.items()}
     if spec.has_penalty:
         obstacles["cp"] = "does not go with the router's balance loss"
-    if stacks and any(hasattr(module, "parameter_name") for module in model.modules()):
-        obstacles["ep"] = (
-            "cannot split experts that have LoRA adapters; set model.lora_experts=false"
-        )
     sizes = {}
     try:
-        sizes = _tp_sizes(model, spec.tensor_plan) if spec.tensor_plan else {}
+        sizes = _tp_sizes(model, plan) if plan and not obstacles["tp"] else {}
     except InputError as error:
         obstacles["tp"] = f"cannot follow the model's {error}"
-    by_position = spec.plan and spec.plan.sequence_parallel
+    by_position = plan and plan.sequence_parallel and spec.is_chain
     return Splits(
         obstacles={key: obstacle for key, obstacle in obstacles.items() if obstacle},
         tp=sizes,
         positions={"the sequence's length": positions} if by_position and positions else {},
         heads={"num_attention_heads": spec.heads} if spec.heads else {},
         experts={"the number of experts": stacks[0].num_experts} if stacks else {},
-        blocks={"the number of blocks": len(spec.plan.block_list(model))} if spec.plan else {},
+        blocks={"the number of blocks": len(plan.block_list(model))} if plan else {},
+        needs_fsdp_for_tp=isinstance(plan, LibraryPlan)
+        and bool(plan.gathered or plan.sliced or plan.latent),
     )
 
 
 def _tp_sizes(model: nn.Module, plan: SplitPlan) -> dict[str, int]:
-    if not plan.columns or not plan.rows:
+    if not plan.columns or not (plan.rows or isinstance(plan, LibraryPlan)):
         raise InputError("split_plan: it needs columns and rows")
     sizes = {"split_plan.heads": plan.heads} if plan.heads else {}
     for block, name, dim, _ in tensor_parallel_layers(model):
@@ -70,26 +67,26 @@ class CutLayer(NamedTuple):
     name: str
     # The dimension of its weight that is cut: 0 for a column layer, and 1 for a row layer.
     dim: int
-    # The module that calls the plan's layer, of which this one may be a part.
-    parent: nn.Module
+    # The plan's layer, of which this one may be a part.
+    planned: str
 
 
 def tensor_parallel_layers(model: nn.Module) -> Iterator[CutLayer]:
     """Yields each linear layer that tensor parallelism shards. It refuses a plan with a fault."""
-    plan = spec_of(model).tensor_plan
+    plan = spec_of(model).plan
     assert plan
     uses = parameter_uses(model)
     for block in plan.block_list(model):
         for dim, names in enumerate((plan.columns, plan.rows)):
-            for planned in names:
+            for planned in plan.names_in(block, names):
                 for name in _linear_parts(block, planned, dim):
                     if uses[submodule(block, name, nn.Linear).weight] > 1:
                         raise InputError(
                             f"split_plan: {name} shares its weight, so it cannot be cut"
                         )
-                    parent = block.get_submodule(planned.rpartition(".")[0])
-                    yield CutLayer(block, name, dim, parent)
-        _refuse_unsharded_parameters(block, plan)
+                    yield CutLayer(block, name, dim, planned)
+        if not isinstance(plan, LibraryPlan):
+            _refuse_unsharded_parameters(block, plan)
 
 
 def _linear_parts(block: nn.Module, name: str, dim: int) -> list[str]:
@@ -108,11 +105,14 @@ def has_adapter(layer: nn.Module) -> bool:
 
 def per_head_parameters(model: nn.Module) -> list[nn.Parameter]:
     """The parameters that stay whole, and get from each rank the gradient of its own heads."""
-    plan = spec_of(model).tensor_plan
+    plan = spec_of(model).plan
     assert plan
-    blocks = plan.block_list(model)
-    modules = (submodule(block, name) for block in blocks for name in plan.per_head)
-    return [parameter for module in modules for parameter in module.parameters()]
+    parameters: list[nn.Parameter] = []
+    for block in plan.block_list(model):
+        for name in plan.names_in(block, plan.per_head):
+            parameters += submodule(block, name).parameters()
+        parameters += map(block.get_parameter, plan.names_in(block, getattr(plan, "sliced", ())))
+    return parameters
 
 
 def _refuse_unsharded_parameters(block: nn.Module, plan: SplitPlan) -> None:

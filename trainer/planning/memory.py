@@ -9,6 +9,8 @@ from trainer.planning.layouts import Layout, Stage
 
 # What the allocator reserves beyond the tensors, in the gaps between them.
 _GAPS = 0.025
+# The bytes of a weight in NF4, with its share of a scale.
+_NF4_SIZE = 36 / 64
 
 
 def reserved(layout: Layout, stage: Stage) -> float:
@@ -40,7 +42,11 @@ def weights(layout: Layout, stage: Stage) -> float:
     on_device = not (layout.offload and layout.job.machine.is_gpu)
     if not layout.zero:
         frozen = _base_share(layout)
-        return (4 * (1 - frozen) + layout.job.size * frozen) * count / layout.shards * on_device
+        base_size: float = layout.job.size
+        if getattr(layout.job.config.model, "quantize", None):  # Only the blocks are packed.
+            packed = stage.blocks * layout.block_weights / count
+            base_size += packed * (_NF4_SIZE - base_size)
+        return (4 * (1 - frozen) + base_size * frozen) * count / layout.shards * on_device
     has_masters = on_device and (layout.zero < 3 or size < 4 or layout.offload)
     masters = 4 * _trained(layout, stage) if has_masters else 0
     return size * count / (layout.shards if layout.zero == 3 else 1) + masters

@@ -84,7 +84,7 @@ def _of_hugging_face_decoder(model: Any, tokens: int, size: int) -> Profile:
         after=Part(matmul=2 * head.numel() * tokens),
         stream=size * tokens * width,
         outputs=tokens * len(head),
-        vocabulary=len(head) if spec_of(model).plan else None,
+        vocabulary=len(head) if spec_of(model).returns_head else None,
     )
 
 

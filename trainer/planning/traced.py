@@ -118,7 +118,7 @@ def _trace(fake: nn.Module, inputs: Any, samples: int, narrowing: float, scale: 
     spec = ModelSpec() if isinstance(inputs, CustomCall) else spec_of(fake)
     plan = spec.plan
     trace = _Trace(blocks, samples, scale)
-    tp_layers = _tp_layers(fake) if spec.tensor_plan else {}
+    tp_layers = _tp_layers(fake) if plan else {}
     for layer, dim in tp_layers.items():
         layer.register_forward_hook(lambda *_, dim=dim: setattr(trace, "in_tp_region", dim == 0))
     with trace, torch.autograd.graph.saved_tensors_hooks(trace.save, lambda tensor: tensor):
@@ -176,7 +176,7 @@ def _trace(fake: nn.Module, inputs: Any, samples: int, narrowing: float, scale: 
         trainable_share=trainable / max(1, total),
         tokens=tokens,
         outputs=logits.numel() / samples if isinstance(logits, Tensor) else 0,
-        vocabulary=logits.shape[-1] if plan and spec.head else None,
+        vocabulary=logits.shape[-1] if spec.returns_head else None,
         sequence_parallel=bool(plan and plan.sequence_parallel),
         castable=not has_batch_norm(fake),
         active_experts=spec_of(fake).active_experts,

@@ -38,7 +38,7 @@ def name_blocks(model: nn.Module, patterns: list[str]) -> None:
     if not patterns:
         return
     spec = spec_of(model)
-    if spec.plan:
+    if spec.is_chain:
         raise InputError("this model's split_plan names its blocks; remove train.blocks")
     lists = nn.ModuleList | nn.ModuleDict  # They have no forward pass.
     candidates = {
@@ -71,7 +71,7 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     spec = spec_of(model)
     if spec.blocks:
         return [model.get_submodule(name) for name in spec.blocks]
-    if spec.plan:
+    if spec.plan and spec.is_chain:
         return list(dict.fromkeys(spec.plan.block_list(model)))
     if not isinstance(model, nn.ModuleList | nn.Sequential):
         nested = [block for child in model.children() for block in find_blocks(child)]

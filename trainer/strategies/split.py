@@ -1,5 +1,6 @@
 """Applies a split plan to a layout, and checks that a model can be sharded."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -7,8 +8,9 @@ import torch
 from torch import nn
 
 from trainer.data.batching.loader import BatchSplit
-from trainer.models.plan import check_chain
+from trainer.models.plan import LibraryPlan, check_chain
 from trainer.models.spec import spec_of
+from trainer.models.stages import Stage
 from trainer.strategies import StrategyInputs
 from trainer.utils.errors import InputError
 
@@ -31,16 +33,19 @@ def stage_layers(setup: StrategyInputs, stages: int, key: str) -> list[list[nn.M
         check_chain(setup.model, plan, setup.example)
     elif not isinstance(setup.example, torch.Tensor):
         raise InputError(
-            "strategy.pp and FSDP's strategy.tp run this model layer by layer, on tokens alone; "
+            f"{key} runs this model stage by stage, on tokens alone; "
             "let the data set give (input_ids, labels) pairs, padded on the right"
         )
     chain = plan.chain(setup.model)
     blocks = len(plan.block_list(setup.model))
     size, extra = divmod(blocks, stages)
-    cuts = [len(plan.before) + stage * size + min(stage, extra) for stage in range(1, stages)]
-    layers = [
-        chain[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(chain)], strict=True)
-    ]
+    cuts = [stage * size + min(stage, extra) for stage in range(stages + 1)]
+    layers: list[list[nn.Module]]
+    if isinstance(plan, LibraryPlan):
+        layers = [[Stage(setup.model, plan, range(*span))] for span in itertools.pairwise(cuts)]
+    else:
+        cuts = [0, *(len(plan.before) + cut for cut in cuts[1:-1]), len(chain)]
+        layers = [chain[start:stop] for start, stop in itertools.pairwise(cuts)]
     for number, stage in enumerate(layers):
         if not any(p.requires_grad for layer in stage for p in layer.parameters()):
             raise InputError(

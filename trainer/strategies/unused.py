@@ -14,7 +14,7 @@ from trainer.strategies import StrategyInputs
 def may_leave_unused(setup: StrategyInputs) -> bool:
     """False for our own chains of layers, which run each of them on every sample."""
     spec = spec_of(setup.model)
-    return not spec.plan or spec.users_code or setup.task.calls_the_model
+    return not spec.is_chain or spec.users_code or setup.task.calls_the_model
 
 
 class Usage:

@@ -13,6 +13,7 @@ _EXTRAS = {
     "huggingface_hub": "hf",
     "safetensors": "hf",
     "peft": "hf",
+    "bitsandbytes": "nf4",
     "datasets": "datasets",
     "pyarrow": "parquet",
     "prometheus_client": "prometheus",

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from trainer.config.schema.custom import Custom
 from trainer.config.schema.fields import option
@@ -172,12 +172,17 @@ class HFModelConfig:
     lora_experts: bool | None = option(
         None, "Whether a mixture's stacked experts count as linear layers for LoRA; null is true."
     )
+    quantize: Literal["nf4"] | None = option(
+        None, "`nf4` holds the frozen matrices under LoRA in 4 bits."
+    )
 
     def __post_init__(self) -> None:
         try:
             re.compile(self.dropout_keys or "")
         except re.error as error:
             raise InputError(f"model.dropout_keys is no regular expression: {error}") from None
+        if self.quantize and not self.lora_rank:
+            raise InputError("model.quantize freezes what it rounds, so it needs model.lora_rank")
 
     @property
     def lora_scale(self) -> float:

@@ -16,7 +16,7 @@ class _Worker(multiprocessing.context.ForkProcess):
     """
 
     @staticmethod
-    def _Popen(process: Any) -> Any:  # noqa: N802
+    def _Popen(process: Any) -> Any:
         seconds = _START_SECONDS
         while True:
             ours, theirs = process._pipe = Pipe()

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from trainer.config.schema.model import HFModelConfig
 from trainer.data import IGNORE, DataInfo, auto_classes, hub
 from trainer.models import Penalised
-from trainer.models.architectures import depends_on_length, facts_of, known
-from trainer.models.hf import attention, fresh, llama, lora, penalty, stored, weights
+from trainer.models.architectures import by_layer, depends_on_length, facts_of
+from trainer.models.hf import experts, findings, fresh, lora, penalty, stored, weights
 from trainer.models.hf import settings as hf_settings
 from trainer.models.hf.tensor_plan import shipped_plan
 from trainer.models.initial import empty_parameters
@@ -34,26 +34,28 @@ def build(config: HFModelConfig, info: DataInfo) -> nn.Module:
             spec.refusal = hf_settings.untie_if_head_differs(config, settings, auto) or spec.refusal
         model = _model(config, settings, auto, spec)
     model.train()
-    if config.lora_rank:
-        lora.add_adapters(model, config, spec)
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-    spread = getattr(settings, "initializer_range", None) or 0.02
-    spec.initial_values = functools.partial(_initial_values, shapes, spread)
     text = settings.get_text_config()
     model.config.use_cache = False
     text.use_cache = False
     if is_causal or auto_class in auto_classes.LABELLED:
         spec.shape = (getattr(text, "num_hidden_layers", 0), getattr(text, "hidden_size", 0))
-    spec.head_size = getattr(text, "head_dim", None)
-    spec.block_plan = shipped_plan(model)
+    spec.head_size = max(by_layer(text, "head_dim"), default=None)
     vars(spec).update(facts_of(model))
-    if known(settings).experts:
-        spec.experts = [name for name, one in model.named_modules() if lora.stacked_weights(one)]
-        spec.active_experts = settings.num_experts_per_tok
+    experts.adopt(model, spec)
+    spec.plan = shipped_plan(model, spec)
     if is_causal:
         _adapt_causal(model, config, spec)
     else:
         _adapt_other(model, config, info)
+        spec.obstacles |= dict.fromkeys(("pp", "cp"), "it is no causal language model")
+    if config.lora_rank:
+        lora.add_adapters(model, config, spec)
+        experts.adapt_by_factors(model, spec)
+    if config.quantize:
+        lora.quantise_base(model, config, spec)
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    spread = getattr(settings, "initializer_range", None) or 0.02
+    spec.initial_values = functools.partial(_initial_values, shapes, spread)
     declare(model, spec)
     return model
 
@@ -62,10 +64,12 @@ def describe(config: HFModelConfig, info: DataInfo, transformers: Any) -> tuple[
     """The name of the model's Auto class, and its `transformers` config for this data."""
     settings = hf_settings.architecture(config, transformers)
     auto_class = auto_classes.resolve(config, transformers, settings)
-    if (quantisation := stored.quantisation_of(settings)) and not stored.can_dequantise(quantisation):
+    if (quantisation := stored.quantisation_of(settings)) and not stored.can_dequantise(
+        quantisation
+    ):
         raise InputError(
             f"model.path={config.path} is quantised with {quantisation.get('quant_method')}, and "
-            "only FP8 and MXFP4 are read; name the original model, with model.quantize=nf4 for QLoRA"
+            "only FP8 and MXFP4 are read; name the original, with model.quantize=nf4 for QLoRA"
         )
     if auto_class == auto_classes.CAUSAL or info.pad_token is not None:
         hf_settings.require_room(config, settings.get_text_config(), info)
@@ -90,15 +94,11 @@ def _adapt_causal(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
     spec.label_names = []  # Pitstop's cross-entropy is the same, and takes less memory.
     head = model.get_output_embeddings()
     spec.head = next((name for name, one in model.named_modules() if one is head), None)
-    attention.allow_boundaries(model, spec)
-    if llama.make_splittable(model, config, spec):
-        return
     hf_settings.require_router_logits(config, model.config.get_text_config())
     if spec.has_penalty:
         penalty.ask_for_penalty(model)
-    # Not on the model itself, which hands its own mask to a router's balance loss.
-    model.base_model.register_forward_pre_hook(attention.add_positions, with_kwargs=True)
     model.register_forward_hook(functools.partial(_logits, spec.has_penalty))
+    findings.complete(model, config, spec)
 
 
 def _model(config: HFModelConfig, settings: Any, auto: Any, spec: ModelSpec) -> Any:

@@ -6,8 +6,10 @@ from typing import Any
 from torch import nn
 
 from trainer.config.schema.model import HFModelConfig
+from trainer.models import nf4
 from trainer.models.hf import weights
 from trainer.models.spec import Base, ModelSpec
+from trainer.models.splits import parameter_uses
 from trainer.utils import extras
 from trainer.utils.errors import InputError, brief, suggest
 
@@ -44,6 +46,26 @@ def add_adapters(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
     if config.pretrained:
         frozen = frozenset(name for name, p in model.named_parameters() if not p.requires_grad)
         spec.base = Base(frozen, weights.digest(config), config.path)
+
+
+def quantise_base(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
+    """Rounds the frozen linear layers and experts to NF4. The head stays, as in `transformers`."""
+    if not (spec.base and spec.stored_rows):
+        raise InputError(f"model.quantize needs pretrained safetensors files in {config.path}")
+    uses = parameter_uses(model)
+    names = set()
+    for path, module in model.named_modules():
+        if type(module) is nn.Linear and module is not model.get_output_embeddings():
+            names |= set() if _is_mamba(model, weights.plain_name(path)) else {f"{path}.weight"}
+        elif path in spec.experts:
+            names |= {f"{path}.{name}" for name in stacked_weights(module)}
+    frozen = {name: model.get_parameter(name) for name in names & spec.base.names}
+    spec.quantised = frozenset(
+        name for name, p in frozen.items() if not p.shape[-1] % nf4.BLOCK and uses[p] == 1
+    )
+    if not spec.quantised:
+        raise InputError(f"model.quantize needs rows that are multiples of {nf4.BLOCK} long")
+    spec.stored_rows = nf4.rounding(spec.stored_rows, spec.quantised)
 
 
 def stacked_weights(module: nn.Module) -> list[str]:

@@ -84,7 +84,7 @@ def _read(
 
 
 def quantisation_of(settings: Any) -> dict[str, Any]:
-    """How a `transformers` config says that its files are quantised. It is empty if they are not."""
+    """How a `transformers` config says that its files are quantised, if they are."""
     configs = (settings, settings.get_text_config())
     return next(filter(None, (getattr(one, "quantization_config", None) for one in configs)), {})
 

@@ -1,12 +1,10 @@
 """Expert parallelism: each rank of a group keeps some of the experts, and the tokens travel."""
 
-import types
 from typing import Any
 
 from torch import nn
 from torch.distributed.tensor import Shard
 
-from trainer.models.experts import Experts
 from trainer.models.spec import experts_of
 
 
@@ -18,7 +16,6 @@ def parallelise(model: nn.Module, group: Any) -> None:
             own = weight.detach().chunk(ranks)[group.rank()].clone()
             setattr(module, name, nn.Parameter(own, weight.requires_grad))
         module.expert_group = group
-        module.forward = types.MethodType(Experts.forward, module)
 
 
 def placement(weight: nn.Parameter, ranks: int) -> Shard:
@@ -26,5 +23,5 @@ def placement(weight: nn.Parameter, ranks: int) -> Shard:
 
     Otherwise a few ranks would hold them all, and the others only padding.
     """
-    experts, rows, _ = weight.shape
+    experts, rows, *_ = weight.shape
     return Shard(1) if experts % ranks and not rows % ranks else Shard(0)

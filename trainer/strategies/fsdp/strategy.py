@@ -70,7 +70,7 @@ class FSDP(Strategy):
             {first_names[p] for p in stacks.parameters()} if config.ep > 1 else set()
         )
 
-        plan = spec_of(model).tensor_plan if config.tp > 1 else None
+        plan = tensor.plan_for(setup) if config.tp > 1 else None
         sequence_parallel = bool(plan and plan.sequence_parallel)
         partial = {first_names[p] for p in tensor.partial_gradients(model, plan)} if plan else set()
         stages = [[model]]

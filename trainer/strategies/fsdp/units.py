@@ -93,7 +93,9 @@ class Units:
         model = self.setup.model
         spec = spec_of(model)
         plan = spec.plan
-        if not (plan and spec.head) or self.setup.task.calls_the_model or self.config.pp > 1:
+        if not (plan and spec.returns_head) or spec.decoder or "pp" in spec.obstacles:
+            return []
+        if self.setup.task.calls_the_model or self.config.pp > 1:
             return []
         return [[model.get_submodule(n) for n in names] for names in (plan.before, plan.after)]
 

@@ -38,12 +38,9 @@ class ChunkedHead:
 
     @classmethod
     def of(cls, setup: StrategyInputs) -> "ChunkedHead | None":
-        """Installs a chunked head on the model, or returns None where that does not apply.
-
-        Only Pitstop's own decoders are known to return what their head gives.
-        """
+        """Installs a chunked head on the model, or returns None where that does not apply."""
         spec = spec_of(setup.model)
-        head = setup.model.get_submodule(spec.head) if spec.plan and spec.head else None
+        head = setup.model.get_submodule(spec.head) if spec.head and spec.returns_head else None
         if type(head) is not nn.Linear or head.bias is not None or isinstance(head.weight, DTensor):
             return None
         tokens = setup.train.tokens_at_once(head.out_features)

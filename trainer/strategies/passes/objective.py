@@ -14,6 +14,7 @@ from trainer.data import IGNORE
 from trainer.data.batching.loader import Batch, MicroBatch
 from trainer.models import call, without_penalty
 from trainer.models.spec import spec_of
+from trainer.models.stages import Stage
 from trainer.optim.update import weighted
 from trainer.strategies import StrategyInputs, compiling, context
 from trainer.strategies.expert_load import LoadCounter
@@ -76,7 +77,9 @@ class Objective(nn.Module):
         if spec.head and self.last and setup.varying_shapes:
             self._target_rows = TargetRows(setup.model.get_submodule(spec.head))
         takers = set(map(setup.model.get_submodule, spec.boundary_takers))
-        self._takes_boundaries = [layer in takers for layer in layers]
+        self._takes_boundaries = [
+            (layer.model if isinstance(layer, Stage) else layer) in takers for layer in layers
+        ]
         self._takes_mask = spec.has_penalty and not (
             spec.label_names or spec.users_code or self.task.calls_the_model
         )
@@ -145,6 +148,8 @@ class Objective(nn.Module):
             boundaries = self.micro.boundaries
             for index, layer in enumerate(self.layers):
                 first = not index and not self.stage
+                if isinstance(layer, Stage):  # Each takes the model's inputs.
+                    layer.received, first = x, True
                 takes = boundaries and self._takes_boundaries[index]
                 options = {"boundaries": boundaries} if takes else {}
                 x = self._call_first(layer, options) if first else layer(x, **options)
@@ -282,7 +287,7 @@ def _with_room(x: Any, micro: MicroBatch) -> Any:
         return x
     # Under sequence parallelism, a rank has only its part of the tokens.
     padded = micro.padded_length * x.shape[1] // micro.inputs.shape[1]
-    return F.pad(x, (0, 0, 0, padded - x.shape[1]))
+    return F.pad(x, (0, 0) * (x.ndim - 2) + (0, padded - x.shape[1]))
 
 
 def _without_room(x: Any, micro: MicroBatch) -> Any:

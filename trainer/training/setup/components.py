@@ -130,7 +130,7 @@ def _require_layout(config: Config, model: nn.Module) -> None:
 def empty_model(config: ModelConfig, info: DataInfo) -> nn.Module:
     """The model with its parameters on the meta device. No pretrained weights are read."""
     if isinstance(config, HFModelConfig):
-        config = replace(config, pretrained=False)
+        config = replace(config, pretrained=False, quantize=None)
     with empty_parameters():
         return instantiate_model(config, info).train()
 

@@ -24,7 +24,7 @@ def fit(task: Task, model: nn.Module, data: Data, global_batch: int) -> Task:
     spec = spec_of(model)
     if (ignored := task.ignore_index) is None:  # The user's own loss may shift them itself.
         return task
-    own = task.is_default and spec.label_names and not spec.plan
+    own = task.is_default and spec.label_names and not spec.is_chain
     own_loss = functools.partial(OwnLoss, model, global_batch)
     is_decoder = spec.causal or spec.decoder_only or spec.wraps_decoder
     if not (own or is_decoder):

@@ -13,7 +13,7 @@ from trainer.data.batching.collate import PROBE_BATCH_SIZE, input_names
 from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
-from trainer.models import weight_use, without_penalty
+from trainer.models import weight_use
 from trainer.models.copies import meta_copy
 from trainer.models.spec import spec_of
 from trainer.models.weight_use import WeightUse
@@ -97,45 +97,3 @@ def _traced(
     except Exception as error:  # Users' models may do anything, such as run on CUDA alone.
         log.info("the model does not run on the CPU (%r)", error)
     return WeightUse(unknown=True)
-
-
-def require_trainable(config: Config, world: World, components: Components) -> None:
-    """Refuses a model whose spec says so, or that sees later tokens though it passes for causal.
-
-    All ranks call it together.
-    """
-    model = components.model
-    spec = spec_of(model)
-    if spec.refusal:
-        raise InputError(spec.refusal)
-    if not spec.causal or spec.plan or spec.users_code:
-        return
-    with world.sync_errors():
-        if world.rank == 0 and _attends_to_later_tokens(config, components):
-            raise InputError(
-                f"model.path={vars(config.model)['path']} is not causal: a position sees the "
-                "tokens after it, and so its own answer. Use a decoder, or turn its "
-                "bidirectional attention off in model.options"
-            )
-
-
-def _attends_to_later_tokens(config: Config, components: Components) -> bool:
-    """Whether the first position's logits have a gradient for a later token's embedding."""
-    model: Any = trial_copy(components.model, config.train.seed, _CPU).eval()
-    embedded = []
-
-    def keep(_: Any, __: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    inputs = components.inputs
-    tokens: Any = inputs.get("input_ids") if isinstance(inputs, dict) else tree_leaves(inputs)[0]
-    try:
-        model.get_input_embeddings().register_forward_hook(keep)
-        logits = without_penalty(model(tokens[:1, :16]))[0]
-        (gradient,) = torch.autograd.grad(logits[0, 0].square().sum(), embedded[0])
-    except Exception as error:  # Its kernels may need a GPU.
-        log.info("could not try whether the model is causal (%r)", error)
-        return False
-    time_dim = 1 if gradient.shape[0] == 1 else 0
-    return gradient.ndim == 3 and bool(gradient.transpose(0, time_dim)[1:].nan_to_num().any())

@@ -23,6 +23,7 @@ from trainer.data.iterables import require_one_stream
 from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
+from trainer.models import nf4
 from trainer.models.attention.kernel import AttentionKernel
 from trainer.models.spec import spec_of
 from trainer.optim.checks import require_resumable, trainable_shapes
@@ -31,7 +32,7 @@ from trainer.optim.muon import with_muon
 from trainer.optim.schedule import build_schedule
 from trainer.optim.update import LossScale
 from trainer.planning.sizing import Sizing, size_run
-from trainer.strategies import StrategyInputs, float8
+from trainer.strategies import StrategyInputs, float8, split
 from trainer.strategies.base import Strategy
 from trainer.strategies.muon_exchange import block_matrices
 from trainer.tasks.task import Task
@@ -162,7 +163,7 @@ def build_train_state(
     if skip_preflight:
         task.may_couple = True
     else:
-        notices += _check_model(config, optimizer, world, components, continues)
+        notices += _check_model(optimizer, components, continues)
         whole = unsplit and dims.pp == 1
         check_loss(config, world, components, whole, continues)
 
@@ -194,6 +195,8 @@ def build_train_state(
         varying_shapes=varying_shapes,
         proven=skip_preflight,
     )
+    if spec_of(model).quantised:
+        nf4.pack(model, dtype if split.holds_16_bit_weights(setup) else torch.float32)
     strategy_module = importlib.import_module(f"trainer.strategies.{config.strategy.name}")
     strategy: Strategy = strategy_module.build(config.strategy, setup)
     if config.train.ema:
@@ -229,20 +232,15 @@ def build_train_state(
     )
 
 
-def _check_model(
-    config: Config,
-    optimizer: OptimizerConfig,
-    world: World,
-    components: Components,
-    continues: bool,
-) -> list[str]:
+def _check_model(optimizer: OptimizerConfig, components: Components, continues: bool) -> list[str]:
     """Refuses a model or an optimizer that cannot train as it is meant to.
 
     A run that `continues` can change neither, so it gets a notice instead.
     """
     try:
         require_resumable(optimizer, trainable_shapes(components.model))
-        preflight.require_trainable(config, world, components)
+        if refusal := spec_of(components.model).refusal:
+            raise InputError(refusal)
     except InputError as error:
         if not continues:
             raise

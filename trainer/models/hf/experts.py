@@ -1,0 +1,52 @@
+"""Has Pitstop run the experts that follow the `ExpertsInterface` of `transformers`."""
+
+import types
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.models import experts
+from trainer.models.spec import ModelSpec
+
+
+def adopt(model: Any, spec: ModelSpec) -> None:
+    """Gives the model's experts our forward pass, which can spread them over ranks."""
+    stacks = {name: one for name, one in model.named_modules() if hasattr(one, "_apply_gate")}
+    counts = {len(weight) for stack in stacks.values() for weight in stack.parameters()}
+    counts |= {getattr(stack, "num_experts", None) for stack in stacks.values()}
+    is_plain = not any(getattr(one, "has_post_expert_norm", False) for one in stacks.values())
+    if (
+        len(counts) != 1
+        or not is_plain
+        or not all(hasattr(one, "has_gate") for one in stacks.values())
+    ):
+        spec.obstacles["ep"] = "it has no experts of the usual form in transformers"
+        return
+    for stack in stacks.values():
+        vars(stack).update(expert_group=None, chosen=None, forward=types.MethodType(_run, stack))
+    spec.experts = list(stacks)
+
+
+def _run(
+    stack: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **more: Any
+) -> Tensor:
+    return experts.route(stack, hidden_states, top_k_index, top_k_weights, **more)
+
+
+def adapt_by_factors(model: nn.Module, spec: ModelSpec) -> None:
+    """Has peft's wrappers hand their adapters to the experts, which may lie deeper in them now.
+
+    peft would add each adapter's product to all experts' weights, in every pass.
+    """
+    for number, name in enumerate(spec.experts):
+        while hasattr(wrapper := model.get_submodule(name), "parameter_name"):
+            wrapper.forward = types.MethodType(_with_adapter, wrapper)  # type: ignore[method-assign]
+            name += ".base_layer"
+        spec.experts[number] = name
+
+
+def _with_adapter(wrapper: Any, *args: Any, **kwargs: Any) -> Tensor:
+    for name in () if wrapper.disable_adapters else wrapper.active_adapters:
+        adapter = {wrapper.parameter_name: wrapper.get_delta_factors(name)}
+        kwargs["adapters"] = kwargs.get("adapters", {}) | adapter
+    return wrapper.base_layer(*args, **kwargs)
