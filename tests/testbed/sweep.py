@@ -34,7 +34,7 @@ TABLE = ROOT / "docs" / "models.md"
 MULTIMODAL = ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "mistral3", "llava")
 # Each config takes those that it has, under whichever name.
 _SIZES = {
-    64: "vocab_size vocab_size_per_layer_input max_position_embeddings",
+    64: "vocab_size vocab_size_per_layer_input unpadded_vocab_size max_position_embeddings",
     48: "intermediate_size ffn_dim ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
     32: """hidden_size word_embed_proj_dim embedding_size shared_expert_intermediate_size
         out_hidden_size mamba_d_ssm lru_width output_proj_dims moe_shared_expert_intermediate_size""",
@@ -46,7 +46,8 @@ _SIZES = {
     5: "sliding_window",
     4: """num_hidden_layers num_attention_heads num_heads num_experts num_local_experts depth
         n_routed_experts moe_num_experts rotary_dim linear_num_value_heads mamba_n_heads
-        linear_num_heads mm_tokens_per_image swa_num_attention_heads index_n_heads""",
+        linear_num_heads mm_tokens_per_image swa_num_attention_heads index_n_heads
+        decoder_attention_heads""",
     2: """num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts eos_token_id
         linear_num_key_heads swa_num_key_value_heads o_groups zero_expert_num""",
     1: "n_group topk_group first_k_dense_replace bos_token_id",
@@ -58,11 +59,19 @@ _CHANGES = {
     "gemma4_text": {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
     | {"moe_intermediate_size": 16, "num_experts": 4, "top_k_experts": 2},
     "gemma4": {"vision_config": {}},
+    "dots1": {"n_shared_experts": 1},
+    "kolibri1_1": {"head_dim": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2, "num_hidden_layers": 4},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "num_hidden_layers": 4},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
 def architectures():
-    return sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL})
+    random = {"phimoe"}  # In training it draws its experts, so no two steps agree.
+    return sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL} - random)
 
 
 def tiny_config(kind, **options):
@@ -98,9 +107,12 @@ def make(folder, kind, **options):
     with torch.device("meta"):
         assert auto.from_config(copy.deepcopy(config)).num_parameters() < 2e7, "it is not tiny"
     model = auto.from_config(config, dtype=torch.float32)
-    for tensor in model.state_dict().values():
-        if tensor.is_floating_point():
-            tensor += 0.05 * torch.randn_like(tensor)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, torch.nn.Parameter) or "bias" in name:
+            tensor.data += (0.05 * torch.randn(tensor.shape)).to(tensor.dtype)
+    for module in model.modules():  # Some loaders zero this row.
+        if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
+            module.weight.data[module.padding_idx] = 0
     model.save_pretrained(folder)
     return folder
 
@@ -145,7 +157,9 @@ def _our_step(folder, kind, axis, world, loss, steps):
         for shard, after in shards.items():
             error = (before - gradient)[shard.slices()] - after
             if error.numel() and not error.abs().max() < 1e-6 + 1e-3 * gradient.abs().max():
-                wrong.append(f"the gradient of {name} differs")
+                wrong.append(
+                    f"the gradient of {name} is off by {error.abs().max():.1e} in {gradient.abs().max():.1e}"
+                )
     wrong = [one for some in world.all_gather_object(wrong) for one in some]
     return f"wrong: {wrong[0]}" if wrong else "yes"
 

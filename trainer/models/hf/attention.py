@@ -82,7 +82,8 @@ def _values_alone(
         window = given.get("sliding_window") or len(attention_mask)
         if not attention_mask.equal(torch.arange(len(attention_mask)).flip(0) < window):
             raise ValueError("only its mask says which tokens it sees")
-    return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2), None
+    value = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+    return value.transpose(1, 2).contiguous(), None
 
 
 class _FarAlong(TorchFunctionMode):
@@ -131,4 +132,5 @@ def _attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     dropout = options.get("dropout", 0.0)
-    return within_documents(q, k, v, boundaries, dropout, options.get("scaling"), window), None
+    mixed = within_documents(q, k, v, boundaries, dropout, options.get("scaling"), window)
+    return mixed.contiguous(), None

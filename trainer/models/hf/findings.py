@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
 from trainer.config.schema.model import HFModelConfig
 from trainer.models import stages
-from trainer.models.hf import attention, probe
+from trainer.models.hf import attention, probe, tensor_check
 from trainer.models.plan import LibraryPlan
 from trainer.models.spec import ModelSpec
 from trainer.utils.errors import brief
@@ -25,7 +25,7 @@ def complete(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
                 expected = probe.logits(model, tokens)
         except Exception as error:  # Its kernels may need a GPU. It can still train unsplit.
             reason = f"it could not be tried on a CPU ({brief(error)})"
-            spec.obstacles = dict.fromkeys(("pp", "cp"), reason) | spec.obstacles
+            spec.obstacles = dict.fromkeys(("tp", "pp", "cp"), reason) | spec.obstacles
             return
         starts = expected[:, : probe.COMMON]
         if (starts[0] - starts[1]).abs().max() > 1e-3 * expected.std():
@@ -34,36 +34,49 @@ def complete(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
                 "and so its own answer. Use a decoder, or turn its bidirectional attention off in "
                 "model.options"
             )
-        spec.returns_head = [calls.get(spec.head or "")] == [[id(expected)]]
+        spec.returns_head = _returns_head(model, calls.get(spec.head or "", []))
         attention.allow_boundaries(model, config.context, spec, expected)
-        if isinstance(plan := spec.plan, LibraryPlan):
-            plan = _with_ends(model, plan, calls)
-            if reason := _why_no_stages(model, plan, spec, expected):
-                spec.obstacles["pp"] = reason
-            may_split = spec.takes_boundaries and not (reason or config.lora_dropout)
-            # Under LoRA's dropout, all ranks have to draw the same for a column's adapter.
-            by_position = may_split and _splits_by_position(model, plan, expected)
-            spec.plan = replace(_with_vocabulary(model, plan, spec), sequence_parallel=by_position)
+        if not isinstance(spec.plan, LibraryPlan):
+            return
+        plan = _with_ends(model, spec.plan, calls)
+        if reason := _why_no_stages(model, plan, spec, expected):
+            spec.obstacles["pp"] = reason
+        try:
+            plan = tensor_check.verified(model, plan)
+        except Exception as error:
+            spec.obstacles["tp"] = f"its plan in transformers is wrong ({brief(error)})"
+        # Under LoRA's dropout, all ranks have to draw the same for a column's adapter.
+        may_split = spec.takes_boundaries and not (reason or config.lora_dropout)
+        by_position = may_split and tensor_check.splits_by_position(model, plan, expected)
+        spec.plan = replace(_with_vocabulary(model, plan, spec), sequence_parallel=by_position)
+
+
+def _returns_head(model: Any, calls: list[int]) -> bool:
+    """Whether the head runs once, and the model returns untouched whatever that gives."""
+    if len(calls) != 1:
+        return False
+    loss = torch.tensor(0.5)
+    with model.get_output_embeddings().register_forward_hook(lambda *_: loss):
+        try:
+            return probe.logits(model, probe.tokens(model)) is loss and loss.item() == 0.5
+        except (RuntimeError, IndexError):  # It has taken the scalar for logits.
+            return False
 
 
 @contextlib.contextmanager
 def _recording(model: nn.Module) -> Iterator[dict[str, list[int]]]:
-    """Notes the modules that return, in order, with their outputs' `id` or number of entries."""
+    """Notes the modules in the order in which they return, with the length of each tuple, or 0."""
     calls: dict[str, list[int]] = {}
-    kept = []
     names = {module: name for name, module in model.named_modules()}
 
     def note(module: nn.Module, _: Any, output: Any) -> None:
-        kept.append(output)
-        mark = -len(output) if isinstance(output, tuple | list) else id(output)
-        calls.setdefault(names[module], []).append(mark)
+        length = len(output) if isinstance(output, tuple | list) else 0
+        calls.setdefault(names[module], []).append(length)
 
     with contextlib.ExitStack() as hooks:
         for module in names:
             hooks.enter_context(module.register_forward_hook(note))
         yield calls
-    if isinstance(kept[-1], Tensor) and kept[-1]._version:  # It was changed after the head.
-        calls.clear()
 
 
 def _with_ends(model: nn.Module, plan: LibraryPlan, calls: dict[str, list[int]]) -> LibraryPlan:
@@ -83,7 +96,7 @@ def _with_ends(model: nn.Module, plan: LibraryPlan, calls: dict[str, list[int]])
         before=[name for name in stateful if name in earlier or name not in calls],
         after=[name for name in order if name in stateful and name not in earlier],
         everywhere=[name for name in around if name not in stateful],
-        block_outputs=max(0, -calls.get(first, [0])[0]),
+        block_outputs=calls.get(first, [0])[0],
     )
 
 
@@ -109,50 +122,6 @@ def _why_no_stages(model: Any, plan: LibraryPlan, spec: ModelSpec, expected: Ten
     except Exception as error:
         return f"{reason} ({brief(error)})"
     return None if x is not None and probe.agree(x, expected) else reason
-
-
-def _splits_by_position(model: Any, plan: LibraryPlan, expected: Tensor) -> bool:
-    """Whether its blocks work on a part of the sequence, if their cut layers get the whole."""
-    blocks = plan.block_list(model)
-    regions = {
-        block.get_submodule(name.rpartition(".")[0]): plan.takes_one_input(block, name)
-        and name.count(".") == 1
-        for block in blocks
-        for name in plan.names_in(block, [*plan.columns, *plan.rows])
-    }
-    if not regions or not all(regions.values()):
-        return False
-
-    def shard(x: Tensor) -> Tensor:
-        return x[:, : probe.COMMON]
-
-    def gather(x: Tensor) -> Tensor:
-        return F.pad(x, (0, 0, 0, probe.LENGTH - probe.COMMON))
-
-    with contextlib.ExitStack() as hooks:
-        changes = [(blocks[0], shard, None), (blocks[-1], None, gather)]
-        for module, before, after in (*changes, *((one, gather, shard) for one in regions)):
-            hooks.enter_context(_changing(module, before, after))
-        try:
-            return probe.agree(shard(probe.logits(model, probe.tokens(model))), shard(expected))
-        except RuntimeError:  # It has met a tensor that has all positions.
-            return False
-
-
-@contextlib.contextmanager
-def _changing(module: nn.Module, before: Any, after: Any) -> Iterator[None]:
-    """Applies these functions to the hidden states that enter and leave `module`."""
-
-    def enter(_: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        x = stages.hidden_states(args, kwargs)
-        return before and stages.with_hidden_states(args, kwargs, before(x))
-
-    def leave(_: Any, __: Any, outputs: Any) -> Any:
-        return after and stages.map_hidden_states(after, outputs)
-
-    entering = module.register_forward_pre_hook(enter, with_kwargs=True)
-    with entering, module.register_forward_hook(leave):
-        yield
 
 
 def _with_vocabulary(model: Any, plan: LibraryPlan, spec: ModelSpec) -> LibraryPlan:

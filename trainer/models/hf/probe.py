@@ -17,7 +17,6 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 
 from trainer.models import without_penalty
-from trainer.models.experts import routes_by_itself
 from trainer.models.spec import ModelSpec
 
 # The probe's two samples are this long, and begin with so many tokens in common.
@@ -59,8 +58,8 @@ def standing_in(model: nn.Module, spec: ModelSpec) -> Iterator[None]:
             for name, weight in list(module.named_parameters(recurse=False)):
                 values = noise if weight.ndim > 1 else vectors
                 view: Any = values.as_strided(weight.shape, [1] * weight.ndim, next(offsets))
-                module._parameters[name] = view
-            if routes_by_itself(module):
+                module._parameters[name] = view.requires_grad_()
+            if hasattr(module, "has_gate"):  # It follows the `ExpertsInterface`.
                 undo.callback(vars(module).update, forward=module.forward)
                 vars(module)["forward"] = functools.partial(_experts, spec)
         with _CheapProducts(noise):
@@ -70,7 +69,8 @@ def standing_in(model: nn.Module, spec: ModelSpec) -> Iterator[None]:
 def _experts(
     spec: ModelSpec, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    spec.active_experts = top_k_index.shape[1]  # Configs have many names for it.
+    # Configs have many names for this number.
+    spec.active_experts = top_k_index.shape[1] if spec.experts else 0
     return hidden_states.roll(1, -1).tanh() * top_k_weights.sum(-1, keepdim=True)
 
 

@@ -37,17 +37,23 @@ def shipped_plan(model: Any, spec: ModelSpec) -> LibraryPlan | None:
     lists = [
         name
         for name, module in model.get_submodule(body).named_modules(prefix=body)
-        if isinstance(module, nn.ModuleList) and len(module) and not re.search(r"\.\d+\.", name)
+        if isinstance(module, nn.ModuleList)
+        and module.state_dict()
+        and not re.search(r"\.\d", name)
     ]
-    declared = [
-        name for name in lists if name.split(".")[-1] in (settings.base_model_pp_plan or ())
-    ]
-    if len(lists := declared or lists) != 1 or model.config.is_encoder_decoder:
+    # Those of a tower lie deeper, also where the text model has the tower inside it.
+    outermost = min((name.count(".") for name in lists), default=0)
+    found = [name for name in lists if name.count(".") == outermost]
+    if len(found) > 1:
+        found = [
+            name for name in found if name.split(".")[-1] in (settings.base_model_pp_plan or ())
+        ]
+    if len(found) != 1 or model.config.is_encoder_decoder:
         return None
-    plan = LibraryPlan(blocks=lists[0], rope_size=getattr(settings, "qk_rope_head_dim", 0))
+    plan = LibraryPlan(blocks=found[0], rope_size=getattr(settings, "qk_rope_head_dim", 0))
     fields = _fields(model, plan, spec, settings.base_model_tp_plan or {})
     if not fields["columns"]:
-        spec.obstacles.setdefault("tp", "transformers has no plan for its tensor parallelism")
+        spec.obstacles.setdefault("tp", "transformers has no plan that cuts its blocks")
     plan = replace(plan, **fields) if "tp" not in spec.obstacles else plan
     return replace(plan, heads=_heads(model, plan, settings))
 

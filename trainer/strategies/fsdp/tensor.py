@@ -50,6 +50,8 @@ def parallelise(model: nn.Module, plan: SplitPlan, mesh: DeviceMesh, loss_parall
             )
             hooked_parents.add(parent)
         apply(block.get_submodule(name), parallelize_plan=style)
+        if dim and planned.count(".") > 1:  # The module around may add to it in place.
+            block.get_submodule(name).register_forward_hook(lambda *call: call[2].clone())
     for layer in adapted_columns(model, plan):
         for dropout in layer.lora_dropout.values():
             dropout.register_forward_pre_hook(lambda _, args: (args[0].to_local(),))
