@@ -1,5 +1,6 @@
 """`pitstop sample`: continues a text with a checkpoint."""
 
+import argparse
 import json
 import sys
 
@@ -20,6 +21,11 @@ def main(argv: list[str]) -> int:
         "--top-k", type=int, default=50, help="draw from so many; 0 for all (default: 50)"
     )
     parser.add_argument("--seed", type=int, default=0, help="(default: 0)")
+    parser.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="put the prompt into the chat template (default: if the run trained on chats)",
+    )
     arguments = vars(parser.parse_intermixed_args(argv))
     RunDir(arguments["run_dir"]).identity()
     from trainer.training import inference

@@ -19,7 +19,7 @@ from trainer.telemetry import trackers
 from trainer.telemetry.console import open_console
 from trainer.telemetry.logs import logging_to
 from trainer.telemetry.reporter import LeadReporter, Reporter
-from trainer.training import announce, loop
+from trainer.training import announce, decoding, loop
 from trainer.training.callbacks.evaluator import Evaluator
 from trainer.training.callbacks.monitoring import Monitoring
 from trainer.training.callbacks.rows import RowWriter, StepMetrics
@@ -187,7 +187,12 @@ class PreparedAttempt:
             evaluator,
         ]
         if self.text_generator:
-            samples = TextSamples(trainer, config.eval, self.text_generator)
+            window = decoding.window(config.model, self.state.model, self.text_generator.context)
+            # These layouts run the model layer by layer, on tokens alone.
+            dims = self.state.dims
+            is_split = dims.pp > 1 or (dims.tp > 1 and config.strategy.name == "fsdp")
+            cached = decoding.has_cache(self.state.model) and not is_split
+            samples = TextSamples(trainer, config.eval, self.text_generator, window, cached)
             trainer.callbacks.append(SyncedCallback("eval.prompts", samples, trainer, requests))
         # They refer to the trainer, and would keep the model alive until a garbage collection.
         stack.callback(trainer.callbacks.clear)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.data import DataInfo
-from trainer.data.text import tokenizers
+from trainer.data.text import chats, tokenizers
 from trainer.models.hf.stopping import stop_tokens
+from trainer.training.decoding import NextLogits
 from trainer.utils.errors import InputError
 
 
@@ -36,38 +36,53 @@ class TextGenerator:
             )
         self.tokenizer = tokenizers.restore(info.tokenizer)
         self.stop_tokens = stop_tokens(self.tokenizer)
+        self.is_chat = info.has_chats
         self.context = info.shape[0]
         self.length_multiple = length_multiple
 
     def encode(self, prompt: str) -> list[int]:
         """The tokens that a continuation of `prompt` starts from."""
-        return [*self.tokenizer.opening, *self.tokenizer.encode(prompt).tolist()]
+        text = chats.question(self.tokenizer, prompt) if self._is_question(prompt) else prompt
+        # As in training, a chat has no opening but the one that its template writes.
+        opening = () if self.is_chat or self.tokenizer.is_opened(text) else self.tokenizer.opening
+        return [*opening, *self.tokenizer.encode(text).tolist()]
 
     def generate(
         self,
-        model: Callable[[Tensor], Any],
+        next_logits: NextLogits,
+        window: int,
         prompt: str,
         sampling: Sampling,
         agree: Callable[[int], int] = int,
     ) -> str:
-        """Returns `prompt` and its continuation. Several ranks `agree` on each token they draw."""
+        """Returns `prompt` and its continuation, or in a chat the answer alone.
+
+        The model sees the last `window` tokens. Several ranks `agree` on each token they draw.
+        """
         token_ids = self.encode(prompt)
+        # What was added to the prompt is not shown.
+        hidden = len(token_ids)
+        if not self._is_question(prompt):
+            hidden -= len(self.tokenizer.encode(prompt))
         generator = torch.Generator().manual_seed(sampling.seed % 2**63)
         for _ in range(sampling.tokens):
-            logits = self._next_logits(model, token_ids[-self.context :])
-            candidates = min(sampling.top_k or len(logits), len(logits))
-            best = logits.topk(candidates if sampling.temperature else 1)
-            odds = ((best.values - best.values[0]) / (sampling.temperature or 1)).softmax(0)
-            token = agree(int(best.indices[torch.multinomial(odds, 1, generator=generator)]))
+            logits = next_logits(token_ids[-window:])[: self.tokenizer.vocab_size]
+            token = agree(_draw(logits, sampling, generator))
             if token in self.stop_tokens:
                 break
             token_ids.append(token)
-        return self.tokenizer.decode(token_ids[len(self.tokenizer.opening) :])
+        return self.tokenizer.decode(token_ids[hidden:])
 
-    def _next_logits(self, model: Callable[[Tensor], Any], token_ids: list[int]) -> Tensor:
-        padding = -len(token_ids) % self.length_multiple
-        outputs = model(torch.tensor([token_ids + [0] * padding]))
-        # A model that can also return its loss, as nanoGPT's does, gives the logits first.
-        logits = outputs[0] if type(outputs) in (tuple, list) else outputs
-        logits = getattr(logits, "logits", logits)[0, -1 - padding, : self.tokenizer.vocab_size]
-        return logits.double().cpu().nan_to_num()
+    def _is_question(self, prompt: str) -> bool:
+        """Whether it needs the chat template. One that ends a turn is written out already."""
+        tokens = self.tokenizer.encode(prompt).tolist()
+        return self.is_chat and bool(tokens) and set(tokens).isdisjoint(self.stop_tokens)
+
+
+def _draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    logits = logits.double().cpu().nan_to_num()
+    if not sampling.temperature:
+        return int(logits.argmax())
+    best = logits.topk(min(sampling.top_k or len(logits), len(logits)))
+    odds = ((best.values - best.values[0]) / sampling.temperature).softmax(0)
+    return int(best.indices[torch.multinomial(odds, 1, generator=generator)])

@@ -31,6 +31,7 @@ from trainer.models.spec import spec_of
 from trainer.run.directory import RunDir
 from trainer.run.stored_config import require_trusted
 from trainer.strategies.state import StateMapper
+from trainer.training import decoding
 from trainer.training.evaluation import evaluate
 from trainer.training.generation import Sampling, TextGenerator
 from trainer.training.setup.components import build_components, build_model
@@ -82,8 +83,9 @@ def sample(
     temperature: float,
     top_k: int,
     seed: int,
+    chat: bool | None = None,
 ) -> str:
-    """Returns `prompt` and its continuation. It needs the checkpoint, but none of the data."""
+    """Continues or answers `prompt`. It needs the checkpoint, but none of the data."""
     if tokens < 0 or top_k < 0 or not 0 <= temperature < math.inf or not prompt:
         raise InputError(
             "--tokens, --top-k and --temperature must be 0 or more, --prompt not empty"
@@ -92,14 +94,20 @@ def sample(
     saved = store.open(choose_step(RunDir(run_dir), store, step))
     info = saved.manifest.data
     with kept.in_use(RunDir(run_dir), saved.manifest, tree):
-        config = _for_loading(config, saved, RunDir(run_dir))
-        generator = TextGenerator(info, run_dir)
+        loading = _for_loading(config, saved, RunDir(run_dir))
+        generator = TextGenerator(info if chat is None else replace(info, has_chats=chat), run_dir)
         generator.encode(prompt)
         device = choose_device(config.train.device, 0)
-        model = build_model(config.model, info, config.train.seed)
+        model = build_model(loading.model, info, config.train.seed)
     load_whole(model, _evaluation_weights(saved, config), device)
+    next_logits = (
+        decoding.CachedDecoder(model, device)
+        if decoding.has_cache(model)
+        else decoding.uncached(lambda token_ids: model(token_ids.to(device)))
+    )
+    window = decoding.window(config.model, model, generator.context)
     sampling = Sampling(tokens, temperature, top_k, seed)
-    return generator.generate(lambda token_ids: model(token_ids.to(device)), prompt, sampling)
+    return generator.generate(next_logits, window, prompt, sampling)
 
 
 def load_whole(model: nn.Module, weights: SavedState, device: torch.device) -> None:
