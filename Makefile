@@ -89,6 +89,7 @@ bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers
 	$(BIN)/python benchmarks/checkpoints.py $(rounds)
 	$(BIN)/python benchmarks/index.py $(rounds)
 	$(BIN)/python benchmarks/finetune.py "$(TEXT)"
+	$(BIN)/python benchmarks/sampling.py $(rounds)
 	$(BIN)/python benchmarks/context_and_experts.py "$(TEXT)"
 	$(BIN)/python benchmarks/published.py
 	$(BIN)/python benchmarks/planner.py
