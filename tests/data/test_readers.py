@@ -128,7 +128,7 @@ def test_named_alpaca_fields_keep_the_input_and_tool_arguments_are_not_quoted_tw
         ({"messages": [said("system", "S"), Q, A], "system": "T"}, "two system prompts"),
         ({"prompt": "Q", "completion": "A", "label": False}, "bad answer"),
         ({"prompt": "Q", "completion": "A", "system": "S"}, "the field system"),
-        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "has the fields prompt, chosen"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "examples/recipes/dpo.py"),
         ({"input_ids": [1, 2, 3], "seq_lengths": [1, 2]}, "seq_lengths"),
     ],
 )

@@ -112,6 +112,8 @@ class DataInfo:
     # For a Hugging Face image model: the whole `preprocessor_config.json` of an image processor
     # that prepares images as the run does for validation. For timm's it has only `pretrained_cfg`.
     pixels: dict[str, Any] | None = field(default=None, compare=False)
+    # Whether some samples are chats, so that a prompt belongs into the chat template.
+    has_chats: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if len(self.files) > 10_000:  # Too many to write into every checkpoint's manifest.

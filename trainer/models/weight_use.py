@@ -124,6 +124,9 @@ class _WeightTracer(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._inside and operator.overloadpacket.__name__ in _READS:
             self._branched = True
+        # A parametrisation, such as peft's adapter on experts, sets its weight to itself.
+        if operator is torch.ops.aten.set_.source_Tensor and len({*map(_storage_id, args)}) == 1:
+            return operator(*args)
         declared = operator._schema.arguments
         values = {argument.name: value for argument, value in zip(declared, args, strict=False)}
         for argument in declared:

@@ -175,6 +175,7 @@ def mix(sources: dict[str, Data], weights: list[float]) -> Data:
         {f"{label}: {k}": v for label, data in sources.items() for k, v in data.info.files.items()},
         labels=next((data.info.labels for data in loaded if data.info.labels), None),
         pixels=loaded[0].info.pixels,
+        has_chats=any(data.info.has_chats for data in loaded),
     )
     by_class = [data.class_counts for data in loaded if data.class_counts is not None]
     val_sources = [data.val for data in loaded if data.val]

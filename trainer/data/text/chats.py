@@ -12,6 +12,7 @@ from trainer.data.text.documents import Document
 from trainer.data.text.fields import segments
 from trainer.data.text.messages import Chat, with_arguments
 from trainer.data.text.tokenizers import Tokenizer
+from trainer.utils.errors import InputError
 
 # Some templates print today's date, and a run has to read the same tokens on any day. This is the
 # one that Llama 3's own templates fall back on.
@@ -152,6 +153,27 @@ class ChatWriter:
             raise BrokenRecord("the chat template rewrites an answer, so its place is not known")
         stop = len(rendered) if upto == rendered else self.tokenizer.end_of_turn(rendered, end)
         return start, stop
+
+
+def question(tokenizer: Tokenizer, text: str) -> str:
+    """`text` as a user's only message, up to where the model begins its answer."""
+
+    def render(words: str, as_parts: bool) -> str:
+        content = [{"type": "text", "text": words}] if as_parts else words
+        return tokenizer.chat([{"role": "user", "content": content}], True, {}, _TODAY)
+
+    reason = "it leaves the text out"
+    # The template of a model that also sees may read only a list of parts.
+    for as_parts in (False, True):
+        try:
+            if _MARK in render(_MARK, as_parts):
+                return render(text, as_parts)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            reason = str(error)
+    raise InputError(
+        f"the chat template refuses a user's message by itself ({reason}); "
+        "give a prompt that is written out in the template already"
+    )
 
 
 def _with_mark(arguments: Any) -> Any:

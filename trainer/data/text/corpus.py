@@ -49,6 +49,7 @@ def load(
         shape=[load_context.context],
         tokenizer=corpus.tokenizer.state(),
         files={name: digest for _, summary in parts for name, digest in summary["files"].items()},
+        has_chats=kind == "chat",
     )
     samples = corpus.samples("data.path", parts)
     val_samples = corpus.samples("data.val_path", val_parts) if val_parts else None

@@ -105,6 +105,7 @@ def _detect_form(config: RecordsConfig, load_context: LoadContext, tables: list[
     """The form of the first record that fits one, among the first 100."""
     choices = forms.candidates(config)
     found = ""
+    remedy = "name the right ones in data.text, data.prompt and data.response, or data.messages"
     rows = ((table, *row) for table in tables for row in table.rows(None, lambda _: None))
     for table, number, record in itertools.islice(rows, 100):
         if isinstance(record, BrokenRecord):
@@ -116,12 +117,11 @@ def _detect_form(config: RecordsConfig, load_context: LoadContext, tables: list[
                 continue
             if not _lacks_chat_template(form, record, choices, config, load_context):
                 return form
+        if not found and {"chosen", "rejected"} <= record.keys():
+            remedy = f"train on preferences with examples/recipes/dpo.py, or {remedy}"
         found = found or f"{table.place} {number} has the fields {', '.join(list(record)[:20])}"
     if found:
-        raise InputError(
-            f"{found}; name the right ones in data.text, data.prompt and data.response, "
-            "or data.messages"
-        )
+        raise InputError(f"{found}; {remedy}")
     return choices[0]
 
 
