@@ -11,8 +11,6 @@ from testbed.documents import assert_as_one_by_one, recipe
 from testbed.helpers import TINY, assert_same_curve, the_error
 from testbed.hf_models import make_tiny
 
-from trainer.models.architectures import ARCHITECTURES
-
 slow = pytest.mark.slow
 
 
@@ -58,12 +56,13 @@ WINDOWS = {
     "qwen3_moe": {"use_sliding_window": True, "sliding_window": 4},
     "smollm3": {"use_sliding_window": True, "sliding_window": 4, "no_rope_layers": [1, 0]},
 }
+FLAT = ("llama", "gemma2", "phi", "gpt2", "gpt_neox", "olmo2", "cohere", "opt", "deepseek_v3")
 # These take each document as a row of its own.
-AS_ROWS = ("mamba", "gemma2", "bloom", "opt")
+AS_ROWS = ("mamba", "bloom", "gpt_oss")
 
 
 @slow
-@pytest.mark.parametrize("kind", [*ARCHITECTURES, *AS_ROWS])
+@pytest.mark.parametrize("kind", [*WINDOWS, *FLAT, *AS_ROWS])
 def test_each_architecture(kind, new_run, tmp_path):
     check_hugging_face(new_run, tmp_path, kind, "concat", **WINDOWS.get(kind, {}))
 

@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import resource
 import subprocess
 import sys
 import tempfile
@@ -143,7 +144,7 @@ def _run(ranks, steps, most_passes, overrides):
         train = config.train
         most = most_passes * train.micro_batch * ParallelDims.of(config.strategy, ranks).dp
         config = replace(config, train=replace(train, global_batch=min(train.global_batch, most)))
-    built = build_train_state(config, world, unsplit, will_load=True)
+    built = build_train_state(config, world, unsplit, will_load=not hasattr(config.model, "path"))
     blocks = find_blocks(built.model)
     watch = _BlockWatch(blocks)
     found = {
@@ -169,7 +170,8 @@ def _run(ranks, steps, most_passes, overrides):
             "reserved_gib": torch.cuda.max_memory_reserved() / 2**30,
         }
         found["steps"].append(used | peaks | {"trace": _collectives()[earlier:]})
-    return found | {"fused": fused}
+    host_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return found | {"fused": fused, "host_gib": host_gib}
 
 
 def _spy_on_async_tp():

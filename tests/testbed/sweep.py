@@ -108,8 +108,11 @@ def make(folder, kind, **options):
         assert auto.from_config(copy.deepcopy(config)).num_parameters() < 2e7, "it is not tiny"
     model = auto.from_config(config, dtype=torch.float32)
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, torch.nn.Parameter) or "bias" in name:
-            tensor.data += (0.05 * torch.randn(tensor.shape)).to(tensor.dtype)
+        noise = (0.05 * torch.randn(tensor.shape)).to(tensor.dtype)
+        if isinstance(tensor, torch.nn.Parameter):
+            tensor.data += noise
+        elif "bias" in name:  # A router's, for the balance.
+            tensor.data += noise * (tensor == 0)
     for module in model.modules():  # Some loaders zero this row.
         if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
             module.weight.data[module.padding_idx] = 0

@@ -18,7 +18,7 @@ from trainer.models.plan import LibraryPlan
 def verified(model: Any, plan: LibraryPlan) -> LibraryPlan:
     """The plan, with all modules in `per_head` that belong there. It raises if the plan is wrong."""
     columns, rows = (_cut_layers(model, plan, names) for names in (plan.columns, plan.rows))
-    sizes = [len(layer.get_parameter("weight")) for layer in columns]
+    sizes = [len(layer.weight) for layer in columns]
     most = math.gcd(plan.heads or 0, *sizes)
     if not (ranks := next((n for n in range(2, most + 1) if not most % n), None)):
         return plan
@@ -50,7 +50,7 @@ def verified(model: Any, plan: LibraryPlan) -> LibraryPlan:
     return replace(plan, per_head=sorted(per_head))
 
 
-def _cut_layers(model: nn.Module, plan: LibraryPlan, names: Any) -> list[nn.Module]:
+def _cut_layers(model: nn.Module, plan: LibraryPlan, names: Any) -> list[Any]:
     """The layers of these `names` in all blocks, but for those that take and give whole tensors."""
     names = [name for name in names if name not in plan.gathered]
     blocks = plan.block_list(model)
