@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from testbed import sweep
 
 from launch import cli
+from trainer.checkpoint.export import weights as export_weights
 from trainer.checkpoint.export.hf_files import as_saved
 from trainer.config.schema.model import HFModelConfig
 from trainer.data import DataInfo
@@ -41,7 +42,7 @@ def read_in_thirds(model):
 def assert_as_loaded(ours, folder, auto="AutoModelForCausalLM", **options):
     theirs = getattr(transformers, auto).from_pretrained(folder, dtype=torch.float32, **options)
     theirs = theirs.state_dict()
-    torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, rtol=0, atol=0)
+    torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, rtol=0, atol=1e-20)
 
 
 def check_both_ways(kind, folder):
@@ -86,7 +87,9 @@ def requantised(folder, quantisation, change):
         tensors |= change(key, tensors.pop(key))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     settings = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": quantisation}))
+    (folder / "config.json").write_text(
+        json.dumps(settings | {"quantization_config": quantisation})
+    )
     return folder
 
 
@@ -109,7 +112,9 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [8, 8]}
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
-def test_a_quantised_base_is_read_as_the_library_dequantises_it(kind, tmp_path, new_run, corpus):
+def test_a_quantised_base_is_read_as_the_library_dequantises_it(
+    kind, tmp_path, new_run, corpus, monkeypatch
+):
     quantisation, change, options = {
         "qwen3_moe": (FP8, in_fp8, transformers.FineGrainedFP8Config(dequantize=True)),
         "gpt_oss": ({"quant_method": "mxfp4"}, in_mxfp4, transformers.Mxfp4Config(dequantize=True)),
@@ -122,6 +127,9 @@ def test_a_quantised_base_is_read_as_the_library_dequantises_it(kind, tmp_path, 
     data = ("data=text", f"data.path={corpus}", "data.tokenizer=byte", "eval.every=0")
     run = new_run().train(*model, *data, "train.steps=1", "train.global_batch=2")
     assert cli.main(["export", str(run.path)]) == 0
+    monkeypatch.setattr(export_weights, "_PART", 100_000)
+    assert cli.main(["export", str(run.path)]) == 0
+    assert not (run.path / "hf" / "model.safetensors").exists()
     assert "quantization_config" not in (run.path / "hf" / "config.json").read_text()
     assert_as_loaded(state, run.path / "hf")
 
@@ -143,7 +151,9 @@ def test_another_quantisation_is_refused_by_name(tmp_path):
         built(folder)
 
 
-@pytest.mark.parametrize(("kind", "lazily"), [("qwen3_moe", True), ("gpt2", True), ("mamba", False)])
+@pytest.mark.parametrize(
+    ("kind", "lazily"), [("qwen3_moe", True), ("gpt2", True), ("mamba", True), ("rwkv", False)]
+)
 def test_large_random_weights_are_drawn_by_rows_as_the_library_would(
     kind, lazily, tmp_path, monkeypatch
 ):

@@ -1,7 +1,7 @@
 """What the recipes ask of a GPU at their real sizes, counted in the emulator's dry mode."""
 
 import pytest
-from testbed import dry_run
+from testbed import dry_run, published
 from testbed.corpora import token_records
 from testbed.helpers import TINY
 
@@ -41,6 +41,21 @@ def test_experts_at_full_size_compile_whole_and_wait_once_in_each_block():
     found = dry_run.measure(64, *overrides, most_passes=3)
     assert_fits_as_planned(found, dry_run.planned_gib(64, *overrides, *found["layout"]))
     assert found["steps"][-1]["syncs"] == found["blocks"] * found["passes"]
+
+
+@pytest.mark.newest_torch
+@pytest.mark.parametrize(
+    ("name", "layout"), [("Qwen3-30B-A3B", "strategy.ep=8"), ("gpt-oss-120b", "")]
+)
+def test_a_published_mixture_is_planned_and_no_rank_ever_holds_it_whole(name, layout, tmp_path):
+    model = ("model=hf", f"model.path={published.hollow(tmp_path, name)}", "model.context=4096")
+    overrides = (*model, "strategy=auto", "train.global_batch=256", *layout.split())
+    found = dry_run.measure(64, *overrides, most_passes=2, steps=2)
+    step = found["steps"][-1]
+    assert not found["notices"]
+    assert (step["graphs"], step["eager_block_calls"], step["allocator_retries"]) == (0, 0, 0)
+    assert found["held_gib"] == pytest.approx(4 * published.PARAMETERS[name] / 64 / 2**30, rel=0.02)
+    assert found["host_gib"] < 4
 
 
 @pytest.mark.parametrize("tp", [1, 2])

@@ -9,7 +9,12 @@ import torch
 
 from trainer.checkpoint import writing
 from trainer.checkpoint.export import hf_files, kept, linked_base, lora
-from trainer.checkpoint.export.weights import count_tensors, tensors_of, write_safetensors
+from trainer.checkpoint.export.weights import (
+    count_tensors,
+    tensors_of,
+    write_in_parts,
+    write_safetensors,
+)
 from trainer.checkpoint.format import DCP_METADATA, Manifest
 from trainer.checkpoint.locate import Step, locate
 from trainer.checkpoint.reading import Checkpoint
@@ -61,8 +66,12 @@ def export_checkpoint(
     try:
         if hf_config:
             with kept.in_use(run, checkpoint.manifest, tree):
-                write = lora.write_adapter if adapter else _write_model
-                write(checkpoint, hf_config, output, DTYPES[dtype], whole_folder)
+                if adapter:
+                    lora.write_adapter(checkpoint, hf_config, output, DTYPES[dtype], whole_folder)
+                else:
+                    output = _write_model(
+                        checkpoint, hf_config, output, DTYPES[dtype], whole_folder
+                    )
         else:
             output.parent.mkdir(parents=True, exist_ok=True)
             write_safetensors(tensors_of(checkpoint, DTYPES[dtype]), output, checkpoint)
@@ -105,7 +114,7 @@ def _require_free(output: Path, config: HFModelConfig | None) -> None:
 
 def _write_model(
     checkpoint: Checkpoint, config: HFModelConfig, path: Path, dtype: torch.dtype, whole: bool
-) -> None:
+) -> Path:
     """Writes the weights with any adapters merged, and if `whole` the files around them."""
     weights = lora.with_base(checkpoint, config)
     description = hf_files.Description(config, checkpoint.manifest)
@@ -113,9 +122,12 @@ def _write_model(
     path.parent.mkdir(parents=True, exist_ok=True)
     model = description.empty_model()
     tensors = tensors_of(weights, dtype, adapters, model._keep_in_fp32_modules_strict or ())
-    write_safetensors(hf_files.as_saved(model, tensors) if whole else tensors, path, checkpoint)
-    if whole:
-        hf_files.finish(description, model, path.parent, dtype)
+    if not whole:
+        write_safetensors(tensors, path, checkpoint)
+        return path
+    written = write_in_parts(hf_files.as_saved(model, tensors), path, checkpoint)
+    hf_files.finish(description, model, path.parent, dtype)
+    return written
 
 
 def add_dcp_metadata(place: str, step: Step) -> Exported:

@@ -18,10 +18,12 @@ from trainer.distributed.shards import TensorShard
 from trainer.models.hf.stored import DTYPES, LazyTensor
 from trainer.models.hf.weights import plain_name
 from trainer.utils.errors import InputError
-from trainer.utils.files import replacing
+from trainer.utils.files import replacing, write_atomically
 
 # How many bytes of a tensor are in memory at a time.
 _SLAB = 64 << 20
+# The most bytes in one file of a model, as in `save_pretrained`.
+_PART = 50 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # Two matrices, or two stacks of them, whose product is added to a weight.
@@ -91,8 +93,39 @@ def write_safetensors(tensors: dict[str, LazyTensor], path: Path, checkpoint: Ch
                 file.write(slab.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
+def write_in_parts(tensors: dict[str, LazyTensor], path: Path, checkpoint: Checkpoint) -> Path:
+    """Writes `path`, or for a large model numbered files and their index, which it then returns."""
+    parts: list[dict[str, LazyTensor]] = [{}]
+    total = filled = 0
+    for name, tensor in tensors.items():
+        size = math.prod(tensor.shape) * tensor.dtype.itemsize
+        if filled and filled + size > _PART:
+            parts.append({})
+            filled = 0
+        parts[-1][name] = tensor
+        filled += size
+        total += size
+    index = path.with_name(f"{path.name}.index.json")
+    count = len(parts)
+    files = [path.with_stem(f"{path.stem}-{n + 1:05}-of-{count:05}") for n in range(count)]
+    files = files if count > 1 else [path]
+    index.unlink(missing_ok=True)  # An interrupted export must not mix its files with older ones.
+    for file, part in zip(files, parts, strict=True):
+        write_safetensors(part, file, checkpoint)
+    for stale in {path, *path.parent.glob(f"{path.stem}-?????-of-?????{path.suffix}")} - {*files}:
+        stale.unlink(missing_ok=True)
+    if count == 1:
+        return path
+    places = {name: file.name for file, part in zip(files, parts, strict=True) for name in part}
+    content = {"metadata": {"total_size": total}, "weight_map": places}
+    write_atomically(index, json.dumps(content, indent=2).encode())
+    return index
+
+
 def count_tensors(path: Path) -> int:
-    """The number of tensors in a safetensors file."""
+    """The number of tensors in a safetensors file, or in an index of such files."""
+    if path.suffix == ".json":
+        return len(json.loads(path.read_bytes())["weight_map"])
     with path.open("rb") as file:
         header = json.loads(file.read(*struct.unpack("<Q", file.read(8))))
     return len(header.keys() - {"__metadata__"})

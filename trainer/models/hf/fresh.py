@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer.models import initial
@@ -28,9 +29,9 @@ def build(construct: Callable[[], Any], spec: ModelSpec) -> Any:
     # Once more, since what the constructors of torch's layers have drawn does not count.
     for initialised in (*model.modules(), *model.parameters()):
         vars(initialised).pop("_is_hf_initialized", None)
-    with _Recorder(empty) as recorder:
+    with _Recorder(empty) as recorder, _Skips() as skips:
         model.initialize_weights()
-    if recorder.calls.keys() != empty.keys():
+    if skips.seen or recorder.calls.keys() != empty.keys():
         return construct()
     spec.stored_rows = functools.partial(_rows, recorder.calls, torch.initial_seed())
     return model
@@ -59,6 +60,17 @@ class _Recorder(TorchDispatchMode):
             else:
                 self.calls.pop(name, None)
         return operator(*args, **kwargs or {})
+
+
+class _Skips(TorchFunctionMode):
+    """Notices an initialiser that leaves a tensor out if it is on the meta device."""
+
+    seen = False
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        self.seen |= result is True and getattr(function, "__self__", None) is Tensor.is_meta
+        return result
 
 
 def _rows(calls: dict[str, Any], seed: int, name: str, first: int, last: int) -> Tensor | None:

@@ -56,7 +56,8 @@ def in_file(file: Path) -> dict[str, LazyTensor]:
     """The tensors of one file. The library's reader would keep all that it has read in memory."""
     safetensors = extras.require("safetensors", "model=hf")
     try:
-        with safetensors.safe_open(file, "pt"), file.open("rb") as stream:
+        # It checks the file. For torch it would also reserve memory for all of it.
+        with safetensors.safe_open(file, "numpy"), file.open("rb") as stream:
             header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
             data = stream.tell()
     except (safetensors.SafetensorError, OSError) as error:
