@@ -18,7 +18,8 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from finetune_peers import BATCH, CONTEXT, LORA_RANK, MODEL, PEERS, RATE, STEP_LIMIT
+import transformers
+from finetune_peers import BATCH, CONTEXT, LORA_RANK, MODEL, PEERS, RATE, STEP_LIMIT, model_path
 from race import Contender, peak_resident_bytes, speedup
 from torch.distributed.checkpoint import FileSystemReader
 
@@ -43,6 +44,17 @@ def write_chats(text: Path, file: Path) -> None:
 
     chats = ({"messages": [message("user", 16), message("assistant", 28)]} for _ in range(2000))
     file.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+
+
+def write_mixture(folder: str) -> None:
+    """A Qwen3-MoE of 360M random weights, with 8 of 64 experts active, and SmolLM2's tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 384, "num_hidden_layers": 8}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "num_experts": 64}
+    transformers.set_seed(0)
+    config = transformers.Qwen3MoeConfig(vocab_size=len(tokenizer), **sizes, **heads)
+    transformers.Qwen3MoeForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def write_batches(overrides: list[str], file: Path) -> list[int]:
@@ -111,12 +123,13 @@ def checkpoint_sizes(text: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="Tiny Shakespeare")
-    parser.add_argument("--modes", nargs="*", choices=["full", "lora"], default=["full", "lora"])
+    parser.add_argument("--modes", nargs="*", choices=RATE, default=list(RATE))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--at-once", type=int, default=3, help="how many peers fit into memory")
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
-    checkpoint_sizes(options.text)
+    if "lora" in options.modes:
+        checkpoint_sizes(options.text)
     for mode in options.modes:
         print(f"\n{mode}, {options.steps} steps\n")
         print("| | Tokens/s | Pitstop's speed-up | Peak GiB | Largest difference in loss |")
@@ -129,9 +142,11 @@ def main() -> None:
 
 def compare(mode: str, peers: list[str], options: argparse.Namespace, scratch: Path) -> None:
     write_chats(options.text, scratch / "chats.jsonl")
+    if mode == "mixture":
+        write_mixture(model_path(mode, scratch))
     overrides = [
-        *("model=hf", f"model.path={MODEL}", f"model.context={CONTEXT}"),
-        f"model.lora_rank={LORA_RANK if mode == 'lora' else 0}",
+        *("model=hf", f"model.path={model_path(mode, scratch)}", f"model.context={CONTEXT}"),
+        f"model.lora_rank={0 if mode == 'full' else LORA_RANK}",
         *("data=jsonl", f"data.path={scratch}/chats.jsonl", f"train.global_batch={BATCH}"),
         *(f"optimizer.lr={RATE[mode]}", "optimizer.weight_decay=0", "optimizer.betas=[0.9,0.999]"),
         *("schedule.warmup=0", "schedule.decay=constant", f"train.steps={STEP_LIMIT}"),

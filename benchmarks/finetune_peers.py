@@ -12,7 +12,7 @@ CONTEXT = 1024
 BATCH = 8
 STEP_LIMIT = 40
 LORA_RANK = 8
-RATE = {"full": 2e-5, "lora": 2e-4}
+RATE = {"full": 2e-5, "lora": 2e-4, "mixture": 2e-4}
 PEERS = {
     "trainer_single": "Trainer, one record a pass",
     "trl_single": "TRL, one record a pass",
@@ -20,6 +20,10 @@ PEERS = {
     "loop": "Plain loop, padded to the batch's longest",
     "trl_flat": "TRL, `padding_free`",
 }
+
+
+def model_path(mode, scratch):
+    return f"{scratch}/mixture" if mode == "mixture" else MODEL
 
 
 class TakeTurns:
@@ -101,10 +105,11 @@ def main(peer, mode, scratch):
 
     records = json.loads(Path(scratch, "records.json").read_text())
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+    path = model_path(mode, scratch)
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).train()
     # With a cache, transformers lets flattened records attend to each other.
     model.config.use_cache = False
-    if mode == "lora":
+    if mode != "full":
         import peft
 
         lora = peft.LoraConfig(

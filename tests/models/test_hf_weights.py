@@ -16,6 +16,7 @@ from trainer.data import DataInfo
 from trainer.distributed.shards import TensorShard
 from trainer.models import hf, initial
 from trainer.models.hf import fresh, stored
+from trainer.models.spec import spec_of
 from trainer.utils.errors import InputError
 
 
@@ -168,3 +169,12 @@ def test_large_random_weights_are_drawn_by_rows_as_the_library_would(
             assert (ours[name] == 0).equal(weight == 0), name
     initial.materialise(model, 0, torch.device("cpu"))
     torch.testing.assert_close(ours, {name: model.state_dict()[name] for name in ours})
+
+
+@pytest.mark.slow
+def test_deepseek_at_full_size_is_built_and_tried_without_memory(tmp_path):
+    transformers.DeepseekV3Config(num_hidden_layers=5).save_pretrained(tmp_path)
+    model = built(tmp_path, pretrained=False)
+    assert model.model.layers[4].mlp.experts.gate_up_proj.shape == (256, 4096, 7168)
+    assert sum(p.numel() for p in model.parameters() if not p.is_meta) < 1e6
+    assert spec_of(model).obstacles == {}

@@ -177,9 +177,9 @@ def soak(*values):
         soak("qwen3_5_text", "strategy=fsdp"),
         soak("mamba", "strategy=fsdp"),
         soak("llama", "strategy=fsdp"),
-        soak("llama", "strategy=fsdp strategy.tp=2 model.context=16"),
-        soak("llama", "strategy=fsdp strategy.pp=2 model.context=16"),
-        soak("llama", "strategy=deepspeed strategy.pp=2 model.context=16"),
+        soak("llama", "strategy=fsdp strategy.tp=2"),
+        soak("llama", "strategy=fsdp strategy.pp=2"),
+        soak("llama", "strategy=deepspeed strategy.pp=2"),
     ],
 )
 def test_eval_prompts_draws_the_librarys_text_under_each_layout(

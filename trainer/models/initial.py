@@ -21,7 +21,7 @@ BLOCK = 1 << 16
 
 
 @contextlib.contextmanager
-def empty_parameters(at_least: int = 0) -> Iterator[None]:
+def empty_parameters(at_least: float = 0) -> Iterator[None]:
     """A context in which new parameters of `at_least` so many elements are on the meta device."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

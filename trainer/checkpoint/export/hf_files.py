@@ -14,10 +14,10 @@ from trainer.data import DataInfo, auto_classes, hub
 from trainer.data.text import tokenizers
 from trainer.models.hf import describe
 from trainer.models.hf.conversion import as_in_files
+from trainer.models.hf.fresh import construct
 from trainer.models.hf.settings import PROBLEM_TYPES, untie
 from trainer.models.hf.stopping import stop_tokens
 from trainer.models.hf.stored import LazyTensor
-from trainer.models.initial import empty_parameters
 
 _GENERATION = "generation_config.json"
 
@@ -42,8 +42,7 @@ class Description:
     def empty_model(self) -> Any:
         """The model without adapters or values."""
         auto = getattr(self._transformers, self.builder)
-        with empty_parameters():
-            return auto.from_config(copy.deepcopy(self.settings), trust_remote_code=False)
+        return construct(auto, copy.deepcopy(self.settings))
 
     def differs_from_source(self) -> bool:
         """Whether the files in `model.path` would give other settings or other preprocessing."""

@@ -14,7 +14,6 @@ from trainer.models.architectures import by_layer, depends_on_length, facts_of
 from trainer.models.hf import experts, findings, fresh, lora, penalty, stored, weights
 from trainer.models.hf import settings as hf_settings
 from trainer.models.hf.tensor_plan import shipped_plan
-from trainer.models.initial import empty_parameters
 from trainer.models.spec import ModelSpec, declare
 from trainer.utils.errors import InputError
 
@@ -104,12 +103,10 @@ def _adapt_causal(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
 def _model(config: HFModelConfig, settings: Any, auto: Any, spec: ModelSpec) -> Any:
     """Builds the model, and tells `spec` which weights its files have, or have yet to give."""
     is_causal = spec.causal
-    options = {"dtype": torch.float32, "trust_remote_code": False}
     if not config.pretrained:
-        return fresh.build(lambda: auto.from_config(settings, **options), spec)
+        return fresh.build(auto, settings, spec)
     folder = weights.weights_folder(config)
-    with empty_parameters():
-        model = auto.from_config(settings, **options)
+    model = fresh.construct(auto, settings)
     # Only the head of a model for another task may be new.
     may_be_new = set() if is_causal else weights.head_names(model)
     if not is_causal and weights.ties_differ(folder, model):  # As `from_pretrained` does.
@@ -130,7 +127,8 @@ def _model(config: HFModelConfig, settings: Any, auto: Any, spec: ModelSpec) -> 
         # Or on a GPU, the first evaluation would download kernels and swap them in.
         use_kernels=False,
         ignore_mismatched_sizes=not is_causal,
-        **options,
+        dtype=torch.float32,
+        trust_remote_code=False,
     )
     lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     if missing := sorted(lacking - may_be_new):

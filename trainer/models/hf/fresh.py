@@ -1,8 +1,7 @@
-"""Builds a model with random weights, without ever holding its large ones."""
+"""Builds a model from its config, empty or with random weights, and never holds its large ones."""
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,10 +18,30 @@ _LARGE = 1 << 20
 _DRAWS = ("normal_", "uniform_")
 
 
-def build(construct: Callable[[], Any], spec: ModelSpec) -> Any:
+def construct(auto: Any, settings: Any, empty_from: float = 0) -> Any:
+    """A model in fp32, whose parameters of `empty_from` elements or more are on the meta device."""
+    with initial.empty_parameters(empty_from), _EmptyStacks(max(empty_from, _LARGE)):
+        return auto.from_config(settings, dtype=torch.float32, trust_remote_code=False)
+
+
+class _EmptyStacks(TorchFunctionMode):
+    """Makes large stacks on the meta device at once. One of DeepSeek's would take 30 GB."""
+
+    def __init__(self, at_least: float) -> None:
+        super().__init__()
+        self._at_least = at_least
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.empty, torch.zeros):
+            empty = function(*args, **(kwargs or {}) | {"device": "meta"})
+            if empty.ndim == 3 and empty.numel() >= self._at_least:
+                return empty
+        return function(*args, **kwargs or {})
+
+
+def build(auto: Any, settings: Any, spec: ModelSpec) -> Any:
     """The model, with large weights on the meta device if their initialisation can be replayed."""
-    with initial.empty_parameters(at_least=_LARGE):
-        model = construct()
+    model = construct(auto, settings, _LARGE)
     empty = {name: p for name, p in model.named_parameters() if p.is_meta}
     if not empty or all(p.is_meta for p in model.parameters()):
         return model
@@ -32,7 +51,7 @@ def build(construct: Callable[[], Any], spec: ModelSpec) -> Any:
     with _Recorder(empty) as recorder, _Skips() as skips:
         model.initialize_weights()
     if skips.seen or recorder.calls.keys() != empty.keys():
-        return construct()
+        return construct(auto, settings, math.inf)
     spec.stored_rows = functools.partial(_rows, recorder.calls, torch.initial_seed())
     return model
 

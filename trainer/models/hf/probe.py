@@ -82,18 +82,19 @@ class _CheapProducts(TorchFunctionMode):
         self._memory = noise.untyped_storage().data_ptr()
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear and self._is_stand_in(args[1]):
-            return _product(*args[:2])
-        if function is torch.addmm and self._is_stand_in(args[2]):
-            return _product(args[1], args[2].T)
+        name = getattr(function, "__name__", "")
+        if name == "linear" and self._is_stand_in(args[1]):
+            return _product(args[0], args[1].mT)
+        if name in ("addmm", "bmm", "matmul", "mm") and self._is_stand_in(args[-1]):
+            return _product(*args[-2:])
         return function(*args, **kwargs or {})
 
     def _is_stand_in(self, weight: Tensor) -> bool:
-        return weight.untyped_storage().data_ptr() == self._memory
+        return weight.ndim > 1 and weight.untyped_storage().data_ptr() == self._memory
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     width = x.shape[-1]
     folded = min(width, _FOLDED)
     sums = F.pad(x, (0, -width % folded)).unflatten(-1, (-1, folded)).sum(-2)
-    return F.linear(sums / math.sqrt(width), weight[:, :folded])
+    return sums / math.sqrt(width) @ weight[..., :folded, :]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from trainer.config.schema.model import HFModelConfig
 from trainer.data import DataInfo, auto_classes, hub
+from trainer.models.hf.fresh import construct
 from trainer.models.hf.weights import ties_differ
-from trainer.models.initial import empty_parameters
 from trainer.utils.errors import InputError, suggest
 
 _BALANCE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
@@ -165,8 +165,7 @@ def untie_if_head_differs(config: HFModelConfig, settings: Any, auto: Any) -> st
     """
     if not config.pretrained or not getattr(settings, "tie_word_embeddings", False):
         return None
-    with empty_parameters():
-        model = auto.from_config(settings, trust_remote_code=False)
+    model = construct(auto, settings)
     folder = hub.folder("model.path", config.path, config.revision, hub.WEIGHTS)
     if ties_differ(folder, model):
         if config.options.get("tie_word_embeddings"):
