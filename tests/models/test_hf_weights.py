@@ -178,3 +178,18 @@ def test_deepseek_at_full_size_is_built_and_tried_without_memory(tmp_path):
     assert model.model.layers[4].mlp.experts.gate_up_proj.shape == (256, 4096, 7168)
     assert sum(p.numel() for p in model.parameters() if not p.is_meta) < 1e6
     assert spec_of(model).obstacles == {}
+
+
+@pytest.mark.slow
+def test_a_routers_bias_outlasts_training_and_export_in_16_bits(tmp_path, new_run, corpus):
+    folder = sweep.make(tmp_path / "model", "deepseek_v3", vocab_size=256)
+    model = ("model=hf", f"model.path={folder}", "model.context=12", "train.precision=bf16")
+    data = ("data=text", f"data.path={corpus}", "data.tokenizer=byte", "eval.every=0")
+    layout = ("strategy=fsdp", "strategy.ep=2", "train.steps=2", "train.global_batch=2")
+    run = new_run().train(*model, *data, *layout, ranks=2)
+    assert cli.main(["export", str(run.path), "--dtype=bf16"]) == 0
+    before, after = (load_file(place / "model.safetensors") for place in (folder, run.path / "hf"))
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    assert before[name].any()
+    torch.testing.assert_close(after[name], before[name], rtol=0, atol=0)
+    assert after["lm_head.weight"].dtype == torch.bfloat16

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 import transformers
 from testbed import sweep
 from testbed.faults import kill_after
-from testbed.helpers import Run, on_ranks, the_error
+from testbed.helpers import DEFAULTS, Run, on_ranks, the_error
 
+import trainer
 from launch import cli
 from trainer.config.compose import compose
 from trainer.distributed.world import init_world
@@ -82,7 +83,18 @@ def test_peft_takes_the_exported_adapters_to_the_next_steps(kind, layout, new_ru
 
 
 def test_the_base_in_4_bits_is_the_one_that_transformers_loads(new_run, tmp_path):
-    run = new_run().train(*recipe(tmp_path, "llama", "model.quantize=nf4", "train.steps=1"))
+    class Reads:
+        def on_step(self, run):
+            seen.update(run.read_weights("*.0.mlp.up_proj.base_layer.weight"))
+
+    seen = {}
+    run = new_run()
+    overrides = recipe(tmp_path, "llama", "model.quantize=nf4", "train.steps=1", *DEFAULTS)
+    trainer.train(*overrides, f"run.dir={run.path}", callbacks=[Reads()])
+    (weight,) = seen.values()
+    torch.testing.assert_close(
+        weight, their_base(tmp_path, True).model.layers[0].mlp.up_proj.weight
+    )
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "base", quantization_config=nf4, device_map="cpu"

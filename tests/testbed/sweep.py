@@ -37,7 +37,8 @@ _SIZES = {
     64: "vocab_size vocab_size_per_layer_input unpadded_vocab_size max_position_embeddings",
     48: "intermediate_size ffn_dim ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
     32: """hidden_size word_embed_proj_dim embedding_size shared_expert_intermediate_size
-        out_hidden_size mamba_d_ssm lru_width output_proj_dims moe_shared_expert_intermediate_size""",
+        out_hidden_size mamba_d_ssm lru_width output_proj_dims
+        moe_shared_expert_intermediate_size""",
     16: """moe_intermediate_size shared_intermediate_size expert_ffn_hidden_size image_size
         q_lora_rank o_lora_rank expert_intermediate_size""",
     8: """head_dim global_head_dim swa_head_dim kv_lora_rank qk_rope_head_dim qk_nope_head_dim
@@ -160,9 +161,7 @@ def _our_step(folder, kind, axis, world, loss, steps):
         for shard, after in shards.items():
             error = (before - gradient)[shard.slices()] - after
             if error.numel() and not error.abs().max() < 1e-6 + 1e-3 * gradient.abs().max():
-                wrong.append(
-                    f"the gradient of {name} is off by {error.abs().max():.1e} in {gradient.abs().max():.1e}"
-                )
+                wrong.append(f"the gradient of {name} is off by {error.abs().max():.1e}")
     wrong = [one for some in world.all_gather_object(wrong) for one in some]
     return f"wrong: {wrong[0]}" if wrong else "yes"
 

@@ -20,7 +20,7 @@ from trainer.utils.errors import InputError
 
 # So many neighbours in a row share a scale. With that in fp32, they take 36 bytes.
 BLOCK = 64
-BLOCK_BYTES = BLOCK // 2 + 4
+_BLOCK_BYTES = BLOCK // 2 + 4
 _MARK = "_packed_weights"
 Rows = Callable[[str, int, int], Tensor | None]
 
@@ -33,7 +33,7 @@ def rounding(read: Rows, names: frozenset[str]) -> Rows:
 
 def _rounded_rows(read: Rows, names: frozenset[str], name: str, first: int, last: int) -> Any:
     rows: Any = read(name, first, last)
-    return _unpack(_pack(rows), torch.float32) if name in names else rows
+    return unpack(_pack(rows), torch.float32) if name in names else rows
 
 
 def pack(model: nn.Module, dtype: torch.dtype) -> None:
@@ -43,15 +43,19 @@ def pack(model: nn.Module, dtype: torch.dtype) -> None:
         raise InputError("model.quantize needs the frozen weights to be those of model.path")
     for path, _, name in (one.rpartition(".") for one in spec.quantised):
         module = model.get_submodule(path)
-        *rows, width = module.get_parameter(name).shape
-        shape = (*rows, width // BLOCK * BLOCK_BYTES // dtype.itemsize)
+        shape = packed_shape(module.get_parameter(name).shape, dtype)
         setattr(module, name, nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False))
         vars(module).setdefault(_MARK, set()).add(name)
         if isinstance(module, nn.Linear):
             vars(module)["forward"] = types.MethodType(_linear, module)
     read: Any = spec.stored_rows
-    packed = functools.partial(_packed_rows, *read.args, dtype)
+    packed = functools.partial(_packed_rows, read.args[0], spec.quantised, dtype)
     declare(model, replace(spec, stored_rows=packed))
+
+
+def packed_shape(shape: torch.Size, dtype: torch.dtype) -> torch.Size:
+    """The shape of a weight once it is packed under the type `dtype`."""
+    return torch.Size([*shape[:-1], shape[-1] // BLOCK * _BLOCK_BYTES // dtype.itemsize])
 
 
 def _packed_rows(
@@ -67,9 +71,10 @@ def _pack(rows: Tensor) -> Tensor:
     return torch.cat([part.view(torch.uint8).view(*rows.shape[:-1], -1) for part in parts], dim=-1)
 
 
-def _unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:
+def unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of a packed weight, or of some of its rows."""
     data = packed.view(torch.uint8).flatten(0, -2)
-    width = data.shape[1] // BLOCK_BYTES * BLOCK
+    width = data.shape[1] // _BLOCK_BYTES * BLOCK
     codes = data[:, : width // 2].reshape(-1, 1)
     scales = data[:, width // 2 :].reshape(-1).view(torch.float32)
     dequantise = torch.ops.bitsandbytes.dequantize_4bit.default
@@ -95,13 +100,14 @@ class _Product(torch.autograd.Function):
         """Multiplies in the type of `x`."""
         ctx.save_for_backward(packed)
         ctx.product = product
-        return product(x, _unpack(packed, x.dtype))
+        return product(x, unpack(packed, x.dtype))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         """Only `x` has a gradient."""
         (gradient,) = gradients
-        return ctx.product(gradient, _unpack(*ctx.saved_tensors, gradient.dtype), True), None, None
+        weight = unpack(ctx.saved_tensors[0], gradient.dtype)
+        return ctx.product(gradient, weight, True), None, None
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

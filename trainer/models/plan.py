@@ -72,6 +72,8 @@ class LibraryPlan(SplitPlan):
     everywhere: Sequence[str] = ()
     # The length of the tuple that a block returns, or 0 for a tensor.
     block_outputs: int = 0
+    # Whether a probe has shown that what it leaves whole may stay whole.
+    tried: bool = False
 
     def names_in(self, block: nn.Module, names: Sequence[str]) -> Sequence[str]:
         """Those of the plan's `names` that `block` has."""

@@ -85,7 +85,7 @@ def tensor_parallel_layers(model: nn.Module) -> Iterator[CutLayer]:
                             f"split_plan: {name} shares its weight, so it cannot be cut"
                         )
                     yield CutLayer(block, name, dim, planned)
-        if not isinstance(plan, LibraryPlan):
+        if not getattr(plan, "tried", False):
             _refuse_unsharded_parameters(block, plan)
 
 

@@ -42,7 +42,8 @@ def as_in_files(model: Any, state: dict[str, LazyTensor]) -> dict[str, LazyTenso
     renamings, converters = _by_kind([rule.reverse_transform() for rule in reversed(rules)])
     groups = _Groups(model, converters)
     for key in sorted(state, key=loading.dot_natural_key):
-        groups.add(*loading.rename_source_key(key, [], converters), state[key])
+        name, pattern = loading.rename_source_key(key, [], converters)
+        groups.add(name, pattern, state[key])
     results = groups.results().items()
     return {loading.rename_source_key(key, renamings, [])[0]: tensor for key, tensor in results}
 

@@ -11,15 +11,11 @@ from trainer.models.spec import ModelSpec
 
 def adopt(model: Any, spec: ModelSpec) -> None:
     """Gives the model's experts our forward pass, which can spread them over ranks."""
-    stacks = {name: one for name, one in model.named_modules() if hasattr(one, "_apply_gate")}
+    stacks = {name: one for name, one in model.named_modules() if hasattr(one, "has_gate")}
     counts = {len(weight) for stack in stacks.values() for weight in stack.parameters()}
-    counts |= {getattr(stack, "num_experts", None) for stack in stacks.values()}
-    is_plain = not any(getattr(one, "has_post_expert_norm", False) for one in stacks.values())
-    if (
-        len(counts) != 1
-        or not is_plain
-        or not all(hasattr(one, "has_gate") for one in stacks.values())
-    ):
+    counts |= {getattr(stack, "num_experts", 0) for stack in stacks.values()}
+    has_norm = any(getattr(stack, "has_post_expert_norm", False) for stack in stacks.values())
+    if len(counts) != 1 or has_norm:
         spec.obstacles["ep"] = "it has no experts of the usual form in transformers"
         return
     for stack in stacks.values():
@@ -40,7 +36,7 @@ def adapt_by_factors(model: nn.Module, spec: ModelSpec) -> None:
     """
     for number, name in enumerate(spec.experts):
         while hasattr(wrapper := model.get_submodule(name), "parameter_name"):
-            wrapper.forward = types.MethodType(_with_adapter, wrapper)  # type: ignore[method-assign]
+            wrapper.forward = types.MethodType(_with_adapter, wrapper)
             name += ".base_layer"
         spec.experts[number] = name
 

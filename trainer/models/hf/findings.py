@@ -24,8 +24,8 @@ def complete(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
             with _recording(model) as calls:
                 expected = probe.logits(model, tokens)
         except Exception as error:  # Its kernels may need a GPU. It can still train unsplit.
-            reason = f"it could not be tried on a CPU ({brief(error)})"
-            spec.obstacles = dict.fromkeys(("tp", "pp", "cp"), reason) | spec.obstacles
+            untried = f"it could not be tried on a CPU ({brief(error)})"
+            spec.obstacles = dict.fromkeys(("tp", "pp", "cp"), untried) | spec.obstacles
             return
         starts = expected[:, : probe.COMMON]
         if (starts[0] - starts[1]).abs().max() > 1e-3 * expected.std():

@@ -16,12 +16,12 @@ from trainer.models.plan import LibraryPlan
 
 
 def verified(model: Any, plan: LibraryPlan) -> LibraryPlan:
-    """The plan, with all modules in `per_head` that belong there. It raises if the plan is wrong."""
+    """The plan, with all that belongs in `per_head`. It raises if the plan is wrong."""
     columns, rows = (_cut_layers(model, plan, names) for names in (plan.columns, plan.rows))
     sizes = [len(layer.weight) for layer in columns]
     most = math.gcd(plan.heads or 0, *sizes)
     if not (ranks := next((n for n in range(2, most + 1) if not most % n), None)):
-        return plan
+        return replace(plan, tried=True)
     inputs: dict[nn.Module, Tensor] = {}
     ends = set()
 
@@ -39,7 +39,7 @@ def verified(model: Any, plan: LibraryPlan) -> LibraryPlan:
     _run_as_first_rank(model, plan, ranks, columns, inputs)
     per_head = set(plan.per_head)
     for block in plan.block_list(model):
-        names = {weight: name for name, weight in block.named_parameters()}
+        names: dict[Tensor, str] = {weight: name for name, weight in block.named_parameters()}
         for layer in filter(inputs.__contains__, block.modules()):
             found = {names.get(weight) for weight in _weights_behind(inputs[layer], ends)}
             for name in found - {*plan.sliced}:
@@ -47,7 +47,7 @@ def verified(model: Any, plan: LibraryPlan) -> LibraryPlan:
                 if not name or [*owner.children()] or isinstance(owner, nn.Linear):
                     raise ValueError("a row layer's input comes in part from layers that are whole")
                 per_head.add(path)
-    return replace(plan, per_head=sorted(per_head))
+    return replace(plan, per_head=sorted(per_head), tried=True)
 
 
 def _cut_layers(model: nn.Module, plan: LibraryPlan, names: Any) -> list[Any]:
@@ -59,7 +59,7 @@ def _cut_layers(model: nn.Module, plan: LibraryPlan, names: Any) -> list[Any]:
 
 def _weights_behind(x: Tensor, ends: set[Any]) -> set[Tensor]:
     """The weights that `x` depends on, other than through the autograd nodes `ends`."""
-    seen = {None, *ends}
+    seen: set[Any] = {None, *ends}
     waiting: list[Any] = [x.grad_fn]
     while waiting:
         if (node := waiting.pop()) not in seen:

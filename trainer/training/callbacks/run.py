@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from trainer.distributed.shards import gather_whole
-from trainer.models import CustomCall
+from trainer.models import CustomCall, nf4
 from trainer.models.spec import spec_of
 from trainer.training.trainer import Trainer
 from trainer.utils.errors import InputError, suggest
@@ -103,7 +103,11 @@ class Run:
         for name in names:
             stored = self._state.aliases.get(name, name)
             shape, dtype = self._state.weight_specs[stored]
-            weights[name] = gather_whole(local.get(stored), shape, dtype, self._state.world.device)
+            if is_packed := stored in spec_of(self._state.model).quantised:
+                dtype = self._state.model.get_parameter(stored).dtype
+                shape = nf4.packed_shape(shape, dtype)
+            whole = gather_whole(local.get(stored), shape, dtype, self._state.world.device)
+            weights[name] = nf4.unpack(whole, torch.float32) if is_packed else whole
         return weights
 
     def write_weights(self, weights: dict[str, Tensor]) -> None:
