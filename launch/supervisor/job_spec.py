@@ -22,6 +22,7 @@ _PER_NODE_KEYS = (
     "checkpoint.dir",
     "data.path",
     "data.val_path",
+    "data.media_root",
     "data.cache",
     "launch.address",
     "launch.endpoint",

@@ -322,7 +322,7 @@ def speech():
     return [{"input_features": one, "labels": torch.tensor([6, 7, 2])} for one in heard]
 
 
-def test_whisper_learns_from_a_data_set_and_says_that_it_needs_one(capsys):
+def test_whisper_learns_from_a_data_set_and_says_that_records_need_audio(capsys):
     sizes = BART | {"decoder_start_token_id": 1, "max_source_positions": 50}
     make_base("whisper", "AutoModelForSpeechSeq2Seq", **sizes)
     transformers.WhisperFeatureExtractor(chunk_length=1).save_pretrained("base")
@@ -343,7 +343,7 @@ def test_whisper_learns_from_a_data_set_and_says_that_it_needs_one(capsys):
     assert (
         cli.main(["prepare", "model=hf", "model.path=base", "data=jsonl", "data.path=d.jsonl"]) == 2
     )
-    assert "AutoModelForSpeechSeq2Seq takes a data set of your own" in the_error(capsys)
+    assert "it needs one clip in the field audio" in the_error(capsys)
 
 
 def answer(capsys, *arguments):

@@ -41,6 +41,9 @@ class HeadFacts:
     image_size_is_chosen: bool = False
     channels: int = 3
     is_timm: bool = False
+    # Of a model that transcribes: its decoder's first token, and the most that it can write.
+    start_token: int | None = None
+    target_positions: int | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,9 @@ class DataInfo:
     # For a Hugging Face image model: the whole `preprocessor_config.json` of an image processor
     # that prepares images as the run does for validation. For timm's it has only `pretrained_cfg`.
     pixels: dict[str, Any] | None = field(default=None, compare=False)
+
+    # Set if the model's processor has made the samples: the changes to its settings.
+    processor: dict[str, Any] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if len(self.files) > 10_000:  # Too many to write into every checkpoint's manifest.

@@ -12,6 +12,7 @@ TOKENS = "AutoModelForTokenClassification"
 MASKED = "AutoModelForMaskedLM"
 SEQ2SEQ = "AutoModelForSeq2SeqLM"
 IMAGES = "AutoModelForImageClassification"
+SPEECH = "AutoModelForSpeechSeq2Seq"
 # Those whose samples are made of records, and those that end in a layer for the data's classes.
 LABELLED = (SEQUENCES, TOKENS, MASKED, SEQ2SEQ)
 CLASSIFIERS = (SEQUENCES, TOKENS, IMAGES)
@@ -83,7 +84,7 @@ def _language_model(transformers: Any, settings: Any) -> str | None:
     """The Auto class that makes the whole architecture write text. An encoder has none."""
     is_decoder = getattr(settings, "is_decoder", False)
     if settings.is_encoder_decoder:
-        names = [SEQ2SEQ, "AutoModelForSpeechSeq2Seq", *_MULTIMODAL]
+        names = [SEQ2SEQ, SPEECH, *_MULTIMODAL]
     elif _classes(transformers, MASKED, settings) and not is_decoder:
         names = []
     else:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import numpy as np
 from torch import Tensor
@@ -19,6 +20,12 @@ def first_sample(data: Data) -> str | None:
     It gives the text, or for an image the shape. For other data it returns None.
     """
     inputs, targets = data.train.batch(np.zeros(PROBE_BATCH_SIZE, dtype=np.int64), 0, 0)
+    if data.info.processor is not None:
+        if "input_ids" not in inputs:  # A transcript is learnt whole.
+            tokens = targets[0][targets[0] != IGNORE].tolist()
+            text = tokenizers.restore(data.info.tokenizer or {}).decode(tokens)
+            return json.dumps(f"[[{text}]]", ensure_ascii=False)
+        inputs = inputs["input_ids"]
     if not isinstance(inputs, Tensor) or not isinstance(targets, Tensor):
         return None
     if data.info.classes and targets.ndim == 1:
@@ -40,6 +47,7 @@ def first_sample(data: Data) -> str | None:
     for learn, places in itertools.groupby(range(length), learnt.__getitem__):
         part = decode([tokens[place] for place in places])
         text += f"[[{part}]]" if learn else part
+    text = re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"{run[1]}*{run[0].count(run[1])}", text)
     if len(text) > _MAX_CHARACTERS:
         text = f"{text[: _MAX_CHARACTERS // 2]} ... {text[-_MAX_CHARACTERS // 2 :]}"
     return json.dumps(text, ensure_ascii=False)  # Line ends and control characters are shown.

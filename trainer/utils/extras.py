@@ -15,6 +15,8 @@ _EXTRAS = {
     "peft": "hf",
     "datasets": "datasets",
     "pyarrow": "parquet",
+    "soundfile": "audio",
+    "soxr": "audio",
     "prometheus_client": "prometheus",
     "tensorboard": "tensorboard",
     "s3fs": "s3",

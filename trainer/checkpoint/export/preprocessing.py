@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data import DataInfo, auto_classes, hub
+from trainer.data.media import processor
 from trainer.data.text import tokenizers
 
 _IMAGE_PROCESSOR = "preprocessor_config.json"
@@ -17,6 +18,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 def write(info: DataInfo, auto_class: str, source: Path, folder: Path) -> None:
     """Writes into `folder` what the run has used, and for the rest the model's own in `source`."""
+    if info.processor is not None:
+        for name in _PROCESSOR_FILES:  # Those of an earlier export might win over the new ones.
+            (folder / name).unlink(missing_ok=True)
+        processor.library(source, info.processor).save_pretrained(folder)
+        return
     for name in _PROCESSOR_FILES:
         if (source / name).is_file():
             shutil.copyfile(source / name, folder / name)
@@ -43,7 +49,7 @@ def is_that_of(source: Path, info: DataInfo) -> bool:
     """Whether the run has used the preprocessing of the model in `source`, as it is there."""
     if not (state := info.tokenizer):
         return not info.pixels
-    if "path" not in state:
+    if "path" not in state or info.processor:
         return False
     place = hub.folder("data.tokenizer", state["path"], state["revision"] or None, hub.DESCRIPTIONS)
     return place.samefile(source)

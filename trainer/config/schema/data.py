@@ -144,6 +144,14 @@ class RecordsConfig(DocumentsConfig):
     label: str | None = option(
         None, "For a classifier, the field that holds the labels; null is `label` or `labels`."
     )
+    media_root: str | None = option(
+        None,
+        "The folder where relative paths of images and audio begin; null is that of the records, "
+        "else the working folder.",
+    )
+    processor: dict[str, Any] = option(
+        {}, "Changes to the settings of the processor that prepares images and audio."
+    )
     skip_broken: bool = option(False, "Leave broken records out, and count them.")
 
 

@@ -96,6 +96,11 @@ class MicroBatch:
     full_shape: tuple[int, int] | None = None
     non_padding_mask: Tensor | None = None
 
+    @property
+    def tokens(self) -> Tensor:
+        """A language model's input tokens, which may come with media."""
+        return self.inputs["input_ids"] if isinstance(self.inputs, dict) else self.inputs
+
     def without_padding(self, tensors: Any) -> Any:
         """Cuts the samples that were added as padding off each of the `tensors`."""
         if not (self.padded and self.samples):

@@ -79,7 +79,7 @@ class BalancedLoader(Loader, abc.ABC):
             if last > first
         ]
 
-    def of_tokens(self, inputs: Tensor, targets: Tensor, documents: int) -> MicroBatch:
+    def of_tokens(self, inputs: Any, targets: Tensor, documents: int) -> MicroBatch:
         """Wraps tokens and their targets, and picks out the positions that need logits."""
         micro = MicroBatch(inputs, targets, documents, self.count(targets), seed=0)
         if not self.selects_targets:
@@ -145,6 +145,35 @@ class LabelledLoader(BalancedLoader):
             indices = positions = np.zeros(1, np.int64)
         inputs, targets = self.source.trimmed(indices, self.seed, positions)
         return [MicroBatch(inputs, targets, samples, self.count(targets) if samples else 0, 0)]
+
+
+@dataclass
+class MediaLoader(BalancedLoader):
+    """Groups chats with media by length.
+
+    ZeRO steps all weights or none. For one curve under all engines, each step therefore runs each
+    tower, on blank media if need be, and a tower that no record has used gets a gradient of 0.
+    """
+
+    as_rows = True
+    source: Any
+    # Whether even each pass has to, as under ZeRO.
+    in_each_pass: bool = False
+    # The kinds of media that the next pass has to make up for.
+    _wanted: frozenset[str] = frozenset()
+
+    def batch(self, start: int, stop: int) -> Batch:
+        """Loads this rank's share. Rank 0 makes up for what the whole batch lacks."""
+        if self.batch_split.rank == 0:
+            self._wanted = self.source.kinds - self.source.sure_kinds(self.indices(start, stop))
+        return super().batch(start, stop)
+
+    def passes(self, indices: np.ndarray, positions: np.ndarray) -> list[MicroBatch]:
+        """Loads the samples, padded to their longest. A filler is a question without an answer."""
+        kinds = self.source.kinds if self.in_each_pass else self._wanted
+        inputs, targets = self.source.reaching(indices, kinds)
+        self._wanted = frozenset()
+        return [self.of_tokens(inputs, targets, len(indices))]
 
 
 class BoundariesLoader(Loader):

@@ -1,6 +1,7 @@
 """How a loader starts its worker processes."""
 
 import multiprocessing.context
+import os
 from multiprocessing.connection import Pipe
 from typing import Any
 
@@ -16,7 +17,7 @@ class _Worker(multiprocessing.context.ForkProcess):
     """
 
     @staticmethod
-    def _Popen(process: Any) -> Any:  # noqa: N802
+    def _Popen(process: Any) -> Any:
         seconds = _START_SECONDS
         while True:
             ours, theirs = process._pipe = Pipe()
@@ -36,6 +37,8 @@ class _Worker(multiprocessing.context.ForkProcess):
         with pipe:
             pipe.send_bytes(b"")
             pipe.recv_bytes()
+        # Or a tokenizer would wait forever for threads that only the parent has.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
         super().run()
 
 

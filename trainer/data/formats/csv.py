@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema.data import CsvConfig
-from trainer.data import Data, LoadContext, files
+from trainer.data import Data, LoadContext, files, tables
 from trainer.data.broken import BrokenRecord
 from trainer.data.text import records
 from trainer.data.text.fields import LIMIT, Cells
@@ -37,7 +37,7 @@ def load(config: CsvConfig, load_context: LoadContext) -> Data:
             load_context.note(f"ignored in {file}, as a title above the header: {title[0]:.60}")
     parsing = [config.delimiter, config.quoted, config.columns, config.encoding, sorted(fields)]
     rows = functools.partial(_rows, config, fields)
-    return records.load_files(config, load_context, splits, "line", rows, parsing)
+    return tables.load_files(config, load_context, splits, "line", rows, parsing)
 
 
 def _rows(

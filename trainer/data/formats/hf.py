@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema.data import HFDataConfig
-from trainer.data import Data, LoadContext
+from trainer.data import Data, LoadContext, tables
 from trainer.data.splits import WORDS, by_name
-from trainer.data.text import records
 from trainer.data.text.documents import Table
 from trainer.data.text.fields import Cells
 from trainer.utils import extras
@@ -33,13 +32,23 @@ def load(config: HFDataConfig, load_context: LoadContext) -> Data:
 
 def holds_records(splits: Any) -> bool:
     """Whether these are `datasets` objects whose rows are records, and not yet samples."""
-    first = splits[0] if isinstance(splits, tuple) and splits else splits
-    first = next(iter(first.values()), None) if isinstance(first, Mapping) else first
+    first = _first(splits)
     dataset_class = getattr(sys.modules.get("datasets"), "Dataset", None)
     if not isinstance(dataset_class, type):
         return False
     is_hugging_face = dataset_class.__module__.startswith("datasets.arrow_dataset")
     return is_hugging_face and isinstance(first, dataset_class) and not hasattr(first, "collate")
+
+
+def has_audio(splits: Any) -> bool:
+    """Whether these are `datasets` objects with clips that are not yet features."""
+    columns = getattr(_first(splits), "column_names", None) or ()
+    return "audio" in columns and "labels" not in columns
+
+
+def _first(splits: Any) -> Any:
+    first = splits[0] if isinstance(splits, tuple) and splits else splits
+    return next(iter(first.values()), None) if isinstance(first, Mapping) else first
 
 
 def from_objects(
@@ -60,8 +69,9 @@ def from_objects(
             load_context.note(f"ignored: the split(s) {', '.join(others)}")
     else:
         train, val = splits if isinstance(splits, tuple) else (splits, None)
-    val_tables = _tables("val", val, untyped[1]) if val else []
-    return records.load(config, load_context, _tables("train", train, untyped[0]), val_tables)
+    train_tables = _tables("train", train, untyped[0], config.path)
+    val_tables = _tables("val", val, untyped[1], config.val_path or config.path) if val else []
+    return tables.load(config, load_context, train_tables, val_tables)
 
 
 def _class_names(dataset: Any) -> dict[str, list[str]]:
@@ -120,9 +130,10 @@ def _split(splits: Mapping[str, Any], name: str) -> Any:
     return splits[name]
 
 
-def _tables(split: str, dataset: Any, untyped: bool) -> list[Table]:
+def _tables(split: str, dataset: Any, untyped: bool, folder: str) -> list[Table]:
     if dataset.format["type"] != "custom":
-        dataset = dataset.with_format(None)
+        dataset = dataset.with_format(None)  # A copy.
+        _leave_encoded(dataset.info.features)
     spans = [
         range(len(dataset))[start : start + _ROWS_PER_TABLE]
         for start in range(0, len(dataset) or 1, _ROWS_PER_TABLE)
@@ -136,9 +147,20 @@ def _tables(split: str, dataset: Any, untyped: bool) -> list[Table]:
             f"the data set's split {split}, row",
             functools.partial(_rows, dataset, span, row_bytes, Cells if untyped else dict),
             _class_names(dataset),
+            Path(folder),
         )
         for span in spans
     ]
+
+
+def _leave_encoded(feature: Any) -> None:
+    """Has images and audio read as paths or bytes, for the loader's workers to decode."""
+    if type(feature).__name__ in ("Image", "Audio"):
+        feature.decode = False
+    elif hasattr(feature, "feature"):
+        _leave_encoded(feature.feature)
+    for inner in feature.values() if isinstance(feature, dict) else ():
+        _leave_encoded(inner)
 
 
 def _rows(

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from trainer.config.schema.data import JsonlConfig
-from trainer.data import Data, LoadContext, files
+from trainer.data import Data, LoadContext, files, tables
 from trainer.data.broken import BrokenRecord
-from trainer.data.text import records
 from trainer.data.text.fields import LIMIT, TOO_LONG
 from trainer.utils.errors import InputError, brief
 
@@ -22,7 +21,7 @@ def load(config: JsonlConfig, load_context: LoadContext) -> Data:
     """Loads the records of the JSON Lines or JSON files that the config names."""
     # Beside JSON Lines, a .json file is more often a description of them.
     splits = files.splits(config, load_context, _PATTERNS, otherwise=("**/*.json",))
-    return records.load_files(config, load_context, splits, "line", _rows)
+    return tables.load_files(config, load_context, splits, "line", _rows)
 
 
 def _rows(file: Path, _: object, on_progress: Callable[[int], None]) -> Iterator[tuple[int, Any]]:

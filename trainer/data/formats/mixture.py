@@ -155,6 +155,11 @@ def mix(sources: dict[str, Data], weights: list[float]) -> Data:
     loaded = list(sources.values())
     if any(isinstance(data.train, IterableSource) for data in loaded):
         raise InputError("a source of a mixture needs __len__ and __getitem__")
+    if any(data.info.processor is not None for data in loaded):
+        raise InputError(
+            "records with images or audio cannot be a source of a mixture; put all files into "
+            "one folder, where records with and without media may mix"
+        )
     for what, value in (
         ("tokenizer", lambda info: tokenizers.vocabulary(info.tokenizer)),
         ("shape of a sample", lambda info: info.shape),

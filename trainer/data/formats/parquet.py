@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema.data import ParquetConfig
-from trainer.data import Data, LoadContext, files
-from trainer.data.text import records
+from trainer.data import Data, LoadContext, files, tables
 from trainer.utils import extras
 from trainer.utils.errors import InputError, brief
 
@@ -16,7 +15,7 @@ from trainer.utils.errors import InputError, brief
 def load(config: ParquetConfig, load_context: LoadContext) -> Data:
     """Loads the records of the Parquet files that the config names."""
     splits = files.splits(config, load_context, ("**/*.parquet", "**/*.pq"))
-    return records.load_files(config, load_context, splits, "row", _rows, (), _class_names)
+    return tables.load_files(config, load_context, splits, "row", _rows, (), _class_names)
 
 
 def _class_names(file: Path) -> dict[str, list[str]]:

@@ -24,7 +24,7 @@ from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all
 
 # The keys for a `datasets` object that a `_target_` makes, unless that takes them itself.
-_FOR_OBJECTS = ("val_from", "split_names", "ignore_class_names")
+_FOR_OBJECTS = ("val_from", "split_names", "ignore_class_names", "media_root", "processor")
 # Those of torch's losses whose targets are no classes.
 _SCORING_LOSSES = [
     f"torch.nn.{name}Loss" for name in ("MSE", "L1", "SmoothL1", "Huber", "BCEWithLogits")
@@ -103,6 +103,8 @@ def head_facts(model: HFModelConfig, history: History) -> HeadFacts | None:
         "image_size" in model.options,
         values.get("num_channels") or 3,
         "pretrained_cfg" in values,
+        values.get("decoder_start_token_id"),
+        values.get("max_target_positions"),
     )
 
 
@@ -128,6 +130,7 @@ def _require_a_fit(data: DataConfig, head: HeadFacts | None) -> None:
     formats: dict[str, Any] = dict.fromkeys(auto_classes.LABELLED, RecordsConfig) | {
         auto_classes.CAUSAL: SequenceConfig,
         auto_classes.MASKED: SequenceConfig,
+        auto_classes.SPEECH: RecordsConfig,
         auto_classes.IMAGES: PixelsConfig,
     }
     if not isinstance(data, Custom) and not isinstance(data, formats.get(name, ())):
@@ -182,7 +185,10 @@ def _load(config: DataConfig, load_context: LoadContext) -> Data:
 
 def _of_objects(splits: Any, settings: dict[str, Any], load_context: LoadContext) -> Data:
     head = load_context.head
-    if not hf.holds_records(splits) or (head and head.auto_class not in auto_classes.LABELLED):
+    # Without audio, the rows are features and labels that a script has made itself.
+    is_speech = head and head.auto_class == auto_classes.SPEECH and hf.has_audio(splits)
+    takes_records = not head or head.auto_class in auto_classes.LABELLED or is_speech
+    if not (takes_records and hf.holds_records(splits)):
         return datasets.adapt(splits)
     config = section_from("data", {"name": "hf", "path": "<object>"} | settings)
     if head:

@@ -1,7 +1,9 @@
 """Decodes an image as a viewer shows it: upright, in RGB and on a background."""
 
+import contextlib
 import io
-from typing import Any
+from collections.abc import Iterator
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -17,16 +19,22 @@ _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF", "AVIF")
 
 def decode(content: bytes, background: str | None) -> Image.Image | Tensor:
     """The result is an 8-bit PIL image, or a tensor, whose floats go from 0 to 1."""
+    with opened(io.BytesIO(content)) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode[0] in "IF":
+            return _deep_grey(image, stored.format, background)
+        return flattened(image, background)
+
+
+@contextlib.contextmanager
+def opened(stream: IO[bytes]) -> Iterator[Image.Image]:
+    """The image, of which only the header is read. A fault in the block is a `BrokenRecord`."""
     Image.init()
     try:
-        formats = [name for name in _FORMATS if name in Image.OPEN]
-        opened = Image.open(io.BytesIO(content), formats=formats)
-        if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
+        image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
+        if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
             raise BrokenRecord("it is a TIFF of several pages, and a sample is one image")
-        image = ImageOps.exif_transpose(opened)
-        if image.mode[0] in "IF":
-            return _deep_grey(image, opened.format, background)
-        return flattened(image, background)
+        yield image
     except (BrokenRecord, InputError):
         raise
     except Image.UnidentifiedImageError:

@@ -15,7 +15,7 @@ from trainer.data.text.tokenizers import Tokenizer
 
 # Some templates print today's date, and a run has to read the same tokens on any day. This is the
 # one that Llama 3's own templates fall back on.
-_TODAY = datetime.datetime(2024, 7, 26)
+TODAY = datetime.datetime(2024, 7, 26)
 # A private-use character. It is appended to a text to see where the template puts that text.
 _MARK = "\U000f0001"
 
@@ -65,7 +65,7 @@ class ChatWriter:
             return chat, self._render(chat)
 
     def _render(self, chat: Chat, upto: int | None = None, answer_next: bool = False) -> str:
-        return self.tokenizer.chat(chat.messages[:upto], answer_next, chat.options, _TODAY)
+        return self.tokenizer.chat(chat.messages[:upto], answer_next, chat.options, TODAY)
 
     def _check_nothing_dropped(self, chat: Chat, rendered: str) -> None:
         """Refuses or reports whatever the template leaves out of the chat.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,3 +50,5 @@ class Table:
     rows: Callable[[list[str] | None, Callable[[int], None]], Iterator[tuple[int, Any]]]
     # The names of the classes, for each field that numbers them and declares their names.
     class_names: dict[str, list[str]] = field(default_factory=dict)
+    # Where the relative paths of its media begin.
+    folder: Path = Path()

@@ -112,25 +112,17 @@ class DocumentBuilder:
         return [] if text.isspace() else segments(text, True)
 
     def _pairs(self, record: Record) -> Document:
-        prompt, response = self._prompt_and_response(record)
+        prompt, response = prompt_and_response(self.form, record)
         if not is_empty(typed(record, "history")):
             raise BrokenRecord("the field history needs a chat; set data.records=chat")
         if self.form.is_alpaca:
             prompt += "\n"
         return [*segments(prompt, False), *segments(response, True)]
 
-    def _prompt_and_response(self, record: Record) -> tuple[str, str]:
-        prompt, response = (field(record, name, str) for name in self.form.fields)
-        if not response:
-            raise BrokenRecord(f"the field {self.form.fields[1]} is empty")
-        if self.form.is_alpaca and not is_empty(record.get("input")):
-            prompt += "\n" + field(record, "input", str)
-        return prompt, response
-
     def _chat(self, record: Record) -> Document:
         if self.form.is_alpaca:
             earlier = [] if is_empty(record.get("history")) else field(record, "history", list)
-            turns = list(_exchanges([*earlier, self._prompt_and_response(record)]))
+            turns = list(_exchanges([*earlier, prompt_and_response(self.form, record)]))
             return self._chats.document(chat_of(record, [], turns))
         # The form is one list of messages, or a prompt and a completion that are both lists.
         lists = [field(record, name, list) for name in self.form.fields]
@@ -169,6 +161,16 @@ class DocumentBuilder:
         cuts = np.flatnonzero(np.diff(learn)) + 1
         parts = np.split(tokens.astype(self.tokenizer.dtype), cuts)
         return list(zip(parts, learn[[0, *cuts]].tolist(), strict=True))
+
+
+def prompt_and_response(form: Form, record: Record) -> tuple[str, str]:
+    """The two texts of a pair, or of a record in Alpaca's form."""
+    prompt, response = (field(record, name, str) for name in form.fields)
+    if not response:
+        raise BrokenRecord(f"the field {form.fields[1]} is empty")
+    if form.is_alpaca and not is_empty(record.get("input")):
+        prompt += "\n" + field(record, "input", str)
+    return prompt, response
 
 
 def _exchanges(pairs: list[Any]) -> Iterator[Record]:

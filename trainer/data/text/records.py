@@ -2,51 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
 from trainer.config.schema.data import HFDataConfig, ParquetConfig, RecordsConfig
-from trainer.data import Data, LoadContext, files
+from trainer.data import Data, LoadContext
 from trainer.data.broken import BrokenRecord
-from trainer.data.text import corpus, examples, forms, labelled_records, tokenizers
+from trainer.data.text import corpus, examples, forms, tokenizers
 from trainer.data.text.documents import Document, DocumentSource, ReadContext, Table
 from trainer.data.text.fields import Record
 from trainer.data.text.forms import Form
 from trainer.data.text.messages import without_nulls
 from trainer.utils.errors import InputError
-
-
-def load_files(
-    config: RecordsConfig,
-    load_context: LoadContext,
-    splits: list[list[Path]],
-    unit: str,
-    rows: Any,
-    parsing: Sequence[Any] = (),
-    class_names: Callable[[Path], dict[str, list[str]]] = lambda file: {},
-) -> Data:
-    """Loads the training and validation files in `splits`, each as one table.
-
-    `rows` is like `Table.rows`, with the file as its first argument. `unit` is what messages call a
-    record, such as "line". `parsing` has the settings that change what is read from a file.
-    """
-
-    def tables(paths: list[Path]) -> list[Table]:
-        return [
-            Table(
-                name,
-                [*files.stamp(file), *parsing],
-                files.stat(file).st_size,
-                f"{file}, {unit}",
-                functools.partial(rows, file),
-                class_names(file) if load_context.head else {},
-            )
-            for name, file in zip(files.names(paths), paths, strict=True)
-        ]
-
-    train, val = splits
-    return load(config, load_context, tables(train), tables(val))
 
 
 def field_names(config: RecordsConfig, load_context: LoadContext) -> set[str]:
@@ -62,9 +28,7 @@ def load(
     train: list[Table],
     val: list[Table],
 ) -> Data:
-    """Detects the form of the tables' records, and loads them as documents, or with labels."""
-    if load_context.head:
-        return labelled_records.load(config, load_context, train, val)
+    """Detects the form of the tables' records, and loads them as documents."""
     if config.label or config.text_pair:
         raise InputError(f"data.label and data.text_pair are for classifiers; {forms.CLASSIFIER}")
     form = _detect_form(config, load_context, train)

@@ -1,5 +1,6 @@
 """Chooses the form in which a run's model gets its samples, and builds the loaders for that."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,9 +16,12 @@ from trainer.data.batching.unpadded import (
     BoundariesLoader,
     FlatLoader,
     LabelledLoader,
+    MediaLoader,
     RowsLoader,
 )
 from trainer.data.iterables import IterableLoader, IterableSource
+from trainer.data.media.chats import ChatSource
+from trainer.data.media.speech import SpeechSource
 from trainer.data.text.labelled import LabelledSource
 from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
@@ -51,8 +55,14 @@ def loader_class(
     data = components.data
     spec = spec_of(components.model)
     task = components.task
-    if isinstance(data.train, LabelledSource):
-        return Loader if task.whole_batch or in_groups else LabelledLoader
+    if data.info.processor is not None and dims.pp * dims.cp > 1:
+        raise InputError(
+            "records with images or audio do not go with strategy.pp or strategy.cp, which divide "
+            "only text; use strategy=fsdp without them"
+        )
+    if isinstance(data.train, LabelledSource | SpeechSource | ChatSource):
+        by_length = MediaLoader if isinstance(data.train, ChatSource) else LabelledLoader
+        return Loader if task.whole_batch or in_groups else by_length
     # A user's task sees the padding, and its result must not change.
     sees_padding = not task.is_default or in_groups
     if not data.has_documents:
@@ -132,6 +142,12 @@ def build_loaders(
             "packed": data.has_documents,
             "selects_targets": bool(spec_of(components.model).head) and dims.cp == 1,
         }
+        if isinstance(data.train, ChatSource):
+            options["selects_targets"] &= task.is_default
+            options["in_each_pass"] = config.strategy.name == "deepspeed"
+        if isinstance(data.train, SpeechSource) and not data.train.processor.window:
+            # Such an encoder may hear the padding, which would depend on a clip's neighbours.
+            options["limits"] = replace(limits, samples=1)
 
     def build(source: Source, training: bool) -> Loader:
         seed = derive_seed(config.train.seed, "train" if training else "val")
