@@ -82,7 +82,7 @@ def test_a_caption_is_the_answer_to_its_image(model, tmp_path, capsys):
     chats(tmp_path)
     file = write(tmp_path / "d.jsonl", [{"image": "0.image", "text": "A car."}])
     assert cli.main(["prepare", *recipe(model("llava"), file)]) == 0
-    assert r'"<s>user\n<image>*16</s><s>assistant\n[[A car.</s>]]"' in capsys.readouterr().out
+    assert r'"<bos><s>user\n<image>*16</s><s>assistant\n[[A car.</s>]]"' in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("form", ["parquet", "hf", "hf of parquet"])
@@ -101,6 +101,19 @@ def test_datasets_images_are_read_from_their_bytes(form, model, tmp_path):
         assert_sample(data, index, their_batch(processor, record, tmp_path))
 
 
+def test_a_folder_of_images_with_metadata_is_read_in_place(model, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    picture(0).save(folder / "0.png")
+    write(folder / "metadata.jsonl", [{"file_name": "0.png", "text": "A car."}])
+    processor = transformers.AutoProcessor.from_pretrained(model("llava"))
+    record = {"images": ["0.png"], "messages": [turn("user", IMAGE), ANSWER]}
+    config = compose(recipe(model("llava"), folder, "data=hf"))
+    assert_sample(registry.load(config), 0, their_batch(processor, record, folder))
+    given = datasets.load_dataset(str(folder))["train"]
+    assert_sample(registry.load(config, given), 0, their_batch(processor, record, folder))
+    assert isinstance(given[0]["image"], Image.Image)  # The user's object still decodes.
+
+
 def test_no_context_cuts_through_an_image(model, tmp_path):
     records = chats(tmp_path)
     file = write(tmp_path / "d.jsonl", records[1:3])
@@ -108,7 +121,7 @@ def test_no_context_cuts_through_an_image(model, tmp_path):
     whole = their_batch(processor, records[2], tmp_path)
     tokens, labels = whole["input_ids"][0], whole["labels"][0]
     seen = set()
-    for context in range(26, len(tokens) + 2, 3):
+    for context in range(27, len(tokens) + 2, 3):
         data = load(model("llava"), file, f"model.context={context}")
         inputs, targets = data.train.reaching(np.array([1]), ())
         images = len(inputs.get("pixel_values", ()))

@@ -7,7 +7,7 @@ import soundfile
 import torch
 import transformers
 from PIL import Image
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 RATE = 16_000
 _TEXT = {
@@ -57,9 +57,15 @@ def _idefics3():
 
 
 def _llava():
+    """Its tokenizer opens each text, and its template does not."""
+    tokenizer = _tokenizer("<bos>", image_token="<image>")
+    opening = [("<bos>", tokenizer.convert_tokens_to_ids("<bos>"))]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<bos> $A", special_tokens=opening
+    )
     processor = transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16),
-        _tokenizer(image_token="<image>"),
+        tokenizer,
         patch_size=4,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
@@ -197,7 +203,7 @@ def their_batch(processor, record, folder):
     text = processor.apply_chat_template(record["messages"])
     batch = dict(processor(text=[text], **media, return_tensors="pt"))
     tokens = batch["input_ids"][0].tolist()
-    header = processor.tokenizer.encode("<s>assistant\n")
+    header = processor.tokenizer.encode("<s>assistant\n", add_special_tokens=False)
     labels = torch.full((1, len(tokens)), -100)
     for start in range(len(header), len(tokens)):
         if tokens[start - len(header) : start] == header:

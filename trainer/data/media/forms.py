@@ -31,7 +31,7 @@ def media_in(record: Record) -> dict[str, list[Any]]:
     found = {}
     for kind, names in _FIELDS.items():
         values = (typed(record, name) for name in names)
-        value = next((value for value in values if not is_empty(value)), [])
+        value: Any = next((value for value in values if not is_empty(value)), [])
         inline = [_content(part) for part in _parts(record) if _kind(part) == kind]
         if given := (value if isinstance(value, list) else [value]) or inline:
             found[kind] = given

@@ -15,6 +15,7 @@ from trainer.data.text.tokenizers import HFTokenizer
 from trainer.utils.errors import InputError, brief, suggest
 
 FILES = ("preprocessor_config.json", "processor_config.json")
+_EXTRACTORS = ("audio_processor", "feature_extractor")
 # Private-use characters. They hold the places of media in a message, which thus stays one text.
 MARKS = {IMAGE: "\U000f0002", AUDIO: "\U000f0003"}
 _KINDS = {mark: kind for kind, mark in MARKS.items()}
@@ -26,6 +27,8 @@ def library(folder: Path, options: dict[str, Any]) -> Any:
         made = transformers.AutoProcessor.from_pretrained(
             folder, trust_remote_code=False, **options
         )
+    if not isinstance(made, transformers.ProcessorMixin):
+        raise InputError(f"model.path={folder} has no processor for images or audio")
     parts = [made, *(getattr(made, name) for name in made.get_attributes())]
     known = {key for part in parts for key in vars(part) if not key.startswith("_")}
     for part in parts:
@@ -46,7 +49,8 @@ class Processor(HFTokenizer):
         self.whole.tokenizer.padding_side = self.whole.tokenizer.truncation_side = "right"
         self.library.chat_template = self.whole.chat_template or self.library.chat_template
         self.has_chat_template = bool(self.library.chat_template)
-        self.extractor: Any = getattr(self.whole, "feature_extractor", None)
+        extractors = (getattr(self.whole, name, None) for name in _EXTRACTORS)
+        self.extractor: Any = next(filter(None, extractors), None)
         self.rate: int = getattr(self.extractor, "sampling_rate", 0)
         # The samples that the model hears at once, if it pads and cuts each clip to those.
         self.window: int = getattr(self.extractor, "n_samples", 0)
@@ -87,10 +91,10 @@ class Processor(HFTokenizer):
             options["images"] = images
         if clips := [clip for one in media for clip in one.get(AUDIO, [])]:
             options |= {"audio": clips, "sampling_rate": self.rate}
-        opening = self.decode(list(self.opening))
-        texts = [text if self.is_opened(text) else opening + text for text in texts]
+        if are_opened := any(map(self.is_opened, texts)):
+            texts = [text if self.is_opened(text) else self._opening_text + text for text in texts]
         # Given by itself, `padding` would also reach the feature extractor.
-        for_text: dict[str, Any] = {"padding": True, "add_special_tokens": False}
+        for_text: dict[str, Any] = {"padding": True, "add_special_tokens": not are_opened}
         if limit:
             for_text |= {"truncation": True, "max_length": limit}
         try:

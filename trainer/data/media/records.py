@@ -57,7 +57,7 @@ def load(
     else:
         source = ChatSource(train_set, processor, context, train_set.kinds())
         # A processor that refuses to mix records with and without media must do so now.
-        has_media = sum(train_set.counts().values()) > 0
+        has_media = np.any(list(train_set.counts().values()), axis=0)
         if has_media.any() and not has_media.all():
             source.batch(np.array([has_media.argmax(), has_media.argmin()]), 0, 0)
     info = DataInfo(
@@ -160,7 +160,8 @@ class _Reader:
         texts = self._chat(record, given)
         prompt = list(itertools.takewhile(lambda one: not one[1], texts))
         whole, before = ("".join(text for text, _ in some) for some in (texts, prompt))
-        tokens, first = (len(self.processor.encode(text)) for text in (whole, before))
+        opening = 0 if self.processor.is_opened(whole) else len(self.processor.opening)
+        tokens, first = (opening + len(self.processor.encode(text)) for text in (whole, before))
         media = {}
         for kind, values in given.items():
             placeholder = self.processor.placeholders[kind]

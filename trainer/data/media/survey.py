@@ -30,8 +30,8 @@ def has_media(config: RecordsConfig, load_context: LoadContext, tables: list[Tab
 
 def folders(config: RecordsConfig, table: Table) -> list[Path]:
     """Where a table's relative paths may begin."""
-    places = [config.media_root] if config.media_root else [table.folder, "."]
-    return [Path(place).expanduser().absolute() for place in places]
+    places = [Path(config.media_root)] if config.media_root else [table.folder, Path()]
+    return [place.expanduser().absolute() for place in places]
 
 
 def stamps(config: RecordsConfig, load_context: LoadContext, tables: list[Table]) -> list[str]:
