@@ -45,7 +45,7 @@ def write_records(folder: Path) -> list[dict]:
     return records
 
 
-def compare(mode: str, peers: list[str], steps: int, scratch: Path) -> None:
+def compare(mode: str, peers: list[str], steps: int, recompute: bool, scratch: Path) -> None:
     records = write_records(scratch)
     changes = json.dumps(PROCESSOR).replace('"', "")
     overrides = [
@@ -56,6 +56,7 @@ def compare(mode: str, peers: list[str], steps: int, scratch: Path) -> None:
         *("schedule.warmup=0", "schedule.decay=constant", f"train.global_batch={BATCH}"),
         *(f"train.steps={RECORDS // BATCH}", "log.every=1", "checkpoint.every=1000"),
         *("train.device=cpu", f"run.dir={scratch}/pitstop/run"),
+        f"train.activation_checkpointing={str(recompute).lower()}",
         "callbacks.turns._target_=vision_chats_peer.TakeTurns",
         f"callbacks.turns.folder={scratch}/pitstop",
     ]
@@ -68,7 +69,7 @@ def compare(mode: str, peers: list[str], steps: int, scratch: Path) -> None:
     ours = Contender("Pitstop", ["-m", "trainer", *overrides], 1, scratch / "pitstop")
     contenders = [ours]
     for peer in peers:
-        arguments = [str(HERE / "vision_chats_peer.py"), peer, mode, str(scratch)]
+        arguments = [str(HERE / "vision_chats_peer.py"), peer, mode, str(scratch), str(recompute)]
         contenders.append(Contender(PEERS[peer], arguments, 1, scratch / peer))
     losses = run(contenders, steps)
     print(f"\n{mode}, {steps} steps, {tokens} tokens\n")
@@ -87,12 +88,13 @@ def compare(mode: str, peers: list[str], steps: int, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--modes", nargs="*", choices=list(RATE), default=list(RATE))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["single", "padded"])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--recompute", action="store_true", help="activation checkpointing in all")
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
     for mode in options.modes:
         with tempfile.TemporaryDirectory() as scratch:
-            compare(mode, options.peers, options.steps, Path(scratch))
+            compare(mode, options.peers, options.steps, options.recompute, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ PROCESSOR = {
 PEERS = {
     "single": "TRL, one record a pass",
     "padded": "TRL, one padded pass",
-    "recomputed": "TRL, one record a pass, gradient checkpointing",
 }
 
 
@@ -42,7 +41,7 @@ class TakeTurns:
         self.step_done(run.metrics["loss"])
 
 
-def main(peer, mode, scratch):
+def main(peer, mode, scratch, recompute):
     import datasets
     import peft
     import torch
@@ -61,7 +60,7 @@ def main(peer, mode, scratch):
         output_dir=turns.file.parent,
         per_device_train_batch_size=at_once,
         gradient_accumulation_steps=BATCH // at_once,
-        gradient_checkpointing=peer == "recomputed",
+        gradient_checkpointing=recompute == "True",
         train_sampling_strategy="sequential",
         optim="adamw_torch_fused",
         learning_rate=RATE[mode],

@@ -186,6 +186,13 @@ def test_settings_that_cannot_hold_are_refused(override, message, model, tmp_pat
     assert message in the_error(capsys)
 
 
+def test_a_mixture_refuses_records_with_media(model, tmp_path, capsys):
+    file = write(tmp_path / "d.jsonl", chats(tmp_path))
+    source = ("data=mixture", "data.sources.a.name=jsonl", f"data.sources.a.path={file}")
+    assert cli.main(["prepare", "model=hf", f"model.path={model('llava')}", *source]) == 2
+    assert "cannot be a source of a mixture" in the_error(capsys)
+
+
 def test_files_may_move_and_be_mended_but_not_change_unseen(model, tmp_path):
     (tmp_path / "a").mkdir()
     picture(0, (64, 64)).save(image := tmp_path / "a" / "0.image", "PNG")

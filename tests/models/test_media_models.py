@@ -11,7 +11,17 @@ import transformers
 from PIL import Image
 from testbed.faults import kill_after
 from testbed.helpers import Run, assert_identical, assert_same_curve, the_error
-from testbed.media import RATE, auto_class, chats, make_model, their_batch, tone, turn, write
+from testbed.media import (
+    RATE,
+    TRANSCRIBERS,
+    auto_class,
+    chats,
+    make_model,
+    their_batch,
+    tone,
+    turn,
+    write,
+)
 
 from launch import cli
 
@@ -41,7 +51,7 @@ def case(tmp_path_factory):
         folder = tmp_path_factory.mktemp(kind)
         make_model(folder / "base", kind)
         media = "audio" if "audio" in kind else "image"
-        records = speeches(folder) if kind == "whisper" else chats(folder, media)
+        records = speeches(folder) if kind in TRANSCRIBERS else chats(folder, media)
         file = write(folder / "d.jsonl", records)
         data = (f"data.path={file}", f"data.val_path={shutil.copy(file, folder / 'v.jsonl')}")
         model = ("model=hf", f"model.path={folder}/base", "model.context=200")
@@ -56,10 +66,15 @@ def their_loss(kind, place, records, folder):
     processor = transformers.AutoProcessor.from_pretrained(place)
     total = count = 0
     for record in records:
-        if kind == "whisper":
+        if kind in TRANSCRIBERS:
             clip, rate = soundfile.read(folder / record["audio"])
             batch = processor(clip, text=record["text"], sampling_rate=rate, return_tensors="pt")
-            batch["labels"] = batch["labels"][:, 1:]  # The model adds the first token itself.
+            tokens = batch["labels"][0].tolist()
+            # Whisper adds its first token itself, and the other tokenizer has no closing one.
+            tokens = (
+                tokens[1:] if kind == "whisper" else [*tokens, processor.tokenizer.eos_token_id]
+            )
+            batch["labels"] = torch.tensor([tokens])
         else:
             batch = their_batch(processor, record, folder)
         targets = int((batch["labels"] != -100).sum())
@@ -69,7 +84,7 @@ def their_loss(kind, place, records, folder):
 
 
 @pytest.mark.parametrize(
-    "kind", ["idefics3", "qwen2_vl", "whisper", "llava", "gemma3", "qwen2_audio"]
+    "kind", ["idefics3", "qwen2_vl", "whisper", "llava", "gemma3", "qwen2_audio", "moonshine"]
 )
 def test_a_step_and_its_export_are_those_of_transformers(kind, case, new_run):
     folder, records, recipe = case(kind)
@@ -156,6 +171,11 @@ def test_both_exports_of_lora_have_the_runs_processor(case, new_run, capsys):
         assert not pipeline.processor.image_processor.do_image_splitting
         answers += pipeline(text=question, max_new_tokens=4, return_full_text=False)
     assert answers[0]["generated_text"] == answers[1]["generated_text"]
+
+
+def test_a_transcriber_can_be_planned(case, capsys):
+    assert cli.main(["plan", *case("whisper")[2]]) == 0
+    assert "12,160 parameters" in capsys.readouterr().out
 
 
 def test_a_worker_names_an_image_that_is_cut_short(case, new_run, tmp_path, capsys):

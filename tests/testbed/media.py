@@ -10,6 +10,7 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 RATE = 16_000
+TRANSCRIBERS = ("whisper", "moonshine")
 _TEXT = {
     **{"vocab_size": 288, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 258},
@@ -131,14 +132,25 @@ def _whisper():
     }
 
 
+def _moonshine():
+    """It hears clips of any length, and its first norm would also hear their padding."""
+    processor = transformers.Wav2Vec2Processor(
+        transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True), _tokenizer()
+    )
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 288}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_num_hidden_layers": 1, f"{part}_num_attention_heads": 2}
+    return processor, sizes | {"decoder_start_token_id": 256, "pad_token_id": 258}
+
+
 def auto_class(kind):
-    names = {"whisper": "SpeechSeq2Seq", "qwen2_audio": "Seq2SeqLM"}
+    names = dict.fromkeys(TRANSCRIBERS, "SpeechSeq2Seq") | {"qwen2_audio": "Seq2SeqLM"}
     return getattr(transformers, f"AutoModelFor{names.get(kind, 'ImageTextToText')}")
 
 
 def make_model(folder, kind):
     processor, settings = globals()[f"_{kind}"]()
-    settings = settings if kind == "whisper" else {"text_config": dict(_TEXT)} | settings
+    settings = settings if kind in TRANSCRIBERS else {"text_config": dict(_TEXT)} | settings
     torch.manual_seed(0)
     model = auto_class(kind).from_config(transformers.AutoConfig.for_model(kind, **settings))
     for weight in model.parameters():  # Gemma's projection starts at 0, and would hide the image.

@@ -129,9 +129,11 @@ def _describe_schedule(config: Config) -> str:
 
 
 def _describe_micro_batch(loader: Loader) -> str:
-    if isinstance(loader, BalancedLoader) and not loader.limits.samples:
-        return f"micro-batches of up to {loader.limits.tokens:,} tokens"
-    return f"micro-batch {loader.batch_split.micro_batch}"
+    if not isinstance(loader, BalancedLoader):
+        return f"micro-batch {loader.batch_split.micro_batch}"
+    if samples := loader.limits.samples:
+        return f"micro-batch {samples}"
+    return f"micro-batches of up to {loader.limits.tokens:,} tokens"
 
 
 def announce_transport(world: World, reporter: Reporter) -> None:

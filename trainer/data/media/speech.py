@@ -49,7 +49,9 @@ class SpeechSource:
         )
         rows = (labels_of(processor, one.texts[0][0], self.start_token) for one in examples)
         labels = [torch.tensor(row[: self.context]) for row in rows]
-        return dict(inputs), pad_sequence(labels, batch_first=True, padding_value=IGNORE)
+        targets = pad_sequence(labels, batch_first=True, padding_value=IGNORE)
+        # With those it also runs where it gets no labels: in the planner, or under a user's loss.
+        return dict(inputs, decoder_labels=targets.clone()), targets
 
     def trimmed(self, indices: np.ndarray, seed: int, positions: np.ndarray) -> tuple[Any, Tensor]:
         """As `batch`, which pads no further than it has to."""
