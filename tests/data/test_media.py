@@ -27,7 +27,9 @@ SOUND = {"messages": PLAIN, "image": "0.image"}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return functools.cache(lambda kind: make_model(tmp_path_factory.mktemp(kind), kind))
+    make = functools.cache(lambda kind: make_model(tmp_path_factory.mktemp(kind), kind))
+    make("llava")  # The first imports write to standard error, which tests read.
+    return make
 
 
 def recipe(folder, path, *more):
@@ -183,6 +185,16 @@ def test_settings_that_cannot_hold_are_refused(override, message, model, tmp_pat
     chats(tmp_path)
     file = write(tmp_path / "d.jsonl", [SOUND])
     assert cli.main(["prepare", *recipe(model("llava"), file, override)]) == 2
+    assert message in the_error(capsys)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [('{"prompt": "a", "response": "b"}', "need records with images"), ("a", "no JSON object")],
+)
+def test_a_key_for_media_is_refused_without_any(line, message, model, tmp_path, capsys):
+    (file := tmp_path / "d.jsonl").write_text(f"{line}\n" * 3)
+    assert cli.main(["prepare", *recipe(model("llava"), file, "data.media_root=.")]) == 2
     assert message in the_error(capsys)
 
 

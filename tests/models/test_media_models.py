@@ -173,6 +173,19 @@ def test_both_exports_of_lora_have_the_runs_processor(case, new_run, capsys):
     assert answers[0]["generated_text"] == answers[1]["generated_text"]
 
 
+def test_whispers_exports_begin_as_its_transcripts_did(case, new_run):
+    run = new_run().train(*case("whisper")[2], *ONE_STEP, "model.lora_rank=2")
+    for name, flags in (("hf", []), ("adapter", ["--adapter"])):
+        assert cli.main(["export", str(run.path), *flags]) == 0
+        pipeline = transformers.pipeline("automatic-speech-recognition", str(run.path / name))
+        begun = []
+        pipeline.model.get_decoder().embed_tokens.register_forward_pre_hook(
+            lambda _, inputs, begun=begun: begun.append(inputs[0][0])
+        )
+        pipeline(tone(300), generate_kwargs={"max_new_tokens": 1})
+        assert pipeline.tokenizer.decode(begun[0]) == "<|startoftranscript|><|notimestamps|>"
+
+
 def test_a_transcriber_can_be_planned(case, capsys):
     assert cli.main(["plan", *case("whisper")[2]]) == 0
     assert "12,160 parameters" in capsys.readouterr().out
@@ -217,14 +230,20 @@ def test_smolvlm_learns_to_name_two_flags(new_run, tmp_path):
 
 
 @pytest.mark.soak
-def test_whisper_learns_to_transcribe_two_tones(new_run, tmp_path):
+@pytest.mark.parametrize(
+    "keys", [(), ("data.processor.language=en", "data.processor.task=transcribe")]
+)
+def test_whisper_learns_to_transcribe_two_tones(keys, new_run, tmp_path):
     meanings = {300: "Box this lap.", 2000: "Stay out."}
     for pitch in meanings:
         soundfile.write(tmp_path / f"{pitch}.mp3", tone(pitch, 2, 44_100), 44_100)
     records = [{"audio": f"{pitch}.mp3", "text": text} for pitch, text in meanings.items()]
-    english = ("data.processor.language=en", "data.processor.task=transcribe")
-    more = ("model.path=openai/whisper-tiny", "train.steps=16", "optimizer.lr=1e-4")
-    export = tune_across_a_kill(new_run(), tmp_path, records, *english, *more)
+    more = (
+        "model.path=openai/whisper-tiny",
+        "optimizer.lr=1e-4",
+        f"train.steps={16 if keys else 48}",
+    )
+    export = tune_across_a_kill(new_run(), tmp_path, records, *keys, *more)
     pipeline = transformers.pipeline("automatic-speech-recognition", export)
     for pitch, meaning in meanings.items():
         assert pipeline(tone(pitch, 2))["text"].strip() == meaning

@@ -151,6 +151,7 @@ def auto_class(kind):
 def make_model(folder, kind):
     processor, settings = globals()[f"_{kind}"]()
     settings = settings if kind in TRANSCRIBERS else {"text_config": dict(_TEXT)} | settings
+    transformers.logging.disable_progress_bar()  # Tests read standard error.
     torch.manual_seed(0)
     model = auto_class(kind).from_config(transformers.AutoConfig.for_model(kind, **settings))
     for weight in model.parameters():  # Gemma's projection starts at 0, and would hide the image.

@@ -20,13 +20,14 @@ def load(
     """Loads the tables' records with their media, with their labels, or as documents."""
     if has_media(config, load_context, train + val):
         return media_records.load(config, load_context, train, val)
-    if config.processor or config.media_root:
+    reader = labelled_records if load_context.head else records
+    data = reader.load(config, load_context, train, val)
+    if config.processor or config.media_root:  # Only now, as a broken file would be the cause.
         raise InputError(
             "data.processor and data.media_root need records with images or audio, and a model "
             "that takes those"
         )
-    reader = labelled_records if load_context.head else records
-    return reader.load(config, load_context, train, val)
+    return data
 
 
 def load_files(

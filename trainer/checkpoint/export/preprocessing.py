@@ -21,7 +21,9 @@ def write(info: DataInfo, auto_class: str, source: Path, folder: Path) -> None:
     if info.processor is not None:
         for name in _PROCESSOR_FILES:  # Those of an earlier export might win over the new ones.
             (folder / name).unlink(missing_ok=True)
-        processor.library(source, info.processor).save_pretrained(folder)
+        whole = processor.library(source, info.processor)
+        whole.save_pretrained(folder)
+        _force_prefix(getattr(whole.tokenizer, "prefix_tokens", []), folder)
         return
     for name in _PROCESSOR_FILES:
         if (source / name).is_file():
@@ -49,10 +51,26 @@ def is_that_of(source: Path, info: DataInfo) -> bool:
     """Whether the run has used the preprocessing of the model in `source`, as it is there."""
     if not (state := info.tokenizer):
         return not info.pixels
-    if "path" not in state or info.processor:
+    is_speech = info.processor is not None and info.pad_token is not None
+    if "path" not in state or info.processor or is_speech:
         return False
     place = hub.folder("data.tokenizer", state["path"], state["revision"] or None, hub.DESCRIPTIONS)
     return place.samefile(source)
+
+
+def _force_prefix(prefix: list[int], folder: Path) -> None:
+    """Makes Whisper's `generate` begin as the run's transcripts did, unless it is told a language.
+
+    It would otherwise guess a language, and continue tokens that the run has never trained on.
+    """
+    file = folder / "generation_config.json"
+    if prefix[1:] and file.is_file():
+        stored = json.loads(file.read_bytes())
+        # With `_from_model_config`, the library drops the keys that are Whisper's own.
+        for key in ("language", "task", "_from_model_config"):
+            stored.pop(key, None)
+        forced = {"forced_decoder_ids": list(enumerate(prefix))[1:]}
+        file.write_text(json.dumps(stored | forced, indent=2) + "\n")
 
 
 def _as_library(tokenizer: tokenizers.Tokenizer) -> Any:
