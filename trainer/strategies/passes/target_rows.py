@@ -24,7 +24,7 @@ class TargetRows:
         return self._take(logits) if self._pending else logits
 
     def _before_head(self, head: nn.Module, args: tuple) -> tuple:
-        if self._pending and args and args[0].shape[:-1] == self._pending.inputs.shape:
+        if self._pending and args and args[0].shape[:-1] == self._pending.tokens.shape:
             return (self._take(args[0]), *args[1:])
         return args
 
