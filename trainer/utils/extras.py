@@ -16,6 +16,8 @@ _EXTRAS = {
     "bitsandbytes": "nf4",
     "datasets": "datasets",
     "pyarrow": "parquet",
+    "soundfile": "audio",
+    "soxr": "audio",
     "prometheus_client": "prometheus",
     "tensorboard": "tensorboard",
     "s3fs": "s3",
