@@ -131,6 +131,8 @@ ZERO_3 = ("strategy=deepspeed", "strategy.zero=3")
         pytest.param(
             "gemma3", ("strategy=ddp", "train.activation_checkpointing=true"), 3, marks=slow
         ),
+        pytest.param("gemma3", ("strategy=fsdp", "strategy.tp=2"), 2, marks=slow),
+        pytest.param("qwen2_vl", ("strategy=auto",), 2, marks=slow),
         pytest.param("qwen2_audio", ZERO_3, 2, marks=slow),
         pytest.param("whisper", ZERO_3, 3, marks=slow),
     ],
@@ -171,6 +173,16 @@ def test_both_exports_of_lora_have_the_runs_processor(case, new_run, capsys):
         assert not pipeline.processor.image_processor.do_image_splitting
         answers += pipeline(text=question, max_new_tokens=4, return_full_text=False)
     assert answers[0]["generated_text"] == answers[1]["generated_text"]
+    inputs = pipeline.processor.apply_chat_template(
+        [turn("user", "What?")], add_generation_prompt=True, tokenize=True, return_tensors="pt"
+    )
+    spare = range(len(pipeline.processor.tokenizer), pipeline.model.lm_head.out_features)
+    tokens = pipeline.model.generate(inputs, max_new_tokens=4, suppress_tokens=list(spare))
+    answer = pipeline.processor.decode(tokens[0, inputs.shape[1] :]).removesuffix("</s>")
+    capsys.readouterr()
+    line = ["sample", str(run.path), "--prompt=What?", "--tokens=4", "--temperature=0"]
+    assert cli.main(line) == 0
+    assert capsys.readouterr().out == f"{answer}\n"
 
 
 def test_whispers_exports_begin_as_its_transcripts_did(case, new_run):

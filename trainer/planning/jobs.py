@@ -51,8 +51,12 @@ def model_profiler(config: ModelConfig, model: "nn.Module", example: Any) -> Pro
         return decoder_profiler(
             config, len(model.get_parameter("embed.tokens.weight")), len(example[0])
         )
+    from trainer.models.spec import spec_of
     from trainer.planning import traced
 
+    # A tower's shapes follow from the values of its inputs, so only the text is traced.
+    if spec_of(model).decoder and isinstance(example, dict) and "input_ids" in example:
+        example = example["input_ids"]
     return functools.partial(traced.profile, model, example)
 
 
@@ -67,6 +71,7 @@ def model_splits(model: "nn.Module", example: Any) -> Splits:
     plan = spec_of(model).plan
     # A run may name these, and is then checked further. The planner does not risk them.
     risky = [] if plan and plan.before and plan.after else ["pp"]
+    risky += [] if is_tokens or spec_of(model).is_chain else ["pp", "cp"]
     risky += [key for key in DEGREES if key != "ep" and isinstance(example, CustomCall)]
     return replace(splits, obstacles=dict.fromkeys(risky, "is not planned") | splits.obstacles)
 

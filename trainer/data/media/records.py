@@ -68,6 +68,7 @@ def load(
         files={table.name: digest for table, digest in zip(train, digests, strict=True)},
         pad_token=pad_token(load_context, processor) if head else None,
         processor=config.processor,
+        has_chats=not head,
     )
     more = {} if head else {"kinds": val_set.kinds()}
     val_source = replace(source, examples=val_set, **more) if len(val_set) else None

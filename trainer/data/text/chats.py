@@ -160,7 +160,7 @@ def question(tokenizer: Tokenizer, text: str) -> str:
 
     def render(words: str, as_parts: bool) -> str:
         content = [{"type": "text", "text": words}] if as_parts else words
-        return tokenizer.chat([{"role": "user", "content": content}], True, {}, _TODAY)
+        return tokenizer.chat([{"role": "user", "content": content}], True, {}, TODAY)
 
     reason = "it leaves the text out"
     # The template of a model that also sees may read only a list of parts.
