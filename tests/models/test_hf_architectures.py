@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
+from testbed import sweep
 from testbed.helpers import the_error
 from testbed.hf_models import make_tiny
 
@@ -131,3 +132,9 @@ def test_lora_on_mamba_takes_the_layers_that_it_can(tokens, new_run, tmp_path):
     assert run.column("loss") == pytest.approx([their_step(folder, tokens)[0]], abs=1e-5)
     moved = [key for key, value in run.state().items() if "lora_B" in key and value.any()]
     assert {key.split(".")[-4] for key in moved} == {"in_proj", "x_proj"}
+
+
+def test_a_z_loss_gets_the_logits_however_many_there_are(tokens, new_run, tmp_path):
+    folder = sweep.make(tmp_path / "model", "bamba", z_loss_coefficient=0.01)
+    run = new_run().train(*recipe(folder, tokens, "train.loss_chunk=4"))
+    assert run.column("loss") == pytest.approx([their_step(folder, tokens)[0]], abs=1e-5)

@@ -140,7 +140,10 @@ def test_fp8_scales_by_block_by_row_or_for_the_tensor(grid, block, tmp_path):
     """DeepSeek has a weight whose last block is short, which the library's dequantiser refuses."""
     weight, scales = torch.randn(20, 12).to(torch.float8_e4m3fn), torch.rand(grid)
     save_file({"weight": weight, "weight_scale": scales}, tmp_path / "file")
-    tensors = stored.dequantised(stored.in_file(tmp_path / "file"), {"weight_block_size": block})
+    quantisation = (
+        {"config_groups": {"all": {"weights": {"block_structure": block}}}} if block else {}
+    )
+    tensors = stored.dequantised(stored.in_file(tmp_path / "file"), quantisation)
     factors = torch.kron(scales, torch.ones(8, 8))[:20, :12] if block else scales
     assert list(tensors) == ["weight"]
     assert tensors["weight"].rows(5, 19).equal((weight.float() * factors)[5:19])
@@ -181,15 +184,16 @@ def test_deepseek_at_full_size_is_built_and_tried_without_memory(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_routers_bias_outlasts_training_and_export_in_16_bits(tmp_path, new_run, corpus):
-    folder = sweep.make(tmp_path / "model", "deepseek_v3", vocab_size=256)
+@pytest.mark.parametrize("kind", ["deepseek_v3", "minimax_m2"])
+def test_a_routers_bias_outlasts_training_and_export_in_16_bits(kind, tmp_path, new_run, corpus):
+    folder = sweep.make(tmp_path / "model", kind, vocab_size=256)
     model = ("model=hf", f"model.path={folder}", "model.context=12", "train.precision=bf16")
     data = ("data=text", f"data.path={corpus}", "data.tokenizer=byte", "eval.every=0")
     layout = ("strategy=fsdp", "strategy.ep=2", "train.steps=2", "train.global_batch=2")
     run = new_run().train(*model, *data, *layout, ranks=2)
     assert cli.main(["export", str(run.path), "--dtype=bf16"]) == 0
     before, after = (load_file(place / "model.safetensors") for place in (folder, run.path / "hf"))
-    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    name = max(name for name in before if name.endswith("e_score_correction_bias"))
     assert before[name].any()
     torch.testing.assert_close(after[name], before[name], rtol=0, atol=0)
     assert after["lm_head.weight"].dtype == torch.bfloat16

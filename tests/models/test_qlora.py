@@ -21,6 +21,7 @@ from trainer.training.setup.train_state import build_train_state
 slow = pytest.mark.slow
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
 OPTIONS = {"qwen3_moe": {"moe_intermediate_size": 64}, "gpt_oss": {"layer_types": None}}
+OPTIONS["longcat_flash"] = {"head_dim": 8}
 STREAM = torch.from_numpy(np.random.default_rng(0).integers(3, 60, 49))
 INPUTS = STREAM[:-1].view(4, 12)
 
@@ -103,6 +104,14 @@ def test_the_base_in_4_bits_is_the_one_that_transformers_loads(new_run, tmp_path
     assert abs(run.column("loss")[0] - loss_of(their_base(tmp_path, False)).item()) > 1e-3
 
 
+@slow
+def test_a_layer_whose_weight_is_read_directly_is_not_packed(new_run, tmp_path):
+    run = new_run().train(*recipe(tmp_path, "longcat_flash", "model.quantize=nf4", "train.steps=1"))
+    assert run.column("loss") == pytest.approx(
+        [loss_of(their_base(tmp_path, False)).item()], abs=0.2
+    )
+
+
 def first_step(overrides):
     config = compose(overrides)
     world = init_world("cpu")
@@ -110,7 +119,7 @@ def first_step(overrides):
     loss = state.strategy.step(next(state.train_loader.batches(0, 4, 4)), 0.5, True).loss
     weights = state.strategy.weights()
     experts = weights["model.layers.0.mlp.experts.base_layer.base_layer.down_proj"]
-    return loss.item(), sum(view.nbytes for _, view in experts.items())
+    return loss.item(), sum(view.nbytes for _, view in experts.items() if view.dtype == torch.uint8)
 
 
 @slow

@@ -62,6 +62,9 @@ _CHANGES = {
     "gemma4": {"vision_config": {}},
     "dots1": {"n_shared_experts": 1},
     "kolibri1_1": {"head_dim": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "num_hidden_layers": 4},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2}
+    | {"num_hidden_layers": 4, "index_head_dim": 8, "index_block_size": 4, "index_n_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2, "num_hidden_layers": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "num_hidden_layers": 4},

@@ -131,7 +131,7 @@ def _project(experts: Any, name: str, rows: Tensor, counts: Tensor, adapters: Ad
         is_transposed = experts.is_transposed != backward
         return _grouped_linear(x, weight.mT if is_transposed else weight, counts)
 
-    outputs = nf4.apply(product, rows, experts, name)
+    outputs = nf4.apply(product, rows, getattr(experts, name))
     if name in adapters:
         left, right, scale = adapters[name]
         # An adapter has all experts' factors. Its gradient is summed over the ranks as any other.

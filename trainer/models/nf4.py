@@ -1,7 +1,8 @@
 """Frozen matrices in 4 bits, as QLoRA holds them. bitsandbytes does the arithmetic.
 
-A packed weight stays an ordinary parameter. Each row holds its own codes and scales, as bytes under
-a floating-point type, so every engine can shard and gather it by rows.
+A packed weight stays an ordinary parameter. Each row holds its own codes and scales, so it can be
+sharded and gathered by rows. It has to be of bytes: under a 16-bit float type, some would read as
+NaN, which the CUDA kernel behind FSDP's copies rewrites.
 """
 
 import functools
@@ -21,7 +22,6 @@ from trainer.utils.errors import InputError
 # So many neighbours in a row share a scale. With that in fp32, they take 36 bytes.
 BLOCK = 64
 _BLOCK_BYTES = BLOCK // 2 + 4
-_MARK = "_packed_weights"
 Rows = Callable[[str, int, int], Tensor | None]
 
 
@@ -31,38 +31,34 @@ def rounding(read: Rows, names: frozenset[str]) -> Rows:
     return functools.partial(_rounded_rows, read, names)
 
 
-def _rounded_rows(read: Rows, names: frozenset[str], name: str, first: int, last: int) -> Any:
+def _rounded_rows(
+    read: Rows, names: frozenset[str], name: str, first: int, last: int, packed: bool = False
+) -> Any:
     rows: Any = read(name, first, last)
-    return unpack(_pack(rows), torch.float32) if name in names else rows
+    if name not in names:
+        return rows
+    return _pack(rows) if packed else unpack(_pack(rows), torch.float32)
 
 
-def pack(model: nn.Module, dtype: torch.dtype) -> None:
-    """Packs the model's `quantised` weights, which have no values yet, under the type `dtype`."""
+def pack(model: nn.Module) -> None:
+    """Packs the model's `quantised` weights, which have no values yet."""
     spec = spec_of(model)
     if not spec.quantised <= spec.base_names:
         raise InputError("model.quantize needs the frozen weights to be those of model.path")
     for path, _, name in (one.rpartition(".") for one in spec.quantised):
         module = model.get_submodule(path)
-        shape = packed_shape(module.get_parameter(name).shape, dtype)
-        setattr(module, name, nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False))
-        vars(module).setdefault(_MARK, set()).add(name)
+        shape = packed_shape(module.get_parameter(name).shape)
+        packed = torch.empty(shape, dtype=torch.uint8, device="meta")
+        setattr(module, name, nn.Parameter(packed, requires_grad=False))
         if isinstance(module, nn.Linear):
             vars(module)["forward"] = types.MethodType(_linear, module)
     read: Any = spec.stored_rows
-    packed = functools.partial(_packed_rows, read.args[0], spec.quantised, dtype)
-    declare(model, replace(spec, stored_rows=packed))
+    declare(model, replace(spec, stored_rows=functools.partial(read, packed=True)))
 
 
-def packed_shape(shape: torch.Size, dtype: torch.dtype) -> torch.Size:
-    """The shape of a weight once it is packed under the type `dtype`."""
-    return torch.Size([*shape[:-1], shape[-1] // BLOCK * _BLOCK_BYTES // dtype.itemsize])
-
-
-def _packed_rows(
-    read: Rows, names: frozenset[str], dtype: torch.dtype, name: str, first: int, last: int
-) -> Any:
-    rows: Any = read(name, first, last)
-    return _pack(rows).view(dtype) if name in names else rows
+def packed_shape(shape: torch.Size) -> torch.Size:
+    """The shape of a weight once it is packed."""
+    return torch.Size([*shape[:-1], shape[-1] // BLOCK * _BLOCK_BYTES])
 
 
 def _pack(rows: Tensor) -> Tensor:
@@ -73,7 +69,7 @@ def _pack(rows: Tensor) -> Tensor:
 
 def unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:
     """The values of a packed weight, or of some of its rows."""
-    data = packed.view(torch.uint8).flatten(0, -2)
+    data = packed.flatten(0, -2)
     width = data.shape[1] // _BLOCK_BYTES * BLOCK
     codes = data[:, : width // 2].reshape(-1, 1)
     scales = data[:, width // 2 :].reshape(-1).view(torch.float32)
@@ -82,14 +78,12 @@ def unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:
     return rows.view(*packed.shape[:-1], width)
 
 
-def apply(product: Callable[..., Tensor], x: Tensor, module: nn.Module, name: str) -> Tensor:
-    """`product(x, weight)` for the module's weight `name`, whether that is packed or not.
+def apply(product: Callable[..., Tensor], x: Tensor, weight: Tensor) -> Tensor:
+    """`product(x, weight)`, whether the weight is packed or not.
 
     `product(gradient, weight, True)` has to give the gradient of `x`.
     """
-    weight = getattr(module, name)
-    is_packed = name in getattr(module, _MARK, ())
-    return _Product.apply(x, weight, product) if is_packed else product(x, weight)
+    return product(x, weight) if weight.is_floating_point() else _Product.apply(x, weight, product)
 
 
 class _Product(torch.autograd.Function):
@@ -111,9 +105,11 @@ class _Product(torch.autograd.Function):
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        raise InputError("this model casts inputs to its weights' type; remove model.quantize")
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    outputs = apply(_matmul, x, layer, "weight")
+    outputs = apply(_matmul, x, layer.weight)
     return outputs if layer.bias is None else outputs + layer.bias.to(x.dtype)
 
 

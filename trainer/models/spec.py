@@ -79,6 +79,8 @@ class ModelSpec:
     initial_values: Callable[[str, Tensor, torch.Generator], None] | None = None
     stored_rows: Callable[[str, int, int], Tensor | None] | None = None
     base: Base | None = None
+    # The linear layers in its blocks that a pass does not call, though it may read their weights.
+    uncalled: frozenset[str] = frozenset()
     # Those of the base's weights that train in 4 bits; see `trainer.models.nf4`.
     quantised: frozenset[str] = frozenset()
     # The parameters that a pretrained model's files lack.

@@ -133,5 +133,5 @@ def hold_base_in_16_bits(setup: StrategyInputs) -> None:
         return
     for name in spec_of(setup.model).base_names:
         parameter = setup.model.get_parameter(name)
-        if parameter.ndim >= 2:
+        if parameter.ndim >= 2 and parameter.is_floating_point():
             parameter.data = parameter.data.to(setup.dtype)

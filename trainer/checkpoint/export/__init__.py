@@ -121,7 +121,12 @@ def _write_model(
     adapters = lora.factors(checkpoint, description) if config.lora_rank else None
     path.parent.mkdir(parents=True, exist_ok=True)
     model = description.empty_model()
-    tensors = tensors_of(weights, dtype, adapters, model._keep_in_fp32_modules_strict or ())
+    # What does not train, such as a router's bias, would not outlast rounding as weights do.
+    state = model.state_dict(keep_vars=True).items()
+    fixed = [name for name, tensor in state if tensor.ndim < 2 and not tensor.requires_grad]
+    tensors = tensors_of(
+        weights, dtype, adapters, [*fixed, *(model._keep_in_fp32_modules_strict or ())]
+    )
     if not whole:
         write_safetensors(tensors, path, checkpoint)
         return path

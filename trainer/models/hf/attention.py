@@ -78,6 +78,8 @@ def _values_alone(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any
 ) -> tuple[Tensor, None]:
     """Attention that mixes no positions. It raises if the mask says more than the window does."""
+    if attention_mask is None:
+        raise ValueError("it gets no mask, and so may choose its tokens in another way")
     if attention_mask.numel():
         window = given.get("sliding_window") or len(attention_mask)
         if not attention_mask.equal(torch.arange(len(attention_mask)).flip(0) < window):

@@ -43,6 +43,10 @@ def adapt_by_factors(model: nn.Module, spec: ModelSpec) -> None:
 
 def _with_adapter(wrapper: Any, *args: Any, **kwargs: Any) -> Tensor:
     for name in () if wrapper.disable_adapters else wrapper.active_adapters:
-        adapter = {wrapper.parameter_name: wrapper.get_delta_factors(name)}
+        # As `get_delta_factors`, which would cast them to the type of a packed weight.
+        right = wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1))
+        left = wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+        factors = (left, right) if wrapper._did_swap_in_out_features else (right.mT, left.mT)
+        adapter = {wrapper.parameter_name: (*factors, wrapper.scaling[name])}
         kwargs["adapters"] = kwargs.get("adapters", {}) | adapter
     return wrapper.base_layer(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config.schema.model import HFModelConfig
-from trainer.models import stages
+from trainer.models import stages, without_penalty
 from trainer.models.hf import attention, probe, tensor_check
 from trainer.models.plan import LibraryPlan
 from trainer.models.spec import ModelSpec
@@ -38,6 +38,8 @@ def complete(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
         attention.allow_boundaries(model, config.context, spec, expected)
         if not isinstance(spec.plan, LibraryPlan):
             return
+        inside = model.get_submodule(spec.plan.blocks).named_modules(prefix=spec.plan.blocks)
+        spec.uncalled = frozenset(n for n, m in inside if type(m) is nn.Linear and n not in calls)
         plan = _with_ends(model, spec.plan, calls)
         if reason := _why_no_stages(model, plan, spec, expected):
             spec.obstacles["pp"] = reason
@@ -55,12 +57,20 @@ def _returns_head(model: Any, calls: list[int]) -> bool:
     """Whether the head runs once, and the model returns untouched whatever that gives."""
     if len(calls) != 1:
         return False
-    loss = torch.tensor(0.5)
-    with model.get_output_embeddings().register_forward_hook(lambda *_: loss):
-        try:
-            return probe.logits(model, probe.tokens(model)) is loss and loss.item() == 0.5
-        except (RuntimeError, IndexError):  # It has taken the scalar for logits.
+    penalties = set()
+    for value in (0.5, 2.0):
+        loss = torch.tensor(value)
+        with model.get_output_embeddings().register_forward_hook(lambda *_, loss=loss: loss):
+            try:
+                result, penalty = without_penalty(model(probe.tokens(model)))
+            except (RuntimeError, IndexError):  # It has taken the scalar for logits.
+                return False
+        if result is not loss or loss.item() != value:
             return False
+        if penalty is None:
+            return True
+        penalties.add(penalty.item())
+    return len(penalties) == 1  # A z-loss needs the logits.
 
 
 @contextlib.contextmanager

@@ -56,7 +56,7 @@ def quantise_base(model: Any, config: HFModelConfig, spec: ModelSpec) -> None:
     names = set()
     for path, module in model.named_modules():
         if type(module) is nn.Linear and module is not model.get_output_embeddings():
-            names |= set() if _is_mamba(model, weights.plain_name(path)) else {f"{path}.weight"}
+            names |= set() if weights.plain_name(path) in spec.uncalled else {f"{path}.weight"}
         elif path in spec.experts:
             names |= {f"{path}.{name}" for name in stacked_weights(module)}
     frozen = {name: model.get_parameter(name) for name in names & spec.base.names}

@@ -102,16 +102,18 @@ def dequantised(
 ) -> dict[str, LazyTensor]:
     """`tensors` with each FP8 or MXFP4 weight and its scales as one tensor in fp32."""
     result = dict(tensors)
-    for key, tensor in tensors.items() if quantisation else ():
+    groups = (quantisation.get("config_groups") or {}).values()
+    blocks = [(group.get("weights") or {}).get("block_structure") for group in groups]
+    block = next(filter(None, [quantisation.get("weight_block_size"), *blocks]), None)
+    for key, tensor in tensors.items():
         name = key.removesuffix("_blocks")
         if name != key and (scales := result.pop(f"{name}_scales", None)):
-            experts, rows, groups, packed = result.pop(key).shape
+            experts, rows, count, packed = result.pop(key).shape
             read = functools.partial(_from_mxfp4, tensor, scales)
-            result[name] = LazyTensor((experts, 2 * groups * packed, rows), torch.float32, read)
+            result[name] = LazyTensor((experts, 2 * count * packed, rows), torch.float32, read)
         elif tensor.dtype in _FP8:
             if not (found := [key + ending for ending in _SCALES if key + ending in tensors]):
                 raise InputError(f"{key} is stored in FP8, and has no {key}_scale_inv beside it")
-            block = quantisation.get("weight_block_size")
             read = functools.partial(_from_fp8, tensor, result.pop(found[0]), block)
             result[key] = LazyTensor(tensor.shape, torch.float32, read)
     return result
@@ -134,7 +136,11 @@ def _from_fp8(
     sides = [*[0] * len(weight.shape), *(block or ())][-len(weight.shape) :]
     for dim, (size, count, side) in enumerate(zip(weight.shape, grid.shape, sides, strict=True)):
         if not side or math.ceil(size / side) != count:
-            side = math.ceil(size / count)
+            side, rest = divmod(size, count)
+            if rest:
+                raise InputError(
+                    f"the model's config does not say how {count} FP8 scales fit {size}"
+                )
         if count > 1:
             places = torch.arange(size) if dim else torch.arange(first, last)
             grid = grid.index_select(dim, places // side)

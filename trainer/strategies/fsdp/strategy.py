@@ -32,6 +32,7 @@ from trainer.strategies.muon_exchange import share_muon
 from trainer.strategies.passes.objective import NO_INPUT, Objective
 from trainer.strategies.state import StateMapper
 from trainer.strategies.unused import Usage, may_leave_unused
+from trainer.utils.errors import InputError
 
 
 class FSDP(Strategy):
@@ -48,6 +49,8 @@ class FSDP(Strategy):
         split.require_one_dtype(model, "strategy=fsdp", (torch.float32, torch.float64))
         if world.size > 1 or split.holds_16_bit_weights(setup):
             split.require_unwritten(setup.weight_use.written, "strategy=fsdp")
+        if spec_of(model).quantised and torch.__version__ < "2.14":
+            raise InputError("model.quantize under FSDP needs torch 2.14; or use strategy=ddp")
         split.hold_base_in_16_bits(setup)
         mesh = Mesh(setup.dims, world.device.type)
         self.mesh = mesh

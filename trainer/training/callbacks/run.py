@@ -104,8 +104,7 @@ class Run:
             stored = self._state.aliases.get(name, name)
             shape, dtype = self._state.weight_specs[stored]
             if is_packed := stored in spec_of(self._state.model).quantised:
-                dtype = self._state.model.get_parameter(stored).dtype
-                shape = nf4.packed_shape(shape, dtype)
+                shape, dtype = nf4.packed_shape(shape), torch.uint8
             whole = gather_whole(local.get(stored), shape, dtype, self._state.world.device)
             weights[name] = nf4.unpack(whole, torch.float32) if is_packed else whole
         return weights

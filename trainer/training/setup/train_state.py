@@ -32,7 +32,7 @@ from trainer.optim.muon import with_muon
 from trainer.optim.schedule import build_schedule
 from trainer.optim.update import LossScale
 from trainer.planning.sizing import Sizing, size_run
-from trainer.strategies import StrategyInputs, float8, split
+from trainer.strategies import StrategyInputs, float8
 from trainer.strategies.base import Strategy
 from trainer.strategies.muon_exchange import block_matrices
 from trainer.tasks.task import Task
@@ -196,7 +196,7 @@ def build_train_state(
         proven=skip_preflight,
     )
     if spec_of(model).quantised:
-        nf4.pack(model, dtype if split.holds_16_bit_weights(setup) else torch.float32)
+        nf4.pack(model)
     strategy_module = importlib.import_module(f"trainer.strategies.{config.strategy.name}")
     strategy: Strategy = strategy_module.build(config.strategy, setup)
     if config.train.ema:
