@@ -49,7 +49,13 @@ def test_experts_at_full_size_compile_whole_and_wait_once_in_each_block():
 )
 def test_a_published_mixture_is_planned_and_no_rank_ever_holds_it_whole(name, layout, tmp_path):
     model = ("model=hf", f"model.path={published.hollow(tmp_path, name)}", "model.context=4096")
-    overrides = (*model, "strategy=auto", "train.global_batch=256", *layout.split())
+    overrides = (
+        *model,
+        "strategy=auto",
+        "strategy.replicas=1",
+        "train.global_batch=256",
+        *layout.split(),
+    )
     found = dry_run.measure(64, *overrides, most_passes=2, steps=2)
     step = found["steps"][-1]
     assert not found["notices"]
