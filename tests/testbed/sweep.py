@@ -30,6 +30,7 @@ AXES = ("tp", "pp", "ep", "cp")
 CONTEXT = 12
 SAMPLES = 4
 TABLE = ROOT / "docs" / "models.md"
+_MARKER = "<!-- The rest is generated. -->\n\n"
 # Decoders with towers, as they are published. Their text models are causal architectures too.
 MULTIMODAL = ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "mistral3", "llava")
 # Each config takes those that it has, under whichever name.
@@ -224,7 +225,8 @@ def rows(results):
 
 
 def documented():
-    return {row[1]: row[0] for row in re.finditer(r"(?m)^\| `([\w-]+)` \|.*", TABLE.read_text())}
+    generated = TABLE.read_text().partition(_MARKER)[2]
+    return {row[1]: row[0] for row in re.finditer(r"(?m)^\| `([\w-]+)` \|.*", generated)}
 
 
 def summary(results):
@@ -243,8 +245,7 @@ def main():
         results = run(Path(folder), architectures())
     header = f"| Architecture | {' | '.join(f'`{axis}`' for axis in AXES)} |\n{'|---' * 5}|"
     table = "\n".join([summary(results), "", header, *rows(results).values(), ""])
-    marker = "<!-- The rest is generated. -->\n\n"
-    TABLE.write_text(TABLE.read_text().partition(marker)[0] + marker + table)
+    TABLE.write_text(TABLE.read_text().partition(_MARKER)[0] + _MARKER + table)
 
 
 if __name__ == "__main__":
