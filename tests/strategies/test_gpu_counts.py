@@ -1,7 +1,7 @@
 """What the recipes ask of a GPU at their real sizes, counted in the emulator's dry mode."""
 
 import pytest
-from testbed import dry_run, published
+from testbed import dry_run
 from testbed.corpora import token_records
 from testbed.helpers import TINY
 
@@ -48,6 +48,8 @@ def test_experts_at_full_size_compile_whole_and_wait_once_in_each_block():
     ("name", "layout"), [("Qwen3-30B-A3B", "strategy.ep=8"), ("gpt-oss-120b", "")]
 )
 def test_a_published_mixture_is_planned_and_no_rank_ever_holds_it_whole(name, layout, tmp_path):
+    from testbed import published  # The oldest torch comes without transformers.
+
     model = ("model=hf", f"model.path={published.hollow(tmp_path, name)}", "model.context=4096")
     overrides = (*model, "strategy=auto", "train.global_batch=256", *layout.split())
     found = dry_run.measure(64, *overrides, most_passes=2, steps=2)
