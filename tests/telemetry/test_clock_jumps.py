@@ -32,7 +32,8 @@ def test_a_jump_of_the_clock_is_charged_to_no_account(text, new_run, tmp_path, s
     passed = time.monotonic() - start
     assert run.failures() == [("crash", 0)]
     statement = ledger.statement(RunDir(run.path))
-    assert 0 < statement["seconds"]["recovery"] < statement["wall_seconds"] < passed
+    # Spans begin and end at separate readings of the clock, and may overlap by milliseconds.
+    assert 0 < statement["seconds"]["recovery"] < statement["wall_seconds"] < passed + 1
     assert statement["seconds"]["queueing"] == 0
 
 
