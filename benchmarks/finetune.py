@@ -100,6 +100,19 @@ def run(contenders: list[Contender], steps: int) -> dict[str, list[float]]:
     return losses
 
 
+def print_rows(contenders: list[Contender], losses: dict, tokens: int, decimals: int = 0) -> None:
+    """One row of the table for each contender, against the first."""
+    ours = contenders[0]
+    for one in contenders:
+        ratio = "" if one is ours else "{:.2f} ({:.2f} to {:.2f})".format(*speedup(ours, one))
+        apart = np.abs(np.subtract(losses[one.name], losses[ours.name])).max()
+        print(
+            f"| {one.name} | {tokens / sum(one.step_seconds):.{decimals}f} | {ratio} "
+            f"| {one.peak_bytes / 2**30:.2f} | {apart:.0e} |",
+            flush=True,
+        )
+
+
 def checkpoint_sizes(text: Path) -> None:
     """Prints a LoRA checkpoint's bytes over those of the adapters and their two moments."""
     for rank in (4, LORA_RANK):
@@ -163,14 +176,7 @@ def compare(mode: str, peers: list[str], options: argparse.Namespace, scratch: P
         arguments = [str(HERE / "finetune_peers.py"), peer, mode, str(scratch)]
         contenders.append(Contender(PEERS[peer], arguments, 1, scratch / peer))
     losses = run(contenders, options.steps)
-    for one in contenders:
-        ratio = "" if one is ours else "{:.2f} ({:.2f} to {:.2f})".format(*speedup(ours, one))
-        apart = np.abs(np.subtract(losses[one.name], losses[ours.name])).max()
-        print(
-            f"| {one.name} | {sum(tokens) / sum(one.step_seconds):.0f} | {ratio} "
-            f"| {one.peak_bytes / 2**30:.2f} | {apart:.0e} |",
-            flush=True,
-        )
+    print_rows(contenders, losses, sum(tokens))
     lengths = [len(r["input_ids"]) for r in json.loads((scratch / "records.json").read_text())]
     print(
         f"(median {statistics.median(lengths):.0f} tokens, longest {max(lengths)})", file=sys.stderr

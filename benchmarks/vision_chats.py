@@ -11,10 +11,9 @@ import random
 import tempfile
 from pathlib import Path
 
-import numpy as np
-from finetune import HERE, run
+from finetune import HERE, print_rows, run
 from PIL import Image
-from race import Contender, speedup
+from race import Contender
 from vision_chats_peer import BATCH, LORA_RANK, MODEL, PEERS, PROCESSOR, RATE
 
 from trainer.config.compose import compose
@@ -75,14 +74,7 @@ def compare(mode: str, peers: list[str], steps: int, recompute: bool, scratch: P
     print(f"\n{mode}, {steps} steps, {tokens} tokens\n")
     print("| | Tokens a CPU second | Pitstop's speed-up | Peak GiB | Largest difference in loss |")
     print("|---" * 5 + "|")
-    for one in contenders:
-        ratio = "" if one is ours else "{:.2f} ({:.2f} to {:.2f})".format(*speedup(ours, one))
-        apart = np.abs(np.subtract(losses[one.name], losses[ours.name])).max()
-        print(
-            f"| {one.name} | {tokens / sum(one.step_seconds):.1f} | {ratio} "
-            f"| {one.peak_bytes / 2**30:.2f} | {apart:.0e} |",
-            flush=True,
-        )
+    print_rows(contenders, losses, tokens, decimals=1)
 
 
 def main() -> None:

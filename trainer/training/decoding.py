@@ -19,13 +19,7 @@ def has_cache(model: nn.Module) -> bool:
     """Whether `CachedDecoder` can run it."""
     # peft's prompt tuning adds its tokens to every pass.
     tuning = getattr(model, "active_peft_config", None)
-    if not spec_of(model).decoder_only or getattr(tuning, "is_prompt_learning", False):
-        return False
-    from transformers import GenerationMixin
-
-    # Older releases have other keywords, and would run the cached tokens a second time.
-    keywords = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
-    return {"cache", "next_sequence_length"} <= keywords.keys()
+    return spec_of(model).decoder_only and not getattr(tuning, "is_prompt_learning", False)
 
 
 def window(config: Any, model: Any, context: int) -> int:

@@ -63,9 +63,8 @@ def describe(config: HFModelConfig, info: DataInfo, transformers: Any) -> tuple[
     """The name of the model's Auto class, and its `transformers` config for this data."""
     settings = hf_settings.architecture(config, transformers)
     auto_class = auto_classes.resolve(config, transformers, settings)
-    if (quantisation := stored.quantisation_of(settings)) and not stored.can_dequantise(
-        quantisation
-    ):
+    quantisation = stored.quantisation_of(settings)
+    if quantisation and not stored.can_dequantise(quantisation):
         raise InputError(
             f"model.path={config.path} is quantised with {quantisation.get('quant_method')}, and "
             "only FP8 and MXFP4 are read; name the original, with model.quantize=nf4 for QLoRA"
@@ -115,8 +114,7 @@ def _model(config: HFModelConfig, settings: Any, auto: Any, spec: ModelSpec) -> 
     if weights.has_safetensors(folder):
         spec.stored_rows = reader = weights.PretrainedWeights.of(folder, model)
         spec.new_weights = reader.lacking(model)
-        if missing := sorted(set(spec.new_weights) - may_be_new):
-            raise InputError(f"model.path={config.path} has no weights for {missing[0]}")
+        _require_weights(config, set(spec.new_weights) - may_be_new)
         return model
     # Pickled files cannot be read by rows, so the library loads the model whole.
     model, report = auto.from_pretrained(
@@ -131,10 +129,14 @@ def _model(config: HFModelConfig, settings: Any, auto: Any, spec: ModelSpec) -> 
         trust_remote_code=False,
     )
     lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    if missing := sorted(lacking - may_be_new):
-        raise InputError(f"model.path={config.path} has no weights for {missing[0]}")
+    _require_weights(config, lacking - may_be_new)
     spec.new_weights = sorted(lacking & dict(model.named_parameters()).keys())
     return model
+
+
+def _require_weights(config: HFModelConfig, missing: set[str]) -> None:
+    if missing:
+        raise InputError(f"model.path={config.path} has no weights for {min(missing)}")
 
 
 def _initial_values(

@@ -80,7 +80,8 @@ class _Groups:
 
     def _results_of(self, name: str) -> dict[str, LazyTensor]:
         sources = self._sources[name]
-        first, *_, last = operations = self._converters[next(iter(sources))].operations * 2
+        operations = self._converters[next(iter(sources))].operations
+        first, last = operations[0], operations[-1]
         mixing = {type(one).__name__ for one in operations if not _keeps_rows(one)}
         # Experts are stacked from a tensor each, or taken apart into those.
         stacks = mixing == {"MergeModulelist"} == {type(first).__name__} and not first.dim
