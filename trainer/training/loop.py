@@ -28,6 +28,7 @@ def steps(state: TrainState, last_step: int, log_every: int = 1) -> Iterator[Ste
         result = state.strategy.step(batch, state.learning_rate(step), logged)
         progress.step = step
         progress.samples = batch.stop
+        state.train_loader.trained(batch)
         yield result
 
 

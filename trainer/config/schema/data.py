@@ -156,7 +156,22 @@ class RecordsConfig(DocumentsConfig):
 
 
 @dataclass
-class JsonlConfig(RecordsConfig):
+class StreamingConfig(RecordsConfig):
+    """The keys of every data format whose records can be tokenised as training goes."""
+
+    streaming: bool = option(
+        False, "Shuffle, tokenise and pack the records as training goes, with no pass beforehand."
+    )
+    lanes: int = option(
+        16, "At how many places a stream is read at once.", at_least=1, at_most=1024
+    )
+    shuffle_kib: int = option(
+        8192, "How much of a stream's text is shuffled together, in KiB.", at_least=1
+    )
+
+
+@dataclass
+class JsonlConfig(StreamingConfig):
     """The keys of `data=jsonl`: records in JSON Lines files."""
 
     name: ClassVar[str] = "jsonl"
@@ -184,14 +199,14 @@ class CsvConfig(RecordsConfig):
 
 
 @dataclass
-class ParquetConfig(NamedClassesConfig, RecordsConfig):
+class ParquetConfig(NamedClassesConfig, StreamingConfig):
     """The keys of `data=parquet`: records in Parquet files."""
 
     name: ClassVar[str] = "parquet"
 
 
 @dataclass
-class HFDataConfig(NamedClassesConfig, RecordsConfig):
+class HFDataConfig(NamedClassesConfig, StreamingConfig):
     """The keys of `data=hf`: records in a Hugging Face data set."""
 
     name: ClassVar[str] = "hf"
@@ -218,6 +233,7 @@ class MixtureConfig:
     context: int | None = option(None, "Tokens in a sample; null is `model.context`.", at_least=1)
     cache: str | None = option(None, "The cache's folder for the sources that name none.")
     mask_documents: bool = option(False, "`data.mask_documents` of the sources that do not set it.")
+    streaming: bool = option(False, "`data.streaming` of the sources that do not set it.")
 
     @property
     def weights(self) -> dict[str, Any]:

@@ -164,6 +164,9 @@ class Loader:
             )
         return self.on_device(map(_raise_input_error, batches))
 
+    def trained(self, batch: Batch) -> None:
+        """Hears that the step on `batch` has been taken. Later ones may have been loaded."""
+
     def eval_batches(self, most: int | None, size: int) -> Iterator[Batch]:
         """The batches of an evaluation: each sample once, or `most` of them, spread over all."""
         count = min(len(self.source), most or len(self.source))

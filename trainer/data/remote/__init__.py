@@ -1,0 +1,1 @@
+"""Reads data from object stores and web servers, through fsspec."""

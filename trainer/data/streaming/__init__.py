@@ -1,0 +1,1 @@
+"""Shuffles, tokenises and packs records as training goes."""
