@@ -56,14 +56,15 @@ class Cluster:
             self.supervisors
         )
 
-    def unbroken(self, *layout, ranks=1):
-        steps = f"train.stop_at={self.run.step}"
+    def unbroken(self, *layout, ranks=1, step=None):
+        steps = f"train.stop_at={step or self.run.step}"
         return Run(self.run.path.with_name("unbroken")).train(
             *self.overrides, *layout, steps, ranks=ranks
         )
 
     def assert_same_losses(self, *overrides):
-        expected = self.unbroken(*overrides).column("loss")
+        """A run that is stopped while it repeats steps has rows beyond its last one."""
+        expected = self.unbroken(*overrides, step=max(self.run.column("step"))).column("loss")
         assert self.run.column("loss") == pytest.approx(expected, abs=1e-4)
 
     def lost(self):
