@@ -64,6 +64,9 @@ class Progress:
     jumps: list[list[int]] = field(default_factory=list)
     # How far each source of a mixture has come; see `trainer.data.formats.mixture`.
     mixture: dict[str, Any] | None = None
+    # By the label of each streamed source, a place at or before its position; see
+    # `trainer.data.streaming`.
+    streams: dict[str, Any] = field(default_factory=dict)
     # For a fork: its parent's `id` and `dir`, and the `step` and `samples` at which it began.
     parent: dict[str, Any] | None = None
     # When a callback stopped the run at this step, as Unix time.
