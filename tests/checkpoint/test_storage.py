@@ -1,9 +1,6 @@
 """Checkpoints on a real CephFS and a stricter mount, on real S3 servers, and on a full disk."""
 
 import contextlib
-import json
-import shutil
-import socket
 import sys
 import time
 import uuid
@@ -11,8 +8,9 @@ from pathlib import Path
 
 import pytest
 from botocore.exceptions import ClientError
-from testbed.helpers import PITSTOP, Run, assert_identical, started, the_error, until
+from testbed.helpers import PITSTOP, Run, assert_identical, the_error, until
 from testbed.hosts import Host
+from testbed.stores import minio, s3, seaweedfs
 
 from launch import cli
 from trainer.checkpoint.storage import FileSystem
@@ -20,8 +18,6 @@ from trainer.checkpoint.storage.s3 import S3
 from trainer.run.lease import Lease, LeaseWatcher, Superseded
 
 pytestmark = pytest.mark.cluster
-USER = "pitstop"
-SECRET = "not-a-real-secret"
 
 
 @pytest.fixture
@@ -154,56 +150,9 @@ def test_a_run_outlives_a_disk_that_fails_in_training_and_in_a_restart(
     assert_identical(run, new_run().train(*overrides, ranks=2))
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [one.getsockname()[1] for one in free]
-
-
-def seaweedfs(home):
-    """Its command, its port and what it says once it is ready."""
-    weed = shutil.which("weed") or Path(sys.prefix, "seaweedfs", "bin", "weed")
-    roles = ("master", "volume", "filer", "s3")
-    flags = [f"-{role}.port{kind}" for role in roles for kind in ("", ".grpc")]
-    ports = dict(zip(flags, free_ports(len(flags)), strict=True))
-    keys = {"accessKey": USER, "secretKey": SECRET}
-    user = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-    (home / "users.json").write_text(json.dumps({"identities": [user]}))
-    options = (
-        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", f"-dir={home}"),
-        *("-s3", f"-s3.config={home}/users.json", "-s3.port.iceberg=0", "-volume.max=50"),
-        *("-master.volumeSizeLimitMB=64", "-volume.minFreeSpace=0"),
-        *(f"{flag}={port}" for flag, port in ports.items()),
-    )
-    return (weed, "server", *options), ports["-s3.port"], "Start Seaweed S3"
-
-
-def minio(home):
-    (port,) = free_ports(1)
-    settings = (f"MINIO_ROOT_USER={USER}", f"MINIO_ROOT_PASSWORD={SECRET}", "MINIO_BROWSER=off")
-    program = Path(sys.prefix, "minio", "bin", "minio")
-    server = ("server", f"--address=127.0.0.1:{port}", f"--certs-dir={home}/certs", home / "data")
-    return ("env", *settings, "MINIO_UPDATE=off", program, *server), port, "API: http"
-
-
 @pytest.fixture(scope="module", params=[seaweedfs, minio])
 def s3_server(request, tmp_path_factory):
-    home = tmp_path_factory.mktemp("s3")
-    line, port, ready = request.param(home)
-    variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": USER,
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "NO_PROXY": "127.0.0.1",
-    }
-    with started(*line, log=home / "log", cwd=home), pytest.MonkeyPatch.context() as patch:
-        import s3fs
-
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        until(lambda: ready in (home / "log").read_text())
-        client = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+    with s3(request.param, tmp_path_factory.mktemp("s3")) as (client, _):
         client.mkdir("runs")
         yield client
 

@@ -27,7 +27,8 @@ _FIXED_KEYS = ("train.seed", "train.global_batch", "optimizer._target_")
 # These say where and how built-in data is read. Its fingerprint says whether it is the same.
 _LOCATION_KEYS = re.compile(
     r"data\.(sources\.[^.]+\.)?"
-    r"(path|val_path|media_root|pattern|encoding|download|cache|skip_broken)"
+    r"(path|val_path|media_root|pattern|encoding|download|cache|skip_broken"
+    r"|retry_seconds|node_cache|node_cache_gib)"
 )
 _BASE_KEYS = re.compile(r"model\.(path|revision)|data\.tokenizer")
 _PAST_STAGES = "the part of train.stages that has begun"

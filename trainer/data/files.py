@@ -1,4 +1,4 @@
-"""Finds a data set's files, and opens them whether they are compressed or not."""
+"""Finds a data set's files, in a folder or a store, and opens them, compressed or not."""
 
 import contextlib
 import glob
@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,19 @@ from trainer.config.schema.data import FilesConfig
 from trainer.config.targets import describe_user_error
 from trainer.data import LoadContext
 from trainer.data.broken import first_few
+from trainer.data.remote import RemoteFile, listing
+from trainer.data.remote.file import RangeReader
+from trainer.data.remote.retry import Missing
 from trainer.data.splits import by_name
-from trainer.utils import extras
+from trainer.utils import extras, urls
 from trainer.utils.errors import InputError, Stale, Unavailable
+from trainer.utils.errors import changed as changed
 from trainer.utils.textfile import encoding_of
 
+File = Path | RemoteFile
+
+# How much a reader of a remote file fetches at once, unless it is told otherwise.
+BUFFER = 1 << 22
 _SYSTEM = ("__macosx", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini")
 _MAX_NUMBERED = 1_000_000
 
@@ -36,43 +44,99 @@ def find(
     patterns: tuple[str, ...],
     load_context: LoadContext,
     otherwise: tuple[str, ...] = (),
-) -> list[Path]:
+    config: FilesConfig | None = None,
+) -> list[File]:
     """Lists the files that `place` names, in name order.
 
     `place` is a file, a folder, a glob or a range such as `{000..127}`. `patterns` choose among the
     files of a folder, in either letter case. In a folder where they match nothing, those of
-    `otherwise` do. `key` is the config key for messages.
+    `otherwise` do. `key` is the config key for messages, and `config` says how a store is read.
     """
-    path = Path(place).expanduser()
+    if urls.protocol_of(place):
+        root = listing.at(key, place, config or FilesConfig())
+        try:
+            return [*_find_remote(key, root, patterns, load_context, otherwise)]
+        except Missing as error:
+            raise Missing(f"{key}={error}") from None
+    path = Path(urls.as_path(place)).expanduser()
     if os.path.isfile(path):  # noqa: PTH113
         return [path]
     if os.path.isdir(path):  # noqa: PTH112
         files = _find_in(path, patterns) or _find_in(path, otherwise)
         if files:
-            # A narrower pattern says by itself what is not wanted.
-            everywhere = all(pattern.startswith("**/") for pattern in patterns)
-            if everywhere and (others := sorted(set(_walk(path)).difference(files))):
-                shown = first_few([str(file.relative_to(path)) for file in others])
-                load_context.note(f"ignored in {place}, as files of another kind: {shown}")
-            return files
+            others = sorted(set(_walk(path)).difference(files)) if _is_wide(patterns) else []
+            _note_others(place, [str(file.relative_to(path)) for file in others], load_context)
+            return [*files]
         raise Unavailable(  # As a mount point looks while nothing is mounted.
             f"{key}={place} has no file that matches {' or '.join(patterns + otherwise)}"
         )
-    if numbers := re.search(r"\{(\d+)\.\.(\d+)\}", place):
-        first, last = numbers.groups()
-        span = range(int(first), int(last) + 1)
-        width = len(first)
-        if not 0 < len(span) <= _MAX_NUMBERED:
-            raise InputError(f"{key}={place} must count upwards, to at most a million files")
-        names = (place.replace(numbers[0], f"{number:0{width}}", 1) for number in span)
+    if numbered := _numbered(key, place):
         return [
-            file for name in names for file in find(key, name, patterns, load_context, otherwise)
+            file for name in numbered for file in find(key, name, patterns, load_context, otherwise)
         ]
     found = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
     if files := sorted(file for file in found if file.is_file() and not is_stray(file.name)):
-        return files
+        return [*files]
     reason = "is not a file or a folder" if os.path.exists(path) else "does not exist"  # noqa: PTH110
     raise Unavailable(f"{key}={place} {reason}")
+
+
+def _numbered(key: str, place: str) -> list[str]:
+    """What the first range such as `{000..127}` in `place` stands for, if it has one."""
+    if not (numbers := re.search(r"\{(\d+)\.\.(\d+)\}", place)):
+        return []
+    first, last = numbers.groups()
+    span = range(int(first), int(last) + 1)
+    if not 0 < len(span) <= _MAX_NUMBERED:
+        raise InputError(
+            f"{key}={urls.public(place)} must count upwards, to at most a million files"
+        )
+    return [place.replace(numbers[0], f"{number:0{len(first)}}", 1) for number in span]
+
+
+def _is_wide(patterns: tuple[str, ...]) -> bool:
+    """Whether other files are worth a note. A narrower pattern says itself what is not wanted."""
+    return all(pattern.startswith("**/") for pattern in patterns)
+
+
+def _note_others(folder: object, others: list[str], load_context: LoadContext) -> None:
+    if others:
+        load_context.note(f"ignored in {folder}, as files of another kind: {first_few(others)}")
+
+
+def _find_remote(
+    key: str,
+    root: RemoteFile,
+    patterns: tuple[str, ...],
+    load_context: LoadContext,
+    otherwise: tuple[str, ...],
+) -> list[RemoteFile]:
+    def choose(names: list[str]) -> set[str]:
+        names = sorted(name for name in names if not any(map(is_stray, name.split("/"))))
+        for choices in (patterns, otherwise):
+            if chosen := {n for one in choices for n in listing.matching(names, one, re.I)}:
+                others = [name for name in names if name not in chosen and _is_wide(patterns)]
+                _note_others(root, others, load_context)
+                return chosen
+        raise Unavailable(
+            f"{key}={root} has no file that matches {' or '.join(patterns + otherwise)}"
+        )
+
+    def further(place: RemoteFile) -> list[RemoteFile]:
+        return _find_remote(key, place, patterns, load_context, otherwise)
+
+    if numbered := _numbered(key, root.source):
+        places = [RemoteFile(url, root.access) for url in numbered]
+        is_plain = not re.search(r"[*?[{]", places[0].url)
+        found = listing.described(places) if is_plain else [None] * len(places)
+        pairs = zip(places, found, strict=True)
+        return [one for place, file in pairs for one in ([file] if file else further(place))]
+    if (matches := listing.glob(root)) is not None:
+        if matches := [file for file in matches if not is_stray(file.name)]:
+            return matches
+        raise Missing(f"{root} does not exist")
+    file = root.described()
+    return [file] if file else list(listing.below(root, choose).values())
 
 
 def _find_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -129,12 +193,12 @@ def splits(
     load_context: LoadContext,
     patterns: tuple[str, ...],
     otherwise: tuple[str, ...] = (),
-) -> list[list[Path]]:
+) -> list[list[File]]:
     """Lists the training files and the validation files.
 
     A `val.bin` beside a `train.bin` is not for training.
     """
-    train = find("data.path", config.path, patterns, load_context, otherwise)
+    train = find("data.path", config.path, patterns, load_context, otherwise, config)
     all_files = train
     paths = dict(zip(names(train), train, strict=True))
     named = by_name(list(paths), config.split_names)
@@ -146,7 +210,7 @@ def splits(
     if val and not config.val_path:
         load_context.note(f"for validation, by name: {first_few(named['val'])}")
     if config.val_path:
-        val = find("data.val_path", config.val_path, patterns, load_context, otherwise)
+        val = find("data.val_path", config.val_path, patterns, load_context, otherwise, config)
         taken = {file.resolve() for file in val}
         if not (train := [file for file in train if file.resolve() not in taken]):
             raise InputError("data.val_path names every file of data.path")
@@ -158,10 +222,11 @@ def splits(
     return [train, val]
 
 
-def names(files: list[Path]) -> list[str]:
+def names(files: Sequence[File]) -> list[str]:
     """The files' paths without the folder that they share, so that the data may move."""
-    root = os.path.commonpath([file.absolute().parent for file in files] or [Path("/")])
-    return [os.path.relpath(file.absolute(), root) for file in files]
+    paths = [file.absolute() if isinstance(file, Path) else Path("/", file.url) for file in files]
+    root = os.path.commonpath([path.parent for path in paths] or [Path("/")])
+    return [os.path.relpath(path, root) for path in paths]
 
 
 def stat(file: Path) -> os.stat_result:
@@ -172,18 +237,25 @@ def stat(file: Path) -> os.stat_result:
         raise Unavailable(f"cannot read {file}: {error.strerror}") from None
 
 
-def stamp(file: Path) -> list[Any]:
+def size(file: File) -> int:
+    """The file's length in bytes."""
+    return file.size if isinstance(file, RemoteFile) else stat(file).st_size
+
+
+def version(file: File) -> str:
+    """What a write changes: an object's ETag or the like, or a local file's mtime."""
+    return file.version if isinstance(file, RemoteFile) else str(stat(file).st_mtime_ns)
+
+
+def stamp(file: File) -> list[Any]:
     """A cache key that changes whenever the file does.
 
     It includes the ctime, which no tool can preserve, unlike the time of modification.
     """
+    if isinstance(file, RemoteFile):
+        return [file.url, file.size, file.version]
     status = stat(file)
     return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def changed(file: object) -> Stale:
-    """The error for a file that is no longer as it was when the data was loaded."""
-    return Stale(f"{file} has changed since this launch began")
 
 
 @contextlib.contextmanager
@@ -199,15 +271,40 @@ def reaching(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_text(file: Path, encoding: str = "utf-8") -> Iterator[tuple[io.TextIOWrapper, Any]]:
+def open_binary(file: File, buffer: int = BUFFER) -> Iterator[io.BufferedReader]:
+    """Opens a file for reading and seeking. Each thread needs a reader of its own.
+
+    Of a remote file it fetches what is read and at most `buffer` bytes more, and each request
+    raises `Stale` if the object has changed. A local file is checked as the block ends.
+    """
+    if isinstance(file, RemoteFile):
+        ranges: Any = RangeReader(file)
+        with io.BufferedReader(ranges, max(1, min(buffer, file.size))) as reader:
+            yield reader
+        return
+    try:
+        raw = file.open("rb")
+    except OSError as error:
+        raise Unavailable(f"cannot read {file}: {error.strerror}") from None
+    with raw:
+        modified = os.fstat(raw.fileno()).st_mtime_ns
+        yield raw
+        if not raw.closed and os.fstat(raw.fileno()).st_mtime_ns != modified:
+            raise Stale(f"{file} has changed while it was read")
+
+
+@contextlib.contextmanager
+def open_text(
+    file: File, encoding: str = "utf-8", buffer: int = BUFFER
+) -> Iterator[tuple[io.TextIOWrapper, Any]]:
     """Opens a plain, gzip or zstd file, and yields its text and the raw file.
 
     The text has LF line ends, and bytes that are not valid text become surrogates.
     """
     damage: tuple[type[Exception], ...] = (EOFError, zlib.error, gzip.BadGzipFile)
     try:
-        with file.open("rb") as raw:
-            modified = os.fstat(raw.fileno()).st_mtime_ns
+        # The text closes the raw file, and so has to outlast its check.
+        with contextlib.ExitStack() as outer, open_binary(file, buffer) as raw:
             stream: Any = raw
             if (magic := raw.peek(4)[:4]).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=raw)
@@ -219,10 +316,7 @@ def open_text(file: Path, encoding: str = "utf-8") -> Iterator[tuple[io.TextIOWr
                 stream = zstd.ZstdFile(raw, options=options)
                 damage = (*damage, zstd.ZstdError)
             encoding = encoding_of(stream.peek(4), encoding)
-            with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
-                yield text, raw
-                if os.fstat(raw.fileno()).st_mtime_ns != modified:
-                    raise Stale(f"{file} has changed while it was read")
+            yield outer.enter_context(io.TextIOWrapper(stream, encoding, "surrogateescape")), raw
     except damage as error:
         raise InputError(f"{file} is cut short or damaged: {error}") from None
     except UnicodeError:

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from trainer.config.schema.data import RecordsConfig
 from trainer.data import Data, LoadContext, files
+from trainer.data.files import File
 from trainer.data.media import records as media_records
 from trainer.data.media.survey import has_media
 from trainer.data.text import labelled_records, records
@@ -33,11 +33,11 @@ def load(
 def load_files(
     config: RecordsConfig,
     load_context: LoadContext,
-    splits: list[list[Path]],
+    splits: list[list[File]],
     unit: str,
     rows: Any,
     parsing: Sequence[Any] = (),
-    class_names: Callable[[Path], dict[str, list[str]]] = lambda file: {},
+    class_names: Callable[[File], dict[str, list[str]]] = lambda file: {},
 ) -> Data:
     """Loads the training and validation files in `splits`, each as one table.
 
@@ -45,12 +45,12 @@ def load_files(
     record, such as "line". `parsing` has the settings that change what is read from a file.
     """
 
-    def tables(paths: list[Path]) -> list[Table]:
+    def tables(paths: list[File]) -> list[Table]:
         return [
             Table(
                 name,
                 [*files.stamp(file), *parsing],
-                files.stat(file).st_size,
+                files.size(file),
                 f"{file}, {unit}",
                 functools.partial(rows, file),
                 class_names(file) if load_context.head else {},

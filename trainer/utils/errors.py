@@ -48,6 +48,11 @@ class Stale(Unavailable):
     """A file is no longer what was loaded. Loading the data anew may mend that."""
 
 
+def changed(file: object) -> Stale:
+    """The error for a file that is no longer as it was when the data was loaded."""
+    return Stale(f"{file} has changed since this launch began")
+
+
 class Diverged(FatalError):
     """Training diverged in the steps `first` to `last`. That is fatal if no rollback is left."""
 

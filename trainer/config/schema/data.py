@@ -35,7 +35,9 @@ class NamedClassesConfig:
 class FilesConfig:
     """The keys of every data format that is read from files."""
 
-    path: str = option("", "A file, a folder, or a pattern such as `web/*.bin`. Required.")
+    path: str = option(
+        "", "A file, a folder, or a pattern such as `web/*.bin`, by path or URL. Required."
+    )
     val_path: str | None = option(None, "The validation data, in the same form as `data.path`.")
     val_fraction: float = option(
         0.1, "The share that is held out if there is no validation data.", at_least=0, below=1
@@ -47,6 +49,15 @@ class FilesConfig:
         {},
         "Regular expressions for the names of `train`, `val` and `test`, in place of the usual "
         "words; `{train: .}` trains on every file.",
+    )
+    retry_seconds: float = option(
+        300.0, "For how long a request to a store is tried again.", at_least=0
+    )
+    node_cache: str | None = option(
+        None, "A folder on each node for what it reads by range; null is one in `TMPDIR`."
+    )
+    node_cache_gib: float = option(
+        4.0, "The most that `data.node_cache` holds, in GiB.", at_least=0
     )
 
     def __post_init__(self) -> None:

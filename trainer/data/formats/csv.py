@@ -5,12 +5,12 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from trainer.config.schema.data import CsvConfig
 from trainer.data import Data, LoadContext, files, tables
 from trainer.data.broken import BrokenRecord
+from trainer.data.files import File
 from trainer.data.text import records
 from trainer.data.text.fields import LIMIT, Cells
 from trainer.utils.errors import InputError
@@ -31,7 +31,7 @@ def load(config: CsvConfig, load_context: LoadContext) -> Data:
     fields = records.field_names(config, load_context)
     csv.field_size_limit(max(LIMIT, csv.field_size_limit()))
     for file in itertools.chain(*splits):
-        with files.open_text(file, config.encoding) as (text, _):
+        with files.open_text(file, config.encoding, 1 << 16) as (text, _):
             lines = text.read(1 << 14).split("\n")
         if title := [line for line in lines[: _header(config, fields, lines)[0]] if line.strip()]:
             load_context.note(f"ignored in {file}, as a title above the header: {title[0]:.60}")
@@ -41,7 +41,7 @@ def load(config: CsvConfig, load_context: LoadContext) -> Data:
 
 
 def _rows(
-    config: CsvConfig, fields: set[str], file: Path, _: object, on_progress: Callable[[int], None]
+    config: CsvConfig, fields: set[str], file: File, _: object, on_progress: Callable[[int], None]
 ) -> Iterator[tuple[int, Any]]:
     with files.open_text(file, config.encoding) as (text, raw):
         sample = text.readlines(_SAMPLE)

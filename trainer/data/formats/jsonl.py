@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
 from trainer.config.schema.data import JsonlConfig
 from trainer.data import Data, LoadContext, files, tables
 from trainer.data.broken import BrokenRecord
+from trainer.data.files import File
 from trainer.data.text.fields import LIMIT, TOO_LONG
 from trainer.utils.errors import InputError, brief
 
@@ -24,7 +24,7 @@ def load(config: JsonlConfig, load_context: LoadContext) -> Data:
     return tables.load_files(config, load_context, splits, "line", _rows)
 
 
-def _rows(file: Path, _: object, on_progress: Callable[[int], None]) -> Iterator[tuple[int, Any]]:
+def _rows(file: File, _: object, on_progress: Callable[[int], None]) -> Iterator[tuple[int, Any]]:
     number = 0
     first = True
     with files.open_text(file) as (text, raw):
@@ -47,11 +47,11 @@ def _rows(file: Path, _: object, on_progress: Callable[[int], None]) -> Iterator
                 on_progress(raw.tell())
 
 
-def _is_array(file: Path) -> bool:
+def _is_array(file: File) -> bool:
     return ".json" in map(str.lower, file.suffixes)
 
 
-def _array(file: Path, start: str, rest: TextIO, line: int) -> Iterator[tuple[int, Any]]:
+def _array(file: File, start: str, rest: TextIO, line: int) -> Iterator[tuple[int, Any]]:
     """The records of an array that begins with `start`, each with the line that it begins on."""
     text = start + rest.read(_LONGEST_ARRAY + 1 - len(start))
     if len(text) > _LONGEST_ARRAY:

@@ -3,11 +3,11 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from trainer.config.schema.data import ParquetConfig
 from trainer.data import Data, LoadContext, files, tables
+from trainer.data.files import File
 from trainer.utils import extras
 from trainer.utils.errors import InputError, brief
 
@@ -18,7 +18,7 @@ def load(config: ParquetConfig, load_context: LoadContext) -> Data:
     return tables.load_files(config, load_context, splits, "row", _rows, (), _class_names)
 
 
-def _class_names(file: Path) -> dict[str, list[str]]:
+def _class_names(file: File) -> dict[str, list[str]]:
     """The names of each field that `datasets` has saved as a `ClassLabel`, or a list of those."""
     with _opened(file) as table:
         described = (table.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
@@ -32,9 +32,9 @@ def _class_names(file: Path) -> dict[str, list[str]]:
 
 
 def _rows(
-    file: Path, fields: list[str] | None, on_progress: Callable[[int], None]
+    file: File, fields: list[str] | None, on_progress: Callable[[int], None]
 ) -> Iterator[tuple[int, Any]]:
-    size = files.stat(file).st_size
+    size = files.size(file)
     done = 0
     with _opened(file) as table:
         for batch in table.iter_batches(256, columns=fields):
@@ -44,11 +44,14 @@ def _rows(
 
 
 @contextlib.contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def _opened(file: File) -> Iterator[Any]:
     arrow = extras.require("pyarrow", "data=parquet")
     parquet = extras.require("pyarrow.parquet", "data=parquet")
     try:
-        with parquet.ParquetFile(file, page_checksum_verification=True) as table:
+        with (
+            files.open_binary(file, buffer=1) as raw,  # Arrow asks for whole columns.
+            parquet.ParquetFile(raw, page_checksum_verification=True) as table,
+        ):
             yield table
     except (arrow.ArrowException, OSError, UnicodeError, json.JSONDecodeError) as error:
         reason = brief(error)

@@ -3,11 +3,11 @@
 import functools
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from trainer.config.schema.data import TextConfig
 from trainer.data import Data, LoadContext, files
 from trainer.data.broken import BrokenRecord
+from trainer.data.files import File
 from trainer.data.text import corpus
 from trainer.data.text.chunks import chunks
 from trainer.data.text.documents import Document, DocumentSource, ReadContext
@@ -19,12 +19,12 @@ _NO_TEXT = re.compile("[\0\ud800-\udfff]")
 def load(config: TextConfig, load_context: LoadContext) -> Data:
     """Loads the text files that the config names."""
 
-    def sources(paths: list[Path]) -> list[DocumentSource]:
+    def sources(paths: list[File]) -> list[DocumentSource]:
         return [
             DocumentSource(
                 name,
                 [files.stamp(file), config.encoding],
-                files.stat(file).st_size,
+                files.size(file),
                 functools.partial(_read, file, config.encoding),
             )
             for name, file in zip(files.names(paths), paths, strict=True)
@@ -34,11 +34,11 @@ def load(config: TextConfig, load_context: LoadContext) -> Data:
     return corpus.load(config, load_context, sources(train), sources(val))
 
 
-def _read(file: Path, encoding: str, read_context: ReadContext) -> Iterator[Document]:
+def _read(file: File, encoding: str, read_context: ReadContext) -> Iterator[Document]:
     yield ((chunk, True) for chunk in chunks(_blocks(file, encoding, read_context)))
 
 
-def _blocks(file: Path, encoding: str, read_context: ReadContext) -> Iterator[str]:
+def _blocks(file: File, encoding: str, read_context: ReadContext) -> Iterator[str]:
     line = 0
     last = ""
     with files.open_text(file, encoding) as (text, raw):

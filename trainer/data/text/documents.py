@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainer.data.broken import SkipReport
+from trainer.data.files import File
 from trainer.data.text.tokenizers import Tokenizer
 
 # A document is a series of segments: text or tokens, each with whether the model is to learn it.
@@ -51,4 +52,4 @@ class Table:
     # The names of the classes, for each field that numbers them and declares their names.
     class_names: dict[str, list[str]] = field(default_factory=dict)
     # Where the relative paths of its media begin.
-    folder: Path = Path()
+    folder: File = Path()

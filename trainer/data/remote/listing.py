@@ -1,0 +1,81 @@
+"""Finds the objects that a URL names."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fsspec.utils import glob_translate
+
+from trainer.config.schema.data import FilesConfig
+from trainer.data.remote import stores
+from trainer.data.remote.file import Access, RemoteFile
+from trainer.data.remote.retry import Denied, Missing
+from trainer.utils import urls
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+# A listing has a page for each 1,000 objects. The libraries time each page out by themselves.
+_TIMEOUT = 3600.0
+
+
+def at(key: str, url: str, config: FilesConfig) -> RemoteFile:
+    """The place that the config's `key` names. Nothing is asked of the store yet."""
+    stores.require_library(key, url)
+    return RemoteFile(url, Access(config.retry_seconds, config.node_cache, config.node_cache_gib))
+
+
+def in_parallel(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """Maps a function that waits for a store. The first error cancels what has not begun."""
+    with ThreadPoolExecutor(stores.IN_FLIGHT) as pool:
+        return list(pool.map(function, items))
+
+
+def lookup(place: RemoteFile) -> RemoteFile | None:
+    """The object at `place`, if there is one. Without the right to list, a store denies others."""
+    with contextlib.suppress(Missing, Denied):
+        return place.described()
+    return None
+
+
+def below(
+    folder: RemoteFile, choose: Callable[[list[str]], Iterable[str]], deep: bool = True
+) -> dict[str, RemoteFile]:
+    """The objects in `folder` that `choose` picks from all relative names, in name order."""
+    listed = folder.ask("below", deep, timeout=_TIMEOUT)
+    names = sorted(choose(list(listed)), key=lambda name: name.split("/"))
+
+    def describe(name: str) -> RemoteFile | None:
+        return (folder / name).described(listed[name])
+
+    # A web server's index has only the names.
+    found = (map if all(listed.values()) else in_parallel)(describe, names)
+    return {name: file for name, file in zip(names, found, strict=True) if file}
+
+
+def matching(names: Iterable[str], pattern: str, flags: int = 0) -> list[str]:
+    """The names that match a glob."""
+    return list(filter(re.compile(glob_translate(pattern), flags).match, names))
+
+
+def glob(place: RemoteFile) -> list[RemoteFile] | None:
+    """The objects that match, or None if `place` is no glob."""
+    base, query = urls.split_query(place.source)
+    if not (parts := re.fullmatch(r"(\w+://[^/]*/(?:[^*?[]*/)?)([^/]*[*?[].*)", base)):
+        return None
+    root, pattern = parts.groups()
+    deep = "/" in pattern or "**" in pattern
+    folder = RemoteFile(root + query, place.access)
+    return list(below(folder, lambda names: matching(names, pattern), deep).values())
+
+
+def described(places: list[RemoteFile]) -> list[RemoteFile | None]:
+    """Describes each place, from one listing if they share a folder that may be listed."""
+    listed: dict[str, RemoteFile] = {}
+    is_web = urls.protocol_of(places[0].url) in urls.WEB
+    if len(places) > 1 and not is_web and len({place.parts[:-1] for place in places}) == 1:
+        with contextlib.suppress(Denied):
+            listed = below(places[0].parent, {place.name for place in places}.intersection, False)
+    return in_parallel(lambda place: listed.get(place.name) or place.described(), places)
