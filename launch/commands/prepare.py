@@ -38,10 +38,11 @@ def main(argv: list[str]) -> int:
             for key in ("shape", "vocab_size", "classes", "fingerprint")
         },
     }
-    summary = (
-        f"{found['train_samples']:,} training and {found['val_samples']:,} validation samples of "
-        f"shape {found['shape']}; an epoch is {found['steps_per_epoch']:,.1f} steps"
-    )
+    samples = f"{found['val_samples']:,} validation samples of shape {found['shape']}"
+    summary = f"a training stream and {samples}"
+    if len(data.train):
+        epoch = f"an epoch is {found['steps_per_epoch']:,.1f} steps"
+        summary = f"{found['train_samples']:,} training and {samples}; {epoch}"
     shown = classes.describe(data)
     if found["sample"]:
         shown.append(f"the first sample, with its targets in [[ ]]: {found['sample']}")

@@ -44,20 +44,30 @@ def load_files(
     `rows` is like `Table.rows`, with the file as its first argument. `unit` is what messages call a
     record, such as "line". `parsing` has the settings that change what is read from a file.
     """
+    train, val = (
+        of_files(paths, unit, rows, parsing, class_names if load_context.head else None)
+        for paths in splits
+    )
+    return load(config, load_context, train, val)
 
-    def tables(paths: list[File]) -> list[Table]:
-        return [
-            Table(
-                name,
-                [*files.stamp(file), *parsing],
-                files.size(file),
-                f"{file}, {unit}",
-                functools.partial(rows, file),
-                class_names(file) if load_context.head else {},
-                file.parent,
-            )
-            for name, file in zip(files.names(paths), paths, strict=True)
-        ]
 
-    train, val = splits
-    return load(config, load_context, tables(train), tables(val))
+def of_files(
+    paths: list[File],
+    unit: str,
+    rows: Any,
+    parsing: Sequence[Any] = (),
+    class_names: Callable[[File], dict[str, list[str]]] | None = None,
+) -> list[Table]:
+    """One table for each file. The arguments are those of `load_files`."""
+    return [
+        Table(
+            name,
+            [*files.stamp(file), *parsing],
+            files.size(file),
+            f"{file}, {unit}",
+            functools.partial(rows, file),
+            class_names(file) if class_names else {},
+            file.parent,
+        )
+        for name, file in zip(files.names(paths), paths, strict=True)
+    ]

@@ -51,6 +51,8 @@ class RunDir:
         # The small files of a Hugging Face model, and of a tokenizer that is not the model's.
         self.kept_model = self.path / "kept" / "model"
         self.kept_tokenizer = self.path / "kept" / "tokenizer"
+        # The tokens of streamed sources around the run's position. They can be made again.
+        self.stream = self.path / "stream"
         self._identity = self.path / "run.json"
 
     @classmethod

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import shutil
 import socket
 from dataclasses import dataclass
 from typing import Any
@@ -77,7 +78,7 @@ class PreparedAttempt:
             # A fork must not depend on its parent keeping that checkpoint.
             trainer.save_requested = self.start.is_new_fork
             self._start_callbacks(trainer, checkpointer, stack)
-            _train_with_rollbacks(trainer, checkpointer)
+            _train_with_rollbacks(trainer, checkpointer, self.run_dir)
             return self._finish(trainer, checkpointer)
 
     def _allow_rescue(self, snapshotter: Snapshotter) -> None:
@@ -248,10 +249,12 @@ class PreparedAttempt:
             trainer.wait_for_records(self.config.checkpoint.retry_seconds)
         reporter.ledger(trainer.accounts.row(trainer.monitor.joules, closed=True))
         trainer.world.barrier()
+        if step == self.config.train.steps and trainer.world.rank == 0:
+            shutil.rmtree(self.run_dir.stream, ignore_errors=True)
         return dict(trainer.metrics) if ended else None
 
 
-def _train_with_rollbacks(trainer: Trainer, checkpointer: Checkpointer) -> None:
+def _train_with_rollbacks(trainer: Trainer, checkpointer: Checkpointer, run_dir: RunDir) -> None:
     """Runs the loop, and after a divergence or corruption rolls back and runs it again."""
     rollbacks = Rollbacks(trainer, checkpointer)
     # Otherwise each full collection walks all of torch's modules, in mid-step.
@@ -259,7 +262,7 @@ def _train_with_rollbacks(trainer: Trainer, checkpointer: Checkpointer) -> None:
     try:
         while True:
             try:
-                return loop.train(trainer, checkpointer)
+                return loop.train(trainer, checkpointer, run_dir.stream)
             except Diverged as error:
                 with trainer.outside_training("recovery"):
                     rollbacks.roll_back_diverged(error)

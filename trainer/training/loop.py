@@ -1,28 +1,34 @@
 """The training loop."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Generator, Iterator
+from pathlib import Path
 
 from trainer.data.batching.loader import Batch
 from trainer.data.formats.mixture import Mixture
 from trainer.strategies import StepResult
 from trainer.training.recovery.checkpointer import Checkpointer
 from trainer.training.setup.train_state import TrainState
+from trainer.training.streams import streaming
 from trainer.training.trainer import Trainer
 
 
-def train(trainer: Trainer, checkpointer: Checkpointer) -> None:
+def train(trainer: Trainer, checkpointer: Checkpointer, stream_folder: Path) -> None:
     """Trains until the last step is saved, or one at which the run was asked to stop."""
-    results = steps(trainer.state, trainer.last_step, trainer.log_every)
-    while not checkpointer.after_step():
-        trainer.before_step()
-        trainer.result = next(results)
-        trainer.fire("on_step")
+    results = steps(trainer.state, trainer.last_step, trainer.log_every, stream_folder)
+    with contextlib.closing(results):
+        while not checkpointer.after_step():
+            trainer.before_step()
+            trainer.result = next(results)
+            trainer.fire("on_step")
 
 
-def steps(state: TrainState, last_step: int, log_every: int = 1) -> Iterator[StepResult]:
+def steps(
+    state: TrainState, last_step: int, log_every: int = 1, stream_folder: Path | None = None
+) -> Generator[StepResult, None, None]:
     """Takes the optimizer steps up to `last_step`, and yields the result of each."""
     progress = state.progress
-    for batch in state.step_timer.fetching(_batches(state, last_step)):
+    for batch in state.step_timer.fetching(_batches(state, last_step, stream_folder)):
         step = progress.step + 1
         logged = step == last_step or step % log_every == 0
         result = state.strategy.step(batch, state.learning_rate(step), logged)
@@ -32,15 +38,19 @@ def steps(state: TrainState, last_step: int, log_every: int = 1) -> Iterator[Ste
         yield result
 
 
-def _batches(state: TrainState, last_step: int) -> Iterator[Batch]:
+def _batches(state: TrainState, last_step: int, stream_folder: Path | None) -> Iterator[Batch]:
     """The batches that are still to come, from one stage or jump to the next."""
     progress = state.progress
     loader = state.train_loader
     jumps = [step for step, _ in progress.jumps if step < last_step]
-    for end in [*jumps, last_step]:
-        for stage, count in state.stages.spans(progress.step, end):
-            start = progress.samples + progress.jumped(progress.step, progress.step + 1)
-            size = stage.global_batch
-            if isinstance(loader.source, Mixture):
-                progress.mixture = loader.source.reweigh(progress.mixture, start, stage.weights)
-            yield from loader.batches(start, start + count * size, size)
+    with streaming(state, stream_folder) as reach:
+        for end in [*jumps, last_step]:
+            for stage, count in state.stages.spans(progress.step, end):
+                start = progress.samples + progress.jumped(progress.step, progress.step + 1)
+                size = stage.global_batch
+                if isinstance(loader.source, Mixture):
+                    progress.mixture = loader.source.reweigh(progress.mixture, start, stage.weights)
+                batches = loader.batches(start, start + count * size, size)
+                for first in range(start, start + count * size, size):
+                    reach(first, first + size)
+                    yield next(batches)

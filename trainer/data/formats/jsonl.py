@@ -1,5 +1,8 @@
 """JSON Lines, or one JSON array of records: plain, gzip or zstd."""
 
+import codecs
+import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -9,10 +12,16 @@ from trainer.config.schema.data import JsonlConfig
 from trainer.data import Data, LoadContext, files, tables
 from trainer.data.broken import BrokenRecord
 from trainer.data.files import File
+from trainer.data.streaming import Reading, head
+from trainer.data.streaming.file_splits import FileSplits
 from trainer.data.text.fields import LIMIT, TOO_LONG
+from trainer.data.waiting import still_waiting
 from trainer.utils.errors import InputError, brief
 
 _PATTERNS = ("**/*.jsonl", "**/*.ndjson", "**/*.*json*.gz", "**/*.*json*.zst", "**/*.*json*.zstd")
+_PACKED = (".gz", ".zst", ".zstd")
+# What is read beyond a split at first, for the end of its last line.
+_SLACK = 4096
 _LONGEST_ARRAY = 1 << 30
 _NOT_SPACE = re.compile(r"\S")
 
@@ -21,13 +30,72 @@ def load(config: JsonlConfig, load_context: LoadContext) -> Data:
     """Loads the records of the JSON Lines or JSON files that the config names."""
     # Beside JSON Lines, a .json file is more often a description of them.
     splits = files.splits(config, load_context, _PATTERNS, otherwise=("**/*.json",))
-    return tables.load_files(config, load_context, splits, "line", _rows)
+    if not config.streaming:
+        return tables.load_files(config, load_context, splits, "line", _rows)
+    train, val = splits
+    size = max(1, (config.shuffle_kib << 10) // config.lanes)
+    counts = [
+        1 if file.suffix.lower() in _PACKED else -(-files.size(file) // size) for file in train
+    ]
+    stream = FileSplits(train, counts, _split_rows, load_context)
+    return head.load(config, load_context, stream, tables.of_files(val, "line", _rows))
 
 
-def _rows(file: File, _: object, on_progress: Callable[[int], None]) -> Iterator[tuple[int, Any]]:
+def _split_rows(file: File, split: int, count: int, reading: Reading) -> Iterator[tuple[str, Any]]:
+    """A split has the lines that begin in its range of bytes. Any other file is its first split."""
+    rows: Iterator[tuple[int, Any]] = iter(())
+    unit = "line"
+    if count > 1 and _is_plain(file, files.version(file)):
+        start, stop = (files.size(file) * n // count for n in (split, split + 1))
+        rows = _lines(file, start, stop, reading.buffer)
+        unit = "byte"
+    elif not split:
+        rows = _rows(file, None, lambda _: still_waiting(), str, reading.buffer)
+    for number, row in itertools.islice(rows, reading.skip, None):
+        yield f"{file}, {unit} {number}", _parsed(row) if isinstance(row, str) else row
+
+
+@functools.lru_cache(1 << 16)
+def _is_plain(file: File, _version: str) -> bool:
+    """Whether the file is JSON Lines in UTF-8, and so can be read from anywhere."""
+    with files.open_binary(file, buffer=1) as raw:
+        start = raw.read(64)
+    return start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") and b"\0" not in start
+
+
+def _lines(file: File, start: int, stop: int, buffer: int) -> Iterator[tuple[int, Any]]:
+    """The lines that begin at `start` to `stop`, each with its offset."""
+    with files.open_binary(file, buffer=1) as raw:
+        offset = raw.seek(max(0, start - 1))
+        pending = b""
+        # Whether what is pending is the end of a line that is not ours.
+        is_tail = start > 0
+        while offset + is_tail * len(pending) < stop:
+            wanted = max(stop - offset - len(pending) + _SLACK, len(pending))
+            block = raw.read(min(buffer, wanted))
+            *lines, pending = (pending + (block or b"\n")).split(b"\n")
+            for line in lines:
+                for piece in line.splitlines() if offset < stop and not is_tail else ():
+                    if text := piece.decode(errors="surrogateescape").lstrip("\ufeff").strip():
+                        yield offset, BrokenRecord(TOO_LONG) if len(text) > LIMIT else text
+                offset += len(line) + 1
+                is_tail = False
+            if len(pending) > 4 * LIMIT:
+                if not is_tail:
+                    yield offset, BrokenRecord(TOO_LONG)
+                offset, pending, is_tail = offset + len(pending), b"", True
+
+
+def _rows(
+    file: File,
+    _: object,
+    on_progress: Callable[[int], None],
+    parse: Callable[[str], Any] | None = None,
+    buffer: int = files.BUFFER,
+) -> Iterator[tuple[int, Any]]:
     number = 0
     first = True
-    with files.open_text(file) as (text, raw):
+    with files.open_text(file, buffer=buffer) as (text, raw):
         while line := text.readline(LIMIT + 1):
             number += 1
             if first and line.strip():
@@ -42,7 +110,7 @@ def _rows(file: File, _: object, on_progress: Callable[[int], None]) -> Iterator
                     on_progress(raw.tell())
             # Files that were joined keep their byte-order marks.
             elif line := line.lstrip("\ufeff").strip():
-                yield number, _parsed(line)
+                yield number, (parse or _parsed)(line)
             if number % 64 == 0:
                 on_progress(raw.tell())
 

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 from trainer.data import Data, DataInfo, Source
 from trainer.data.batching.order import SampleOrder
 from trainer.data.iterables import IterableSource
+from trainer.data.streaming.source import StreamSource
 from trainer.data.text import tokenizers
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed
@@ -112,6 +113,18 @@ class Mixture(_Concatenated):
         self._record = first_record(weights)
         self._pattern = _Pattern(list(weights.values()))
 
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return 0 if streams_in(self) else super().__len__()
+
+    def spans(self, start: int, stop: int) -> dict[str, tuple[int, int]]:
+        """Which of its own samples each source gives to the positions `start` to `stop`."""
+        owners, positions = self.locate(np.arange(start, stop))
+        own = {label: positions[owners == n].tolist() for n, label in enumerate(self.weights)}
+        return {label: (one[0], one[-1] + 1) for label, one in own.items() if one}
+
     def reweigh(
         self, record: dict[str, Any] | None, position: int, changes: dict[str, float]
     ) -> dict[str, Any]:
@@ -146,8 +159,18 @@ class Mixture(_Concatenated):
         label = list(self.weights)[number]
         seed = derive_seed(seed, list(self._record["given"]).index(label))
         first = int(positions[0])
+        if isinstance(source, StreamSource):
+            return positions, seed, first
         order = SampleOrder(len(source), seed).indices(first, int(positions[-1]) + 1)
         return order[positions - first], seed, first
+
+
+def streams_in(source: Source) -> dict[str, StreamSource]:
+    """The streams of a mixture by their labels, or the source without a label if it is one."""
+    sources = {"": source}
+    if isinstance(source, Mixture):
+        sources = dict(zip(source.weights, source.sources, strict=True))
+    return {label: one for label, one in sources.items() if isinstance(one, StreamSource)}
 
 
 def mix(sources: dict[str, Data], weights: list[float]) -> Data:

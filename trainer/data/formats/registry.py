@@ -24,7 +24,10 @@ from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all
 
 # The keys for a `datasets` object that a `_target_` makes, unless that takes them itself.
-_FOR_OBJECTS = ("val_from", "split_names", "ignore_class_names", "media_root", "processor")
+_FOR_OBJECTS = (
+    *("val_from", "split_names", "ignore_class_names", "media_root", "processor"),
+    *("lanes", "shuffle_kib"),
+)
 # Those of torch's losses whose targets are no classes.
 _SCORING_LOSSES = [
     f"torch.nn.{name}Loss" for name in ("MSE", "L1", "SmoothL1", "Huber", "BCEWithLogits")
@@ -188,7 +191,9 @@ def _of_objects(splits: Any, settings: dict[str, Any], load_context: LoadContext
     # Without audio, the rows are features and labels that a script has made itself.
     is_speech = head and head.auto_class == auto_classes.SPEECH and hf.has_audio(splits)
     takes_records = not head or head.auto_class in auto_classes.LABELLED or is_speech
-    if not (takes_records and hf.holds_records(splits)):
+    if not (takes_records and hf.holds_records(splits)) and (
+        head or not hf.streams_records(splits)
+    ):
         return datasets.adapt(splits)
     config = section_from("data", {"name": "hf", "path": "<object>"} | settings)
     if head:

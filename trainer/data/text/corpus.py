@@ -29,11 +29,12 @@ def load(
     val: list[DocumentSource],
     kind: str = "text",
     skip_broken: bool = False,
+    tokenizer: Tokenizer | None = None,
 ) -> Data:
     """Tokenises the documents, unless the cache has them, and packs them into samples."""
     if not load_context.context:
         raise InputError("data.context is not set; give the number of tokens in a sample")
-    corpus = _Corpus(config, load_context, kind, skip_broken, train + val)
+    corpus = _Corpus(config, load_context, kind, skip_broken, train + val, tokenizer)
     parts = corpus.tokenise(train)
     val_parts = corpus.tokenise(val) if val else []
     digests = [summary["digest"] for _, summary in parts]
@@ -63,6 +64,12 @@ def tokenizer_name(config: DocumentsConfig, load_context: LoadContext) -> str:
     return config.tokenizer or load_context.tokenizer or "byte"
 
 
+def packing_of(config: DocumentsConfig, kind: str) -> str:
+    """`data.packing`, with `auto` decided by the kind of document."""
+    default = "concat" if kind == "text" else "none"
+    return default if config.packing == "auto" else config.packing
+
+
 class _Corpus:
     """The tokenizer and the settings that both splits of one data set share."""
 
@@ -73,19 +80,19 @@ class _Corpus:
         kind: str,
         skip: bool,
         all_sources: list[DocumentSource],
+        tokenizer: Tokenizer | None,
     ) -> None:
         self.config = config
         self.load_context = load_context
         self.kind = kind
         self.skip = skip
-        default_packing = "concat" if kind == "text" else "none"
-        self.packing = default_packing if config.packing == "auto" else config.packing
+        self.packing = packing_of(config, kind)
         self.notes: list[str] = []
         name = tokenizer_name(config, load_context)
         if name == "char":
             self.tokenizer = self._char_tokenizer(all_sources)
         else:
-            self.tokenizer = tokenizers.named(name, load_context)
+            self.tokenizer = tokenizer or tokenizers.named(name, load_context)
 
     def _entry(self, what: str, sources: list[DocumentSource], *more: Any) -> Path:
         stamps = [[source.name, source.stamp] for source in sources]
@@ -196,7 +203,7 @@ class _Corpus:
 
         def write(number: int, folder: Path, progress: ProgressBar) -> dict[str, Any]:
             edges = FileArray.cached(tokenised[number], writer.EDGES, "<i8").read()
-            rows = _pack_whole_documents(edges, row_length) if self.packing == "whole" else edges
+            rows = pack_whole_documents(edges, row_length) if self.packing == "whole" else edges
             rows.tofile(folder / writer.EDGES)
             starts = rows[:-1] + 1
             stops = np.minimum(rows[1:], rows[:-1] + row_length)
@@ -220,7 +227,7 @@ class _Corpus:
         return row_edges, cut, without_targets
 
 
-def _pack_whole_documents(edges: np.ndarray, row_length: int) -> np.ndarray:
+def pack_whole_documents(edges: np.ndarray, row_length: int) -> np.ndarray:
     """The edges of rows that each take the next documents while they fit, and at least one."""
     reach = edges.searchsorted(edges + row_length, "right") - 1
     rows = [0]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from trainer.config.schema.data import HFDataConfig, ParquetConfig, RecordsConfig
 from trainer.data import Data, LoadContext
@@ -23,46 +24,73 @@ def field_names(config: RecordsConfig, load_context: LoadContext) -> set[str]:
 
 
 def load(
-    config: RecordsConfig,
-    load_context: LoadContext,
-    train: list[Table],
-    val: list[Table],
+    config: RecordsConfig, load_context: LoadContext, train: list[Table], val: list[Table]
 ) -> Data:
-    """Detects the form of the tables' records, and loads them as documents."""
-    if config.label or config.text_pair:
-        raise InputError(f"data.label and data.text_pair are for classifiers; {forms.CLASSIFIER}")
-    form = _detect_form(config, load_context, train)
-    # Other columns cannot change what plain text teaches, so they need not be read.
-    columns = form.fields if form.kind == "text" else None
-    is_arrow = isinstance(config, ParquetConfig | HFDataConfig)
-    # Arrow gives each object the keys of all the others, with null.
-    padded = form.kind == "chat" and is_arrow
+    """Finds the form of the tables' records, and loads them as documents."""
+    return RecordReader.of(config, load_context, train).load(config, load_context, train, val)
 
-    def read(table: Table, read_context: ReadContext) -> Iterator[Document]:
-        make = forms.DocumentBuilder(form, read_context)
-        if columns and is_arrow:
+
+@dataclass(frozen=True)
+class RecordReader:
+    """Makes documents of the records of one data set."""
+
+    form: Form
+    is_arrow: bool
+
+    @classmethod
+    def of(
+        cls, config: RecordsConfig, load_context: LoadContext, tables: list[Table]
+    ) -> "RecordReader":
+        """The reader for the form that the tables' first records have."""
+        if config.label or config.text_pair:
+            raise InputError(
+                f"data.label and data.text_pair are for classifiers; {forms.CLASSIFIER}"
+            )
+        is_arrow = isinstance(config, ParquetConfig | HFDataConfig)
+        return cls(_detect_form(config, load_context, tables), is_arrow)
+
+    @property
+    def columns(self) -> list[str] | None:
+        """Other columns cannot change what plain text teaches, so they need not be read."""
+        return self.form.fields if self.form.kind == "text" else None
+
+    def document(self, record: Record | BrokenRecord, make: forms.DocumentBuilder) -> Document:
+        """The record as a document. It raises `BrokenRecord`."""
+        if isinstance(record, BrokenRecord):
+            raise record
+        # Arrow gives each object the keys of all the others, with null.
+        return make(without_nulls(record) if self.form.kind == "chat" and self.is_arrow else record)
+
+    def load(
+        self,
+        config: RecordsConfig,
+        load_context: LoadContext,
+        train: list[Table],
+        val: list[Table],
+        tokenizer: tokenizers.Tokenizer | None = None,
+    ) -> Data:
+        """Tokenises and packs the tables' records."""
+        trained, held = ([self._source(table) for table in tables] for tables in (train, val))
+        kind = self.form.kind
+        return corpus.load(config, load_context, trained, held, kind, config.skip_broken, tokenizer)
+
+    def _source(self, table: Table) -> DocumentSource:
+        read = functools.partial(self._documents, table)
+        return DocumentSource(table.name, [table.stamp, self.form.fields], table.size, read)
+
+    def _documents(self, table: Table, read_context: ReadContext) -> Iterator[Document]:
+        make = forms.DocumentBuilder(self.form, read_context)
+        if self.columns and self.is_arrow:
             for _, first in itertools.islice(table.rows(None, lambda _: None), 1):
-                for name in sorted(first.keys() - form.used()):
+                for name in sorted(first.keys() - self.form.used()):
                     read_context.skip_report.ignore(f"the field {name}")
-        for number, record in table.rows(columns, read_context.on_progress):
+        for number, record in table.rows(self.columns, read_context.on_progress):
             try:
-                if isinstance(record, BrokenRecord):
-                    raise record
-                document = make(without_nulls(record) if padded else record)
+                document = self.document(record, make)
             except BrokenRecord as error:
                 read_context.skip_report.add(f"{table.place} {number}", error)
             else:
                 yield document
-
-    def sources(tables: list[Table]) -> list[DocumentSource]:
-        return [
-            DocumentSource(t.name, [t.stamp, form.fields], t.size, functools.partial(read, t))
-            for t in tables
-        ]
-
-    return corpus.load(
-        config, load_context, sources(train), sources(val), form.kind, config.skip_broken
-    )
 
 
 def _detect_form(config: RecordsConfig, load_context: LoadContext, tables: list[Table]) -> Form:

@@ -1,4 +1,4 @@
-"""Tokenises documents into one part of the cache."""
+"""Tokenises documents, as a rule into one part of the cache."""
 
 import contextlib
 import functools
@@ -36,22 +36,28 @@ def write(folder: Path, documents: Iterable[Document], tokenizer: Tokenizer, kin
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         files[EDGES].write(bytes(8))  # The first edge is 0.
-        segments = _segments(documents, tokenizer, kind)
-        # A prompt and its answer get the tokens that the model will meet when they stand together.
-        joined = kind in ("pairs", "chat")
-        for batch, arrays in _encoded(segments, tokenizer, joined):
-            tokens = np.concatenate(arrays)
-            lengths = np.fromiter(map(len, arrays), np.int64)
-            _, _, learn, ends = zip(*batch, strict=True)
+        for tokens, edges, mask in tokenised(documents, tokenizer, kind):
             files[TOKENS].write(tokens.data)
-            files[EDGES].write((count + lengths.cumsum()[list(ends)]).astype("<i8").data)
+            files[EDGES].write((count + edges).astype("<i8").data)
             digest.update(tokens.data)
-            if has_mask:
-                mask = np.repeat(np.array(learn, np.uint8), lengths).data
-                files[MASK].write(mask)
-                mask_digest.update(mask)
+            if mask is not None:
+                files[MASK].write(mask.data)
+                mask_digest.update(mask.data)
             count += len(tokens)
     return digest.hexdigest() + (mask_digest.hexdigest() if has_mask else "")
+
+
+def tokenised(
+    documents: Iterable[Document], tokenizer: Tokenizer, kind: str
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
+    """Yields runs of tokens, each with its documents' ends and a mask, unless all are learnt."""
+    # A prompt and its answer get the tokens that the model will meet when they stand together.
+    joined = kind in ("pairs", "chat")
+    for batch, arrays in _encoded(_segments(documents, tokenizer, kind), tokenizer, joined):
+        lengths = np.fromiter(map(len, arrays), np.int64)
+        _, _, learn, ends = zip(*batch, strict=True)
+        mask = None if kind == "text" else np.repeat(np.array(learn, np.uint8), lengths)
+        yield np.concatenate(arrays), lengths.cumsum()[list(ends)], mask
 
 
 def _segments(documents: Iterable[Document], tokenizer: Tokenizer, kind: str) -> Iterator[_Segment]:

@@ -70,7 +70,8 @@ class Components:
     def samples(self, first: int, count: int) -> tuple[Any, Any]:
         """A batch of `count` training samples, for a trial."""
         source = self.data.train
-        return source.batch(np.arange(first, first + count) % max(1, len(source)), 0, first)
+        indices = np.arange(first, first + count)
+        return source.batch(indices % len(source) if len(source) else indices, 0, first)
 
 
 def build_components(

@@ -19,6 +19,7 @@ from trainer.data.batching.unpadded import (
     MediaLoader,
     RowsLoader,
 )
+from trainer.data.formats.mixture import streams_in
 from trainer.data.iterables import IterableLoader, IterableSource
 from trainer.data.media.chats import ChatSource
 from trainer.data.media.speech import SpeechSource
@@ -151,6 +152,10 @@ def build_loaders(
 
     def build(source: Source, training: bool) -> Loader:
         seed = derive_seed(config.train.seed, "train" if training else "val")
+        workers = _num_workers(config.loader.workers, world, components, training)
+        streams = streams_in(source).values()
+        for stream in streams:  # The workers tokenise, and the rank itself cuts its batches.
+            stream.workers = max(1, workers // len(streams))
         loader = (IterableLoader if isinstance(source, IterableSource) else kind)(
             source,
             SampleOrder(len(source), seed) if training and data.shuffle else None,
@@ -158,7 +163,7 @@ def build_loaders(
             task.count,
             seed,
             world.device,
-            _num_workers(config.loader.workers, world, components, training),
+            0 if streams else workers,
             data.targets_per_sample if training and task.is_default else None,
             sample_shapes(components.inputs),
             **options,

@@ -1,0 +1,181 @@
+"""Reads a lane's records part by part, from any cursor, and tokenises them."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from trainer.data.batching.order import SampleOrder
+from trainer.data.broken import BrokenRecord, SkipReport
+from trainer.data.streaming import Reading, Splits, parts
+from trainer.data.streaming.parts import Cursor, Part
+from trainer.data.text import tokenizers, writer
+from trainer.data.text.documents import Document, ReadContext
+from trainer.data.text.forms import DocumentBuilder
+from trainer.data.text.records import RecordReader
+from trainer.utils.errors import InputError
+from trainer.utils.seeds import derive_seed
+
+# A run's first parts are smaller, by so many halvings at first, so that its first step comes soon.
+_RAMP = 3
+# What a record counts for in a part's size, besides its text.
+_RECORD_SIZE = 16
+
+
+@dataclass
+class Plan:
+    """All that decides a stream's samples, but for the seed."""
+
+    splits: Splits
+    reader: RecordReader
+    tokenizer_state: dict[str, str]
+    lanes: int
+    round_size: int
+    # The numbers of the records that are held out for validation, by split.
+    held_out: dict[int, set[int]]
+    context: int
+    packing: str
+    keeps_documents_apart: bool
+    skip_broken: bool
+
+    @functools.cached_property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        """After a restart only the workers load it, while the ranks train on what is ready."""
+        return tokenizers.restore(self.tokenizer_state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "tokenizer"}
+
+
+class Documents(NamedTuple):
+    """The documents of a part that has yet to be tokenised."""
+
+    after: Cursor
+    report: SkipReport
+    documents: list[Document]
+
+
+class _Row(NamedTuple):
+    split: int
+    done: int
+    where: str
+    record: Any
+    is_held_out: bool
+
+
+class Lane:
+    """One lane, from `cursor` on."""
+
+    def __init__(self, plan: Plan, seed: int, number: int, cursor: Cursor) -> None:
+        self.plan = plan
+        self.seed = seed
+        self.number = number
+        self.cursor = cursor
+        self._reading = Reading()
+        self._split = 0
+        self._rows: Iterator[_Row] | None = None
+        self._next: _Row | None = None
+
+    def read(self) -> Documents:
+        """Reads the next part."""
+        return self.plan.splits.patiently(self._read)
+
+    def _read(self) -> Documents:
+        """After an error, another call begins the same part again."""
+        rows, self._rows = self._rows or self._seek(), None
+        plan = self.plan
+        cursor = self.cursor
+        report = SkipReport(plan.skip_broken)
+        make = DocumentBuilder(
+            plan.reader.form, ReadContext(plan.tokenizer, report, lambda _: None)
+        )
+        left = plan.round_size // plan.lanes >> max(0, _RAMP - cursor.part) or 1
+        documents = []
+        state = None
+        while left > 0 and (row := self._next):
+            if not row.is_held_out:
+                documents.append(self._document(row, make))
+                left -= _RECORD_SIZE + sum(len(content) for content, _ in documents[-1])
+            state = self._reading.tell() if left <= 0 else None
+            self._next = next(rows, None)
+        plan.splits.require_unchanged(self._split)
+        if row := self._next:
+            state = state if row.done else None
+            place = (cursor.epoch, row.split, row.done, self._digest(row), state)
+            self._rows = rows
+        else:
+            place = (cursor.epoch + 1, 0, 0, "", None)
+        self.cursor = Cursor(cursor.part + 1, *place)
+        return Documents(self.cursor, report, documents)
+
+    def tokenise(self, batch: Documents, earlier: Cursor) -> Part:
+        """Shuffles and tokenises what `read` gave. Its counts go on from those of `earlier`."""
+        plan = self.plan
+        order = shuffled(len(batch.documents), self.seed, self.number, earlier.part)
+        documents = (batch.documents[number] for number in order)
+        tokens = parts.flagged(writer.tokenised(documents, plan.tokenizer, plan.reader.form.kind))
+        lengths = np.diff(parts.edges_of(tokens))
+        cut = 0 if plan.packing == "concat" else int((lengths > plan.context + 1).sum())
+        after = batch.after._replace(
+            records=earlier.records + len(lengths),
+            skipped=earlier.skipped + batch.report.skipped,
+            cut=earlier.cut + cut,
+        )
+        return Part(tokens, after, batch.report.first, batch.report.ignored)
+
+    def _document(self, row: _Row, make: DocumentBuilder) -> Document:
+        try:
+            return self.plan.reader.document(row.record, make)
+        except BrokenRecord as error:
+            if not self.plan.skip_broken:  # A file that is mended now is another stream.
+                raise InputError(
+                    f"{row.where}: {error}; set data.skip_broken=true to go on without it"
+                ) from None
+            make.skip_report.add(row.where, error)
+            return []
+
+    def _seek(self) -> Iterator[_Row]:
+        """Opens the rows at the cursor, and checks that they go on as they did."""
+        cursor = self.cursor
+        # A library's state may miss by some records, and reading up to the place cannot.
+        for state in [cursor.state, None] if cursor.state else [None]:
+            rows = self._rows_from(cursor, state)
+            row = self._next = next(rows, None)
+            found = row and (row.split, row.done, self._digest(row))
+            if not cursor.digest or found == (cursor.split, cursor.done, cursor.digest):
+                return rows
+        raise InputError(
+            f"{self.plan.splits.name(self._split)} no longer gives the same records in the same "
+            "order, so a resume would repeat some and skip others; "
+            "restore it, or take only the weights to a new run.dir with train.init_from"
+        )
+
+    def _rows_from(self, cursor: Cursor, state: Any) -> Iterator[_Row]:
+        plan = self.plan
+        count = len(plan.splits)
+        order = SampleOrder(count, self.seed)
+        dealt = range(cursor.epoch * count + self.number, (cursor.epoch + 1) * count, plan.lanes)
+        buffer = min(1 << 20, max(1 << 15, plan.round_size // plan.lanes))
+        skip = cursor.done
+        for place in range(cursor.split, len(dealt)):
+            self._split = int(order.indices(dealt[place], dealt[place] + 1)[0])
+            self._reading = Reading(plan.reader.columns, skip, state, buffer)
+            held_out = plan.held_out.get(self._split, ())
+            for done, found in enumerate(plan.splits.rows(self._split, self._reading), skip):
+                yield _Row(place, done, *found, done in held_out)
+            plan.splits.require_unchanged(self._split)
+            skip = 0
+            state = None
+
+    def _digest(self, row: _Row) -> str:
+        is_whole = isinstance(row.record, dict)
+        values = [row.record.get(name) for name in self.plan.reader.form.fields if is_whole]
+        return xxhash.xxh3_64_hexdigest(ascii(values).encode())
+
+
+def shuffled(count: int, *seed: int) -> list[int]:
+    """A permutation that no release of NumPy may change."""
+    return np.random.RandomState(derive_seed(*seed) % 2**32).permutation(count).tolist()

@@ -1,0 +1,140 @@
+"""Gives a rank the parts of all lanes, and runs the workers that make those of its own lanes."""
+
+import contextlib
+import mmap
+import os
+import time
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainer.data.batching.workers import Forks
+from trainer.data.streaming.lanes import Lane, Plan
+from trainer.data.streaming.parts import Cursor, Part, PartFiles
+from trainer.data.waiting import still_waiting
+from trainer.utils.errors import FatalError, Stale, Unavailable
+from trainer.utils.signals import heed_only_the_parent
+
+# How many parts of each lane are made beyond those that the next two steps take.
+_AHEAD = 2
+_POLL = 0.01
+_LONGEST_POLL = 0.2
+
+
+class Share(NamedTuple):
+    """This rank's place among those that see the same folder, and its number of workers."""
+
+    rank: int
+    ranks: int
+    workers: int
+
+
+class Supply:
+    """One rank's end of a stream, from `cursors` on. No rank may `take` until all have made it."""
+
+    def __init__(
+        self, plan: Plan, seed: int, cursors: list[Cursor], files: PartFiles, share: Share
+    ) -> None:
+        self._files = files
+        own = [n for n in range(plan.lanes) if n * share.ranks // plan.lanes == share.rank]
+        with _reaching(files):
+            files.folder.mkdir(parents=True, exist_ok=True)
+            lanes = [Lane(plan, seed, n, files.take_over(n, cursors[n])) for n in own]
+        self._oldest = {n: cursors[n].part for n in own}
+        # Shared with the workers: the part that is wanted of each lane, and last the lead to keep.
+        self._wanted = np.frombuffer(mmap.mmap(-1, 8 * (plan.lanes + 1)), np.int64)
+        self._wanted[:] = [*(cursor.part for cursor in cursors), _AHEAD + 1]
+        self._workers: dict[int, tuple[Any, Connection]] = {}
+        for first in range(min(share.workers, len(lanes))):
+            theirs = lanes[first :: share.workers]
+            errors, reports = Pipe(duplex=False)
+            process = Forks().Process(target=self._work, args=(theirs, reports), daemon=True)
+            process.start()
+            reports.close()
+            self._workers |= {lane.number: (process, errors) for lane in theirs}
+
+    def close(self) -> None:
+        """Ends the workers. The parts stay, for the next attempt."""
+        for process, errors in set(self._workers.values()):
+            process.kill()
+            process.join()
+            errors.close()
+
+    def expect(self, rounds: int) -> None:
+        """Has the workers allow for a step that takes so many rounds."""
+        self._wanted[-1] = max(self._wanted[-1], _AHEAD + 2 * rounds - 1)
+
+    def take(self, lane: int, cursor: Cursor) -> Part:
+        """Waits for the lane's part at `cursor`."""
+        self._wanted[lane] = cursor.part
+        pause = _POLL
+        with _reaching(self._files):
+            while not (part := self._files.read(lane, cursor.part)):
+                has_failed = lane in self._workers and self._workers[lane][1].poll()
+                is_overdue = self._files.newest(lane) >= cursor.part
+                if part := self._files.read(lane, cursor.part):
+                    break
+                if has_failed:
+                    raise self._error(lane)
+                if is_overdue:
+                    raise Stale(f"a file in {self._files.folder} is damaged or gone")
+                if lane not in self._workers:  # If its worker is stuck, that one's rank will hang.
+                    still_waiting()
+                time.sleep(pause)
+                pause = min(1.1 * pause, _LONGEST_POLL)
+        return part
+
+    def release(self, cursors: list[Cursor]) -> None:
+        """Deletes this rank's parts before `cursors`."""
+        with _reaching(self._files):
+            for lane, oldest in self._oldest.items():
+                self._files.remove(lane, range(oldest, cursors[lane].part))
+                self._oldest[lane] = cursors[lane].part
+
+    def _error(self, lane: int) -> Exception:
+        process, errors = self._workers[lane]
+        with contextlib.suppress(EOFError):
+            return errors.recv()
+        process.join()
+        return RuntimeError(f"a worker of the stream has died, with exit code {process.exitcode}")
+
+    def _work(self, lanes: list[Lane], reports: Connection) -> None:
+        heed_only_the_parent(0)
+        try:
+            self._keep_ahead(lanes)
+        except Exception as error:
+            is_ours = isinstance(error, FatalError)
+            reports.send(error if is_ours else RuntimeError(traceback.format_exc()))
+        os._exit(0)  # Its threads may be in the middle of a request.
+
+    def _keep_ahead(self, lanes: list[Lane]) -> None:
+        """Tokenises the most urgent lane's next part, while each lane has a thread that reads."""
+        assert lanes[0].plan.tokenizer  # Loaded once, and not by each thread.
+        pool = ThreadPoolExecutor(len(lanes))
+        made = {lane: lane.cursor for lane in lanes}
+        reading = {lane: pool.submit(lane.read) for lane in lanes}
+        while True:
+            leads = {lane: made[lane].part - self._wanted[lane.number] for lane in lanes}
+            lane = min(lanes, key=leads.__getitem__)
+            if leads[lane] >= self._wanted[-1]:
+                time.sleep(_POLL)
+                continue
+            documents = reading[lane].result()
+            reading[lane] = pool.submit(lane.read)
+            part = lane.tokenise(documents, made[lane])
+            with _reaching(self._files):
+                self._files.write(lane.number, made[lane].part, part)
+            made[lane] = part.after
+            still_waiting()
+
+
+@contextlib.contextmanager
+def _reaching(files: PartFiles) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(f"cannot use {files.folder}: {error.strerror}") from None

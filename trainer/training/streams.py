@@ -1,0 +1,44 @@
+"""Keeps the streamed sources of a run in step with its batches."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from trainer.data.formats.mixture import Mixture, streams_in
+from trainer.data.streaming.supply import Share
+from trainer.training.setup.train_state import TrainState
+from trainer.utils.seeds import derive_seed
+
+
+@contextlib.contextmanager
+def streaming(state: TrainState, folder: Path | None) -> Iterator[Callable[[int, int], None]]:
+    """Opens the streams at the state's place. All ranks call it together.
+
+    It yields a function that has to get each batch's stream positions before that is loaded.
+    Without a `folder` that all ranks see, each one tokenises everything for itself.
+    """
+    loader = state.train_loader
+    world = state.world
+    progress = state.progress
+    source = loader.source
+    streams = streams_in(source)
+
+    def reach(start: int, stop: int) -> None:
+        spans = source.spans(start, stop) if isinstance(source, Mixture) else {"": (start, stop)}
+        places = {k: stream.reach(*spans[k]) for k, stream in streams.items() if k in spans}
+        progress.streams = progress.streams | places  # A save under way has the old one.
+
+    if not streams:
+        yield lambda start, stop: None
+        return
+    with contextlib.ExitStack() as stack:
+        rank, ranks = (world.rank, world.size) if folder else (0, 1)
+        folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for label, stream in streams.items():
+            seed = derive_seed(loader.seed, "stream", label)
+            share = Share(rank, ranks, stream.workers)
+            stored = progress.streams.get(label)
+            stack.enter_context(stream.opened(stored, seed, folder, share, state.notices.append))
+        world.barrier()
+        yield reach
