@@ -1,0 +1,159 @@
+"""Runs on a stream: one curve on any ranks, and every record once whatever happens."""
+
+import shutil
+import sys
+import time
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from testbed import plain_loop, stores
+from testbed.faults import kill_after
+from testbed.helpers import TINY, Run, assert_identical, assert_same_curve, until
+from testbed.nodes import QUICK, RECIPE, Cluster
+from testbed.streams import NOTING, SMALL_ROUNDS, reading, texts, trained_on, write_shards
+
+from launch import cli
+from trainer.utils.seeds import derive_seed
+
+DOCUMENTS = texts(140)
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return write_shards(tmp_path_factory.mktemp("stream") / "data", DOCUMENTS)
+
+
+@pytest.fixture(scope="module")
+def recipe(shards):
+    """An epoch is 18 steps, with 14 records held out."""
+    stream = ("data=jsonl", f"data.path={shards}", *SMALL_ROUNDS)
+    return (*TINY, *stream, "train.global_batch=7", "train.steps=24", "eval.every=12")
+
+
+@pytest.fixture(scope="module")
+def unbroken(recipe, tmp_path_factory):
+    return Run(tmp_path_factory.mktemp("unbroken")).train(*recipe, "checkpoint.every=10")
+
+
+def test_a_streamed_run_has_the_first_loss_of_plain_pytorch(recipe, unbroken):
+    model, data = plain_loop.materials(recipe)
+    with reading(data.train, seed=derive_seed(derive_seed(0, "train"), "stream", "")) as take:
+        (inputs, targets), _ = take(0, 7)
+    with torch.no_grad():
+        loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+    assert unbroken.column("loss")[0] == pytest.approx(loss.item(), abs=1e-5)
+    assert "the stream has been read 1 time(s): 126 records" in unbroken.log()
+    assert not (unbroken.path / "stream").exists()
+
+
+def test_one_curve_across_a_kill_other_ranks_and_lost_parts(recipe, unbroken, new_run, tmp_path):
+    run = new_run().train(*recipe, *kill_after(5, tmp_path), "train.stop_at=9", ranks=2)
+    assert len(run.failures()) == 1
+    for part in list(run.path.glob("stream/*/*"))[::2]:
+        part.write_bytes(part.read_bytes()[:-1])
+    run.train(*recipe, "train.stop_at=19", "strategy=fsdp", ranks=3)
+    shutil.rmtree(run.path / "stream")
+    run.train(*recipe, "strategy=fsdp", "strategy.tp=2", ranks=2)
+    assert_same_curve(run, unbroken)
+
+
+def test_a_fork_with_another_batch_goes_on_with_the_next_record(recipe, new_run):
+    recipe = (*recipe, *NOTING, "data.val_fraction=0", "eval.every=0")
+    parent = new_run().train(*recipe, "train.stop_at=10")
+    changes = (f"train.fork_from={parent.path}", "train.global_batch=10", "train.steps=17")
+    fork = new_run().train(*recipe, *changes, ranks=2)
+    assert trained_on(parent, 1, 10) + trained_on(fork, 11, 17) == Counter(DOCUMENTS)
+
+
+def test_streams_and_files_mix_by_weights_that_change(shards, new_run, tmp_path):
+    other = write_shards(tmp_path / "other", texts(90, "#x"), "parquet")
+    fixed = write_shards(tmp_path / "fixed", texts(50, "#y"))
+    common = "packing: none, val_fraction: 0, lanes: 3, shuffle_kib: 1"
+    sources = (
+        f"data.sources.a={{name: jsonl, path: {shards}, weight: 2, {common}}}",
+        f"data.sources.b={{name: parquet, path: {other}, {common}}}",
+        f"data.sources.c={{name: jsonl, path: {fixed}, streaming: false, {common}}}",
+    )
+    recipe = (*TINY, *NOTING, "data=mixture", "data.streaming=true", *sources, "eval.every=0")
+    recipe += ("train.global_batch=12", "train.steps=20")
+    recipe += ("train.stages=[{step: 11, weights: {a: 1, b: 2}}]",)
+    whole = new_run().train(*recipe)
+    seen = trained_on(whole, 1, 20)
+    assert Counter(text[1] if text[1] in "xy" else "" for text in seen.elements()) == {
+        "": 90,
+        "x": 90,
+        "y": 60,
+    }
+    assert {count for text, count in seen.items() if text[1] != "y"} == {1}
+    run = new_run().train(*recipe, "train.stop_at=13", ranks=2)
+    shutil.rmtree(run.path / "stream")
+    assert_same_curve(run.train(*recipe), whole, evaluated=False)
+    assert trained_on(run, 1, 20) == seen
+
+
+def test_a_stream_that_has_moved_resumes_and_one_that_has_grown_is_refused(
+    recipe, unbroken, shards, new_run, tmp_path, capsys
+):
+    run = new_run().train(*recipe, "train.stop_at=10")
+    moved = shutil.copytree(shards, tmp_path / "moved")
+    (moved / "1.jsonl").write_text('{"text": "new"}\n')
+    run.train(*recipe, f"data.path={moved}", code=2)
+    assert "the data (1.jsonl has changed) no longer gives" in capsys.readouterr().err
+    (moved / "1.jsonl").write_text("")
+    assert_identical(run.train(*recipe, f"data.path={moved}"), unbroken)
+
+
+def test_prepare_shows_a_stream(recipe, capsys):
+    assert cli.main(["prepare", *recipe]) == 0
+    shown = capsys.readouterr().out
+    assert "ignored: the field id" in shown
+    assert "a training stream and 14 validation samples of shape [12]" in shown
+
+
+@pytest.mark.cluster
+def test_a_stream_from_s3_outlives_a_kill_a_lost_node_and_an_outage(cluster, shards, new_run):
+    network = cluster(0).network
+    store = network.add()
+    home = network.folder / "minio"
+    line, port, ready = stores.minio(home)
+    store.start(*(str(word).replace("127.0.0.1", store.address) for word in line))
+    until(lambda: ready in store.output())
+    env = stores.s3_variables(port) | {"NO_PROXY": store.address}
+    env["AWS_ENDPOINT_URL"] = f"http://{store.address}:{port}"
+    upload = (
+        f"import s3fs; s = s3fs.S3FileSystem(); s.mkdir('web'); s.put('{shards}/', 'web/', True)"
+    )
+    store.run(sys.executable, "-c", upload, env=env)
+
+    stream = ("data=jsonl", *SMALL_ROUNDS, "data.val_fraction=0", "train.global_batch=7")
+    overrides = (*TINY, *RECIPE, *NOTING, *stream, f"data.path={shards}")
+    elastic = ("launch.nodes=3", "launch.min_nodes=2", "launch.hang_timeout=3", "strategy=fsdp")
+    nodes = Cluster(network, new_run(), overrides, (*QUICK, *elastic, "data.path=s3://web/"))
+    for _ in range(3):
+        nodes.join(env=env)
+    run = nodes.run
+    hosts = nodes.training_on(3)
+    nodes.ranks(hosts[1])[0].kill()
+    nodes.after(1)
+    hosts = nodes.training_on(3)
+
+    def stands_still():
+        step = run.step
+        time.sleep(5)
+        return run.step == step
+
+    network.cut_off(store)
+    until(stands_still)
+    network.reconnect(store)
+    run.advance(3)
+    assert len(run.failures()) == 1
+    nodes.power_off(hosts[2])
+    nodes.training_on(2)
+    until(lambda: run.step >= 40)
+    nodes.stop()
+    assert len(run.failures()) == 2
+    assert max(run.column("data_wait_ms")) > 3000
+    assert trained_on(run, 1, 20) == trained_on(run, 21, 40) == Counter(DOCUMENTS)
+    nodes.assert_same_losses()
