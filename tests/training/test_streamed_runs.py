@@ -29,7 +29,7 @@ def shards(tmp_path_factory):
 def recipe(shards):
     """An epoch is 18 steps, with 14 records held out."""
     stream = ("data=jsonl", f"data.path={shards}", *SMALL_ROUNDS)
-    return (*TINY, *stream, "train.global_batch=7", "train.steps=24", "eval.every=12")
+    return (*TINY, *stream, "train.global_batch=7", "train.steps=24", "eval.every=4")
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +49,11 @@ def test_a_streamed_run_has_the_first_loss_of_plain_pytorch(recipe, unbroken):
 
 
 def test_one_curve_across_a_kill_other_ranks_and_lost_parts(recipe, unbroken, new_run, tmp_path):
-    run = new_run().train(*recipe, *kill_after(5, tmp_path), "train.stop_at=9", ranks=2)
+    run = new_run().train(*recipe, *kill_after(5, tmp_path), "train.stop_at=8", ranks=2)
     assert len(run.failures()) == 1
     for part in list(run.path.glob("stream/*/*"))[::2]:
         part.write_bytes(part.read_bytes()[:-1])
-    run.train(*recipe, "train.stop_at=19", "strategy=fsdp", ranks=3)
+    run.train(*recipe, "train.stop_at=20", "strategy=fsdp", ranks=3)
     shutil.rmtree(run.path / "stream")
     run.train(*recipe, "strategy=fsdp", "strategy.tp=2", ranks=2)
     assert_same_curve(run, unbroken)
@@ -154,6 +154,6 @@ def test_a_stream_from_s3_outlives_a_kill_a_lost_node_and_an_outage(cluster, sha
     until(lambda: run.step >= 40)
     nodes.stop()
     assert len(run.failures()) == 2
-    assert max(run.column("data_wait_ms")) > 3000
+    assert run.lines("ledger.jsonl")[-1]["seconds"]["data_wait"] > 3
     assert trained_on(run, 1, 20) == trained_on(run, 21, 40) == Counter(DOCUMENTS)
     nodes.assert_same_losses()
