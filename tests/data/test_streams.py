@@ -11,14 +11,14 @@ import pytest
 from datasets.distributed import split_dataset_by_node
 from testbed.corpora import everything, jsonl, load, token_records
 from testbed.stores import WebServer
-from testbed.streams import SMALL_ROUNDS, decoded, reading, streamed, texts, write_shards
+from testbed.streams import SMALL_POOLS, decoded, reading, streamed, texts, write_shards
 
 from trainer.config.compose import compose
 from trainer.data.formats import registry
 from trainer.utils.errors import InputError, Stale
 
 DOCUMENTS = texts(300)
-WHOLE = (*SMALL_ROUNDS, "data.val_fraction=0")
+WHOLE = (*SMALL_POOLS, "data.val_fraction=0")
 
 
 def stream_of(folder, kind, documents=DOCUMENTS, *more):
@@ -51,8 +51,8 @@ def test_each_epoch_has_every_record_once_and_any_place_resumes_exactly(kind, tm
 
 
 @pytest.mark.parametrize("context", [5, 700])
-def test_windows_of_joined_records_lose_no_token_between_rounds(context, tmp_path):
-    """The larger context spans several rounds."""
+def test_windows_of_joined_records_lose_no_token_between_pools(context, tmp_path):
+    """The larger context spans several pools."""
     write_shards(tmp_path / "data", DOCUMENTS)
     overrides = ("data=jsonl", f"data.path={tmp_path / 'data'}", *WHOLE, "data.packing=concat")
     data = load(*overrides, context=context)
@@ -110,7 +110,7 @@ def test_packed_records_stay_whole_and_apart(tmp_path):
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "hf:jsonl"])
 def test_held_out_records_are_never_trained_on(kind, tmp_path):
-    data = stream_of(tmp_path, kind, DOCUMENTS, *SMALL_ROUNDS)
+    data = stream_of(tmp_path, kind, DOCUMENTS, *SMALL_POOLS)
     held = decoded(everything(data.val)[0])
     assert len(held) == 30
     assert sorted(streamed(data.train, 540) + 2 * held) == sorted(2 * DOCUMENTS)
@@ -188,9 +188,9 @@ def test_an_epoch_fetches_the_data_once_and_a_resume_only_what_lies_ahead(kind, 
     with WebServer(folder) as server:
         overrides = (f"data={kind}", f"data.path={server.url}/", *WHOLE, "data.lanes=1")
         source = load(*overrides, "data.shuffle_kib=64").train
-        with reading(source) as take:
+        with reading(source, end=10_000) as take:
             places = [take(start, start + 100)[1] for start in range(0, 10_000, 100)]
-        assert size < server.bytes < 1.25 * size
+        assert size < server.bytes < 1.2 * size
         server.bytes = 0
         with reading(source, places[90]) as take:
             take(9000, 9010)

@@ -15,8 +15,8 @@ from testbed.corpora import jsonl
 from testbed.faults import Paced
 from trainer.data.streaming.supply import Share
 
-# One record is one sample, and a round has about 25 of them.
-SMALL_ROUNDS = ("data.streaming=true", "data.packing=none", "data.lanes=4", "data.shuffle_kib=1")
+# One record is one sample, and a pool has about 25 of them.
+SMALL_POOLS = ("data.streaming=true", "data.packing=none", "data.lanes=4", "data.shuffle_kib=1")
 
 
 def texts(count, mark="#"):
@@ -48,11 +48,11 @@ def decoded(inputs):
 
 
 @contextlib.contextmanager
-def reading(source, place=None, seed=0, notes=None):
+def reading(source, place=None, seed=0, notes=None, end=10**9):
     """Yields a function that gives a batch with the place before it. Nothing is left on disk."""
 
     def take(start, stop):
-        place = json.loads(json.dumps(source.reach(start, stop)))
+        place = json.loads(json.dumps(source.reach(start, stop, (end - stop) // (stop - start))))
         return source.batch(np.arange(start, stop), 0, start), place
 
     note = (notes if notes is not None else []).append

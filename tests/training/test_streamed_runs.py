@@ -12,7 +12,7 @@ from testbed import plain_loop, stores
 from testbed.faults import kill_after
 from testbed.helpers import TINY, Run, assert_identical, assert_same_curve, until
 from testbed.nodes import QUICK, RECIPE, Cluster
-from testbed.streams import NOTING, SMALL_ROUNDS, reading, texts, trained_on, write_shards
+from testbed.streams import NOTING, SMALL_POOLS, reading, texts, trained_on, write_shards
 
 from launch import cli
 from trainer.utils.seeds import derive_seed
@@ -28,7 +28,7 @@ def shards(tmp_path_factory):
 @pytest.fixture(scope="module")
 def recipe(shards):
     """An epoch is 18 steps, with 14 records held out."""
-    stream = ("data=jsonl", f"data.path={shards}", *SMALL_ROUNDS)
+    stream = ("data=jsonl", f"data.path={shards}", *SMALL_POOLS)
     return (*TINY, *stream, "train.global_batch=7", "train.steps=24", "eval.every=4")
 
 
@@ -127,7 +127,7 @@ def test_a_stream_from_s3_outlives_a_kill_a_lost_node_and_an_outage(cluster, sha
     )
     store.run(sys.executable, "-c", upload, env=env)
 
-    stream = ("data=jsonl", *SMALL_ROUNDS, "data.val_fraction=0", "train.global_batch=7")
+    stream = ("data=jsonl", *SMALL_POOLS, "data.val_fraction=0", "train.global_batch=7")
     overrides = (*TINY, *RECIPE, *NOTING, *stream, f"data.path={shards}")
     elastic = ("launch.nodes=3", "launch.min_nodes=2", "launch.hang_timeout=3", "strategy=fsdp")
     nodes = Cluster(network, new_run(), overrides, (*QUICK, *elastic, "data.path=s3://web/"))

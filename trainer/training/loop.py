@@ -43,7 +43,7 @@ def _batches(state: TrainState, last_step: int, stream_folder: Path | None) -> I
     progress = state.progress
     loader = state.train_loader
     jumps = [step for step, _ in progress.jumps if step < last_step]
-    with streaming(state, stream_folder) as reach:
+    with streaming(state, last_step, stream_folder) as reach:
         for end in [*jumps, last_step]:
             for stage, count in state.stages.spans(progress.step, end):
                 start = progress.samples + progress.jumped(progress.step, progress.step + 1)

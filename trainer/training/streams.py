@@ -12,7 +12,9 @@ from trainer.utils.seeds import derive_seed
 
 
 @contextlib.contextmanager
-def streaming(state: TrainState, folder: Path | None) -> Iterator[Callable[[int, int], None]]:
+def streaming(
+    state: TrainState, last_step: int, folder: Path | None
+) -> Iterator[Callable[[int, int], None]]:
     """Opens the streams at the state's place. All ranks call it together.
 
     It yields a function that has to get each batch's stream positions before that is loaded.
@@ -26,7 +28,8 @@ def streaming(state: TrainState, folder: Path | None) -> Iterator[Callable[[int,
 
     def reach(start: int, stop: int) -> None:
         spans = source.spans(start, stop) if isinstance(source, Mixture) else {"": (start, stop)}
-        places = {k: stream.reach(*spans[k]) for k, stream in streams.items() if k in spans}
+        left = last_step - progress.step - 1
+        places = {k: one.reach(*spans[k], left) for k, one in streams.items() if k in spans}
         progress.streams = progress.streams | places  # A save under way has the old one.
 
     if not streams:

@@ -1,7 +1,7 @@
 """Shuffles, tokenises and packs records as training goes.
 
 The data is cut into splits, which each epoch deals out to a fixed number of lanes. A lane reads its
-splits in parts, and the next part of every lane makes a round, whose samples are shuffled together.
+splits in parts, and the next part of every lane makes a pool, whose samples are shuffled together.
 None of that knows of ranks. Each lane is tokenised by a worker of one rank, and its parts reach the
 others through the run directory, so a byte is fetched and tokenised once under any layout.
 """

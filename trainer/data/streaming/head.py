@@ -70,7 +70,7 @@ def load(
     plan.tokenizer = tokenizer
     sizes = [digest.partition("@")[0] for digest in splits.digests.values()]
     fingerprint = _digest(data.info.fingerprint, len(splits), sizes, [row[:2] for row in held])
-    settings = [plan.lanes, plan.round_size, plan.context, plan.packing, plan.skip_broken]
+    settings = [plan.lanes, plan.pool_size, plan.context, plan.packing, plan.skip_broken]
     key = _digest(fingerprint, splits.digests, tokenizer.identity(), settings)
     return replace(
         data,

@@ -33,7 +33,7 @@ class Plan:
     reader: RecordReader
     tokenizer_state: dict[str, str]
     lanes: int
-    round_size: int
+    pool_size: int
     # The numbers of the records that are held out for validation, by split.
     held_out: dict[int, set[int]]
     context: int
@@ -92,7 +92,7 @@ class Lane:
         make = DocumentBuilder(
             plan.reader.form, ReadContext(plan.tokenizer, report, lambda _: None)
         )
-        left = plan.round_size // plan.lanes >> max(0, _RAMP - cursor.part) or 1
+        left = plan.pool_size // plan.lanes >> max(0, _RAMP - cursor.part) or 1
         documents = []
         state = None
         while left > 0 and (row := self._next):
@@ -158,7 +158,7 @@ class Lane:
         count = len(plan.splits)
         order = SampleOrder(count, self.seed)
         dealt = range(cursor.epoch * count + self.number, (cursor.epoch + 1) * count, plan.lanes)
-        buffer = min(1 << 20, max(1 << 15, plan.round_size // plan.lanes))
+        buffer = min(1 << 20, max(1 << 15, plan.pool_size // plan.lanes))
         skip = cursor.done
         for place in range(cursor.split, len(dealt)):
             self._split = int(order.indices(dealt[place], dealt[place] + 1)[0])

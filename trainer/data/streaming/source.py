@@ -15,11 +15,13 @@ from torch import Tensor
 from trainer.data import IGNORE
 from trainer.data.streaming.lanes import Plan
 from trainer.data.streaming.parts import BEGINS, ID, LEARNT, TOKEN, Cursor, Part, PartFiles
-from trainer.data.streaming.rounds import Anchor, Samples, samples_from
+from trainer.data.streaming.pools import Anchor, Samples, samples_from
 from trainer.data.streaming.supply import Share, Supply
 
 # Parts are kept for so many steps: a rank's host may be behind the others, and so may a snapshot.
 _KEPT_STEPS = 16
+# While the run needs more pools than this, lanes may read ahead by as many epochs.
+_FAR = 8
 
 
 class StreamSource:
@@ -68,10 +70,12 @@ class StreamSource:
                 if self._window is window:
                     self._window = None
 
-    def reach(self, start: int, stop: int) -> dict[str, Any]:
+    def reach(self, start: int, stop: int, steps_left: int) -> dict[str, Any]:
         """Waits for the samples `start` to `stop`, and gives a place to resume from, for JSON."""
         assert self._window
-        position, lent, cursors = self._window.reach(start, stop)
+        position, lent, cursors = self._window.reach(
+            start, stop, stop + steps_left * (stop - start)
+        )
         anchor = [position, lent, [list(cursor) for cursor in cursors]]
         return {"fingerprint": self.fingerprint, "anchor": anchor}
 
@@ -104,24 +108,32 @@ class StreamSource:
 
 
 class _Window:
-    """The rounds that the present batch lies in."""
+    """The pools that the present batch lies in."""
 
     def __init__(
         self, plan: Plan, seed: int, anchor: Anchor, supply: Supply, note: Callable[[str], None]
     ) -> None:
         self._width = plan.context + 1
         self._supply = supply
-        self._coming = samples_from(anchor, plan, seed, _Reports(anchor, supply, note).take)
+        self._reports = _Reports(anchor, supply, note)
+        self._coming = samples_from(anchor, plan, seed, self._reports.take)
+        self._largest = 0
         self._held = [Samples(anchor.position, [], anchor)]
         self._anchors: deque[Anchor] = deque(maxlen=_KEPT_STEPS)
 
-    def reach(self, start: int, stop: int) -> Anchor:
+    def reach(self, start: int, stop: int, end: int) -> Anchor:
+        """`end` is about where the run will end."""
         held = self._held
         while held[-1].position + len(held[-1].rows) < stop:
             held.append(next(self._coming))
             del held[: self._find(start)]
         del held[: self._find(start)]
-        self._supply.expect(len({samples.anchor.position for samples in held}))
+        # A run of one epoch should not fetch the start of a second.
+        self._largest = max(self._largest, len(held[-1].rows))
+        lacking = end - held[-1].position - len(held[-1].rows)
+        further = _FAR if lacking > _FAR * self._largest else -(lacking <= 0)
+        pools = len({samples.anchor.position for samples in held})
+        self._supply.expect(pools, self._reports.totals()[0] + further)
         self._anchors.append(held[0].anchor)
         self._supply.release(self._anchors[0].cursors)
         return held[0].anchor
@@ -152,9 +164,9 @@ class _Reports:
 
     def take(self, lane: int, cursor: Cursor) -> Part:
         part = self._supply.take(lane, cursor)
-        before = self._totals()
+        before = self.totals()
         self._cursors[lane] = part.after
-        epochs, skipped, cut = self._totals()
+        epochs, skipped, cut = self.totals()
         for what in part.ignored:
             self._note_once(f"ignored in the stream: {what}")
         # At the first, the tenth, the hundredth and so on.
@@ -167,7 +179,8 @@ class _Reports:
             self._note(f"the stream has been read {epochs:,} time(s): {records:,} records")
         return part
 
-    def _totals(self) -> tuple[int, int, int]:
+    def totals(self) -> tuple[int, int, int]:
+        """The epochs that all lanes have ended, and the records that were skipped and cut."""
         cursors = self._cursors
         skipped, cut = sum(one.skipped for one in cursors), sum(one.cut for one in cursors)
         return min(one.epoch for one in cursors), skipped, cut

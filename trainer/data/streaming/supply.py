@@ -6,20 +6,20 @@ import os
 import time
 import traceback
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainer.data.batching.workers import Forks
-from trainer.data.streaming.lanes import Lane, Plan
+from trainer.data.streaming.lanes import Documents, Lane, Plan
 from trainer.data.streaming.parts import Cursor, Part, PartFiles
 from trainer.data.waiting import still_waiting
 from trainer.utils.errors import FatalError, Stale, Unavailable
 from trainer.utils.signals import heed_only_the_parent
 
-# How many parts of each lane are made beyond those that the next two steps take.
+# How many parts of each lane are made beyond those in use, if a step takes at most one.
 _AHEAD = 2
 _POLL = 0.01
 _LONGEST_POLL = 0.2
@@ -45,9 +45,12 @@ class Supply:
             files.folder.mkdir(parents=True, exist_ok=True)
             lanes = [Lane(plan, seed, n, files.take_over(n, cursors[n])) for n in own]
         self._oldest = {n: cursors[n].part for n in own}
-        # Shared with the workers: the part that is wanted of each lane, and last the lead to keep.
-        self._wanted = np.frombuffer(mmap.mmap(-1, 8 * (plan.lanes + 1)), np.int64)
-        self._wanted[:] = [*(cursor.part for cursor in cursors), _AHEAD + 1]
+        # Shared with the workers: each lane's part that is in use, how many parts they may read
+        # from there on, and the last epoch that they may begin.
+        shared = np.frombuffer(mmap.mmap(-1, 8 * (plan.lanes + 2)), np.int64)
+        self._wanted, self._lead, self._epoch = np.split(shared, [-2, -1])
+        self._wanted[:] = [cursor.part for cursor in cursors]
+        self.expect(1, min(cursor.epoch for cursor in cursors))
         self._workers: dict[int, tuple[Any, Connection]] = {}
         for first in range(min(share.workers, len(lanes))):
             theirs = lanes[first :: share.workers]
@@ -64,13 +67,15 @@ class Supply:
             process.join()
             errors.close()
 
-    def expect(self, rounds: int) -> None:
-        """Has the workers allow for a step that takes so many rounds."""
-        self._wanted[-1] = max(self._wanted[-1], _AHEAD + 2 * rounds - 1)
+    def expect(self, pools: int, epoch: int) -> None:
+        """Has the workers allow for a step that takes so many pools, and stop after `epoch`."""
+        self._lead[0] = max(self._lead[0], _AHEAD + 2 * pools - 1)
+        self._epoch[0] = epoch
 
     def take(self, lane: int, cursor: Cursor) -> Part:
         """Waits for the lane's part at `cursor`."""
         self._wanted[lane] = cursor.part
+        self._epoch[0] = max(self._epoch[0], cursor.epoch)
         pause = _POLL
         with _reaching(self._files):
             while not (part := self._files.read(lane, cursor.part)):
@@ -114,17 +119,24 @@ class Supply:
     def _keep_ahead(self, lanes: list[Lane]) -> None:
         """Tokenises the most urgent lane's next part, while each lane has a thread that reads."""
         assert lanes[0].plan.tokenizer  # Loaded once, and not by each thread.
-        pool = ThreadPoolExecutor(len(lanes))
+        threads = ThreadPoolExecutor(len(lanes))
         made = {lane: lane.cursor for lane in lanes}
-        reading = {lane: pool.submit(lane.read) for lane in lanes}
+        reading: dict[Lane, Future[Documents]] = {}
+
+        def read_on() -> None:
+            for lane in lanes:
+                is_due = lane.cursor.part < self._wanted[lane.number] + self._lead[0]
+                if lane not in reading and is_due and lane.cursor.epoch <= self._epoch[0]:
+                    reading[lane] = threads.submit(lane.read)
+
         while True:
-            leads = {lane: made[lane].part - self._wanted[lane.number] for lane in lanes}
-            lane = min(lanes, key=leads.__getitem__)
-            if leads[lane] >= self._wanted[-1]:
+            read_on()
+            if not reading:
                 time.sleep(_POLL)
                 continue
-            documents = reading[lane].result()
-            reading[lane] = pool.submit(lane.read)
+            lane = min(reading, key=lambda one: made[one].part - self._wanted[one.number])
+            documents = reading.pop(lane).result()
+            read_on()
             part = lane.tokenise(documents, made[lane])
             with _reaching(self._files):
                 self._files.write(lane.number, made[lane].part, part)

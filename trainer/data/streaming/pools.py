@@ -1,4 +1,4 @@
-"""Packs the rounds of a stream into samples, from any anchor on."""
+"""Packs the pools of a stream into samples, from any anchor on."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -14,11 +14,11 @@ from trainer.utils.errors import InputError
 
 
 class Anchor(NamedTuple):
-    """The start of a round, from where the stream can go on without anything before it."""
+    """The start of a pool, from where the stream can go on without anything before it."""
 
-    # The stream position of the round's first sample.
+    # The stream position of the pool's first sample.
     position: int
-    # How many of the round's tokens have gone to complete the last sample of the one before.
+    # How many of the pool's tokens have gone to complete the last sample of the one before.
     lent: int
     cursors: list[Cursor]
 
@@ -39,7 +39,7 @@ def samples_from(
     position, lent, _ = anchor
     context = plan.context
     rest = np.zeros(0, TOKEN)
-    for cursors, tokens in _rounds(anchor.cursors, take):
+    for cursors, tokens in _pools(anchor.cursors, take):
         if len(rest):
             lent = context - len(rest)
             rest = np.concatenate([rest, tokens[: lent + 1]])
@@ -61,10 +61,10 @@ def samples_from(
         position += len(rows)
 
 
-def _rounds(
+def _pools(
     cursors: list[Cursor], take: Callable[[int, Cursor], Part]
 ) -> Iterator[tuple[list[Cursor], np.ndarray]]:
-    """Yields the cursors before each round, and its tokens. No lane begins an epoch early."""
+    """Yields the cursors before each pool, and its tokens. No lane begins an epoch early."""
     filled_epoch = min(cursor.epoch for cursor in cursors)
     while (epoch := min(cursor.epoch for cursor in cursors)) <= filled_epoch + 1:
         taken = {n: take(n, cursor) for n, cursor in enumerate(cursors) if cursor.epoch == epoch}
