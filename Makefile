@@ -71,7 +71,7 @@ rounds = $(ROUNDS:%=--rounds %)
 
 # As root, for the hosts that it powers off.
 bench: export FIGURES := docs/figures
-bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers
+bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers $(VENV)/minio
 	@test -f "$(TEXT)" || { echo "usage: make bench TEXT=tinyshakespeare.txt"; exit 2; }
 	@test -d "$(FASHION_MNIST)" || { echo "install dataset-fashion-mnist, or give its folder as FASHION_MNIST"; exit 2; }
 	@command -v catatonit >/dev/null && command -v ip >/dev/null && unshare --net true \
@@ -85,6 +85,8 @@ bench: $(VENV)/installed-bench $(VENV)/installed-test $(VENV)/peers
 	$(BIN)/python benchmarks/transfer.py "$(TEXT)" $(rounds)
 	$(BIN)/python benchmarks/monitoring.py "$(TEXT)" $(rounds)
 	$(BIN)/python benchmarks/data.py "$(TEXT)" --fashion-mnist "$(FASHION_MNIST)" $(rounds)
+	$(BIN)/python benchmarks/streams.py "$(TEXT)" $(rounds)
+	$(BIN)/python benchmarks/remote_tokens.py $(rounds)
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py $(rounds)
 	$(BIN)/python benchmarks/index.py $(rounds)

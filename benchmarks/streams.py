@@ -221,6 +221,7 @@ def main():
         texts = [json.loads(line)["text"] for line in lines]
         tokens = sum(len(one) + 1 for one in tokenizer.backend_tokenizer.encode_batch_fast(texts))
         with stores.s3(stores.minio, corpus) as (s3, port), stores.Proxy(port) as proxy:
+            s3.connect()  # To the server itself, as the proxy takes no uploads.
             os.environ.update(stores.s3_variables(proxy.port))
             for kind in KINDS:
                 s3.mkdir(kind)

@@ -141,11 +141,11 @@ def test_a_broken_record_is_named_and_can_be_left_out_without_changing_the_order
     overrides = ("data=jsonl", f"data.path={jsonl(tmp_path / 'a.jsonl', records)}", *WHOLE)
     overrides += ("data.shuffle_kib=16",)
     seen = []
-    with pytest.raises(InputError, match=r"a.jsonl, byte \d+: the field text is missing; set data"):
-        with reading(load(*overrides).train) as take:
-            for start in range(0, 9000, 10):
-                (inputs, _), place = take(start, start + 10)
-                seen += decoded(inputs)
+    message = r"a.jsonl, byte \d+: the field text is missing; set data.skip_broken"
+    with reading(load(*overrides).train) as take, pytest.raises(InputError, match=message):
+        for start in range(0, 9000, 10):
+            (inputs, _), place = take(start, start + 10)
+            seen += decoded(inputs)
     notes = []
     source = load(*overrides, "data.skip_broken=true").train
     last = len(seen) - 10
