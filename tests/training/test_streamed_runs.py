@@ -1,18 +1,20 @@
 """Runs on a stream: one curve on any ranks, and every record once whatever happens."""
 
+import math
 import shutil
 import sys
 import time
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
 from testbed import plain_loop, stores
-from testbed.faults import kill_after
+from testbed.faults import Fault, kill_after
 from testbed.helpers import TINY, Run, assert_identical, assert_same_curve, until
 from testbed.nodes import QUICK, RECIPE, Cluster
-from testbed.streams import NOTING, SMALL_POOLS, reading, texts, trained_on, write_shards
+from testbed.streams import NOTING, SMALL_POOLS, Noting, reading, texts, trained_on, write_shards
 
 from launch import cli
 from trainer.utils.seeds import derive_seed
@@ -103,6 +105,59 @@ def test_a_stream_that_has_moved_resumes_and_one_that_has_grown_is_refused(
     assert "the data (1.jsonl has changed) no longer gives" in capsys.readouterr().err
     (moved / "1.jsonl").write_text("")
     assert_identical(run.train(*recipe, f"data.path={moved}"), unbroken)
+
+
+class Cursed(Noting):
+    """Its loss is not finite in the steps 9 to 18, the first time that they are taken."""
+
+    is_lifted = False
+
+    def loss(self, outputs, targets):
+        step = Noting.step if Noting.log else 0
+        factor = math.nan if 9 <= step <= 18 and not self.is_lifted else 1
+        self.is_lifted |= step == 18
+        return super().loss(outputs, targets) * factor
+
+
+def test_a_rollback_passes_over_the_records_that_diverged(recipe, new_run):
+    recipe = (*recipe, *NOTING, "checkpoint.every=4", "eval.every=0")
+    calm = new_run().train(*recipe, "train.steps=34")
+    run = new_run().train(*recipe, f"task._target_={__name__}.Cursed", ranks=2)
+    assert [event["skipped"] for event in run.events("rollback")] == [[8 * 7, 18 * 7]]
+    assert trained_on(run, 19, 24) == trained_on(calm, 29, 34)
+
+
+class Vandal:
+    """After step 3, once, it kills rank 1's workers or deletes the parts."""
+
+    def __init__(self, what, marker):
+        self.what = what
+        self.fault = Fault(at=3, marker=marker)
+
+    def on_step(self, run):
+        if self.fault.due():
+            for worker in psutil.Process().children() if self.what == "worker" else ():
+                worker.kill()
+            if self.what == "folder":
+                shutil.rmtree(next(run.dir.glob("stream/*")), ignore_errors=True)
+
+
+@pytest.mark.parametrize("what", ["worker", "folder"])
+def test_a_dead_worker_or_a_purged_folder_costs_one_restart(what, recipe, unbroken, new_run):
+    run = new_run()
+    keys = (f"_target_={__name__}.Vandal", f"what={what}", f"marker={run.path}.marker")
+    run.train(*recipe, *(f"callbacks.vandal.{key}" for key in keys), ranks=2)
+    assert len(run.events("resume")) == 1
+    assert_same_curve(run, unbroken)
+
+
+def test_a_stream_of_datasets_resumes_after_a_kill(new_run, tmp_path):
+    next(write_shards(tmp_path / "data", DOCUMENTS).glob("1.*")).unlink()
+    stream = ("data=hf", f"data.path={tmp_path / 'data'}", *SMALL_POOLS, "data.val_fraction=0")
+    recipe = (*TINY, *NOTING, *stream, "train.global_batch=7", "train.steps=20", "eval.every=0")
+    run = new_run().train(*recipe, *kill_after(9, tmp_path), ranks=2)
+    assert len(run.failures()) == 1
+    assert trained_on(run, 1, 20) == Counter(DOCUMENTS)
 
 
 def test_prepare_shows_a_stream(recipe, capsys):

@@ -26,7 +26,7 @@ from trainer.utils.seeds import derive_seed, seed_all
 # The keys for a `datasets` object that a `_target_` makes, unless that takes them itself.
 _FOR_OBJECTS = (
     *("val_from", "split_names", "ignore_class_names", "media_root", "processor"),
-    *("lanes", "shuffle_kib"),
+    *("lanes", "shuffle_kib", "skip_broken"),
 )
 # Those of torch's losses whose targets are no classes.
 _SCORING_LOSSES = [

@@ -26,6 +26,7 @@ _LARGEST = 1 << 22
 _MOST_PLACES = 8
 # The preview has this many bytes for each token of the context, which is enough for one sample.
 _BYTES_PER_TOKEN = 32
+_SO_FAR = "in the validation data and the first records"
 
 
 class _Row(NamedTuple):
@@ -55,6 +56,7 @@ def load(
     held_out: dict[int, set[int]] = {}
     for row in held:
         held_out.setdefault(row.split, set()).add(row.number)
+    ignored = [note for note in data.notes if note.startswith("ignored: ")]
     plan = Plan(
         splits,
         reader,
@@ -66,6 +68,7 @@ def load(
         corpus.packing_of(config, reader.form.kind),
         data.has_documents,
         config.skip_broken,
+        {what for note in ignored for what in note.removeprefix("ignored: ").split(", ")},
     )
     plan.tokenizer = tokenizer
     sizes = [digest.partition("@")[0] for digest in splits.digests.values()]
@@ -78,7 +81,7 @@ def load(
         info=replace(data.info, fingerprint=fingerprint, files=splits.digests),
         shuffle=False,
         skipped=0,
-        notes=[f"in the validation data and the first records, {note}" for note in data.notes],
+        notes=[note if note in ignored else f"{_SO_FAR}, {note}" for note in data.notes],
     )
 
 

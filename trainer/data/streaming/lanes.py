@@ -40,6 +40,8 @@ class Plan:
     packing: str
     keeps_documents_apart: bool
     skip_broken: bool
+    # What the user has been told is ignored, as in a `SkipReport`.
+    ignored: set[str]
 
     @functools.cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -115,7 +114,7 @@ class _Window:
     ) -> None:
         self._width = plan.context + 1
         self._supply = supply
-        self._reports = _Reports(anchor, supply, note)
+        self._reports = _Reports(anchor, supply, note, plan.ignored)
         self._coming = samples_from(anchor, plan, seed, self._reports.take)
         self._largest = 0
         self._held = [Samples(anchor.position, [], anchor)]
@@ -156,19 +155,22 @@ class _Window:
 class _Reports:
     """Says what the parts have left out, as they are taken."""
 
-    def __init__(self, anchor: Anchor, supply: Supply, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, anchor: Anchor, supply: Supply, note: Callable[[str], None], ignored: set[str]
+    ) -> None:
         self._cursors = list(anchor.cursors)
         self._supply = supply
         self._note = note
-        self._note_once = functools.cache(note)
+        self._ignored = ignored
 
     def take(self, lane: int, cursor: Cursor) -> Part:
         part = self._supply.take(lane, cursor)
         before = self.totals()
         self._cursors[lane] = part.after
         epochs, skipped, cut = self.totals()
-        for what in part.ignored:
-            self._note_once(f"ignored in the stream: {what}")
+        if new := sorted(set(part.ignored) - self._ignored):
+            self._ignored.update(new)
+            self._note(f"ignored: {', '.join(new)}")
         # At the first, the tenth, the hundredth and so on.
         if _digits(skipped) > _digits(before[1]):
             self._note(f"left out {skipped:,} broken record(s) so far, such as {part.first_broken}")
