@@ -128,11 +128,11 @@ def test_a_rollback_passes_over_the_records_that_diverged(recipe, new_run):
 
 
 class Vandal:
-    """After step 3, once, it kills rank 1's workers or deletes the parts."""
+    """After step 1, once, it kills rank 1's workers or deletes the parts."""
 
     def __init__(self, what, marker):
         self.what = what
-        self.fault = Fault(at=3, marker=marker)
+        self.fault = Fault(at=1, marker=marker)
 
     def on_step(self, run):
         if self.fault.due():

@@ -118,7 +118,7 @@ class _Window:
         self._coming = samples_from(anchor, plan, seed, self._reports.take)
         self._largest = 0
         self._held = [Samples(anchor.position, [], anchor)]
-        self._anchors: deque[Anchor] = deque(maxlen=_KEPT_STEPS)
+        self._anchors = deque([anchor], _KEPT_STEPS)
 
     def reach(self, start: int, stop: int, end: int) -> Anchor:
         """`end` is about where the run will end."""

@@ -69,7 +69,7 @@ class Supply:
 
     def expect(self, pools: int, epoch: int) -> None:
         """Has the workers allow for a step that takes so many pools, and stop after `epoch`."""
-        self._lead[0] = max(self._lead[0], _AHEAD + 2 * pools - 1)
+        self._lead[0] = _AHEAD + 2 * pools - 1
         self._epoch[0] = epoch
 
     def take(self, lane: int, cursor: Cursor) -> Part:
