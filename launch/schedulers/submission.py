@@ -20,6 +20,7 @@ from trainer.config.secrets import scrub
 from trainer.config.tree import Tree, flatten, mixture_sources
 from trainer.distributed.rank_counts import node_counts
 from trainer.run.directory import new_name
+from trainer.utils import urls
 from trainer.utils.errors import InputError
 
 # Linux takes 128 KiB in one argument, and Kubernetes 256 KiB in the record of an `apply`.
@@ -141,8 +142,10 @@ def require_files(config: PlacementConfig, command: list[str] | None) -> None:
             data, "download", False
         ):
             continue
+        if urls.protocol_of(data.path):  # The nodes may have credentials that this machine lacks.
+            continue
         # Patterns and `${…}` are for the job to resolve. Megatron names a pair by its prefix.
-        paths = [Path(data.path + suffix).expanduser() for suffix in ("", ".idx")]
+        paths = [Path(urls.as_path(data.path) + suffix).expanduser() for suffix in ("", ".idx")]
         if not set(data.path) & set("{*?[") and not any(map(Path.exists, paths)):
             raise InputError(
                 f"data.path={data.path} does not exist; if only the nodes have it, "

@@ -24,6 +24,7 @@ _PER_NODE_KEYS = (
     "data.val_path",
     "data.media_root",
     "data.cache",
+    "data.node_cache",
     "launch.address",
     "launch.endpoint",
     "slurm.",

@@ -1,5 +1,6 @@
 """Writes a resolved config as one line of YAML per section, which any launcher can pass on."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -25,7 +26,7 @@ def freeze(tree: Tree, resolve: Callable[[Tree], C]) -> tuple[C, dict[str, str]]
 
     def defer(key: str, text: str) -> str:
         names = _VARIABLE.findall(text)
-        secret = names and (redact("", key) or any(map(is_secret_variable, names)))
+        secret = names and (redact("", key) or any(map(_holds_secret, names)))
         if not secret and "${python_stdlib:" not in text:
             return text
         deferred.add(text)
@@ -54,6 +55,12 @@ def freeze(tree: Tree, resolve: Callable[[Tree], C]) -> tuple[C, dict[str, str]]
     lines = {name: f"{name}: {one_line(values, bare=True)}" for name, values in sections}
     stamp = {key: f"{key}: {value}" for key, value in upgrade.stamp("frozen config").items()}
     return config, stamp | lines
+
+
+def _holds_secret(variable: str) -> bool:
+    """By its name, or by its value here, such as a signed URL."""
+    value = os.environ.get(variable, "")
+    return is_secret_variable(variable) or redact_config({"": value}) != {"": value}
 
 
 def thaw(lines: Sequence[str]) -> Tree:

@@ -33,6 +33,10 @@ _WHOLE_URL_USER = re.compile(rf"\A([\w+.:-]+://){_USER}(?:(?!://).)*(?=@\S*\Z)")
 _URL_QUERY = re.compile(
     r"(?<=[?&])[\w-]*(?:token|sig|key|secret|credential)[\w-]*=[^&\s]+", re.IGNORECASE
 )
+# In a signed URL, even the policy and the key's name are part of the grant.
+_SIGNED_QUERY = re.compile(
+    r"(://[^\s?]*\?)(?:[^\s&]*&)*?(?:[\w-]*signature|sig|__token__|hmac)=[^\s'\"]*", re.IGNORECASE
+)
 # As in a query or a connection string, where a password may be short, quoted or in braces.
 _PASSWORD = re.compile(
     r"""((?<![\w-])(?:password|passwd|(?-i:[Pp]wd))=|(?<=[?&;])(?:pwd|pass)=|--password[ ]+(?!-)"""
@@ -85,6 +89,7 @@ def _without_credentials(text: str) -> str:
         if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
             text = text.replace(value, REDACTED)
     text = _URL_USER.sub(REDACTED, _WHOLE_URL_USER.sub(rf"\1{REDACTED}", text))
+    text = _SIGNED_QUERY.sub(rf"\1{REDACTED}", text)
     text = _ASSIGNMENT.sub(_without_secret, _PASSWORD.sub(rf"\1{REDACTED}", text))
     return _URL_QUERY.sub(REDACTED, text)
 

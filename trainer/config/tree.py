@@ -85,7 +85,8 @@ def mixture_sources(mixture: MixtureConfig) -> dict[str, tuple[DataConfig, float
                 raise InputError(f"weight={weight} must be a number above 0")
             if schema is MixtureConfig or (schema is not Custom and "context" in values):
                 raise InputError("a source is no mixture itself, and has the mixture's context")
-            shared = {k: v for k, v in vars(mixture).items() if v and k in declared(schema)}
+            given = {k: v for k, v in vars(mixture).items() if v is not None and v is not False}
+            shared = {k: v for k, v in given.items() if k in declared(schema)}
             sources[str(label)] = (section_from("data", shared | values), weight)
     if not sources:
         raise InputError("data.sources is empty; add such as data.sources.web.path=PATH")

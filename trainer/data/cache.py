@@ -52,12 +52,19 @@ def _root(configured: str | None) -> Path:
         require_writable("data.cache", default)
         return default
     # A container's user often has no home.
-    fallback = Path(tempfile.gettempdir(), f"pitstop-{os.getuid()}")
-    with contextlib.suppress(OSError):
-        fallback.mkdir(0o700, exist_ok=True)
-        if fallback.lstat().st_uid == os.getuid():
-            return fallback
+    if fallback := private_folder():
+        return fallback
     raise InputError("there is no folder for the cache; set data.cache or PITSTOP_CACHE")
+
+
+def private_folder() -> Path | None:
+    """This user's folder among the temporary files, unless another user has taken its name."""
+    with contextlib.suppress(OSError):
+        folder = Path(tempfile.gettempdir(), f"pitstop-{os.getuid()}")
+        folder.mkdir(0o700, exist_ok=True)
+        if folder.lstat().st_uid == os.getuid():
+            return folder
+    return None
 
 
 def try_read_json(file: Path) -> Any:

@@ -13,6 +13,7 @@ from trainer.data.batching.collate import PROBE_BATCH_SIZE, collate
 from trainer.data.broken import first_few
 from trainer.data.classes import are_distinct
 from trainer.data.iterables import IterableSource
+from trainer.data.remote import ahead
 from trainer.utils.errors import DATA_SET, InputError, blaming
 from trainer.utils.seeds import derive_seed, seed_all
 
@@ -23,6 +24,11 @@ class MapSource:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.collate = functools.partial(collate, dataset)
+
+    @property
+    def remote_ranges(self) -> ahead.RangesOf | None:
+        """What `batch` reads of a store, if anything."""
+        return ahead.ranges_of(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -16,6 +16,7 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
+from trainer.data import waiting
 from trainer.distributed import flight_recorder
 from trainer.health.rank_status import START_TIMEOUT, RankStatus
 from trainer.run.directory import flight_record_beside
@@ -102,6 +103,8 @@ class Heartbeat:
         self._seen_at = 0.0
         self._seen_in = ("start", 0)
         self._beat_at: float | None = None
+        waiting.start_afresh()
+        self._data_sign = waiting.last_sign()
 
     def beat(self, phase: Phase) -> None:
         """Records that a step, an evaluation's batch or a save begins."""
@@ -173,6 +176,10 @@ class Heartbeat:
         if passes != self._seen[1] or (beats != self._seen[0] and not device_is_busy):
             self._note_progress(now, "callback" if callback else phase)
             self._seen = (beats, passes)
+        if (sign := waiting.last_sign()) != self._data_sign:
+            # No pass, so it teaches no limit. While this rank is not idle, no other has hung.
+            self._data_sign = sign
+            self._seen_at = now
         status = RankStatus(self.step, phase, beats, now - self._seen_at, unfit=self.unfit)
         status.callback = callback
         allowed = (

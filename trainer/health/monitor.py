@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trainer.config.schema.training import HealthConfig
+from trainer.data import waiting
 from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
@@ -58,6 +59,7 @@ class HealthMonitor:
         self.joules: float | None = None
         self._unhealthy: set[int] = set()
         self._pending_gather: Callable[[], torch.Tensor] | None = None
+        self._data_sign = waiting.last_sign()
         self._worked = 0.0
         self._stuck = False
         self._unwritten: list[np.ndarray] = []
@@ -72,7 +74,9 @@ class HealthMonitor:
         self._receive(step, last=False)
         if step % stragglers.WINDOW and not last:
             return
-        seconds = self.step_timer.take()
+        before, self._data_sign = self._data_sign, waiting.last_sign()
+        # A wait for a store is no fault of this rank's node.
+        seconds = self.step_timer.take(with_wait=self._data_sign == before)
         latest = self.sensors.latest()
         fault_kind, fault_number = self.sensors.fault or (None, None)
         # The order is that of the columns in `_judge`.

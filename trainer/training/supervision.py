@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trainer.checkpoint.snapshots.memory import NodeMemory
+from trainer.data import waiting
 from trainer.distributed import flight_recorder
 from trainer.health.heartbeat import TICK, Heartbeat
 from trainer.run.lease import Fence
@@ -108,6 +109,8 @@ class SupervisorConnection:
             self.send("reading", vars(self.supervision.heartbeat.read()))
             if order == "stop":
                 self.supervision.stop.raised = True
+                if self.supervision.proven or self.supervision.heartbeat.step:
+                    waiting.ask_to_stop()  # The next round saves without the data.
             elif order == "servers":
                 self.supervision.memory.servers = argument
             elif order == "halt":

@@ -83,14 +83,15 @@ class StepTimer:
             module.register_forward_pre_hook(pause, prepend=True)
             module.register_forward_pre_hook(resume)
 
-    def take(self) -> list[float]:
+    def take(self, with_wait: bool = True) -> list[float]:
         """Returns the seconds of each step that has ended since the last call.
 
-        Call it between steps.
+        Call it between steps. The time includes that for the batch only `with_wait`.
         """
         seconds = []
         while self._pending_steps:
             wait, marks = self._pending_steps[0]
+            wait *= with_wait
             if self._cuda and marks and not marks[-1].query():
                 break
             spans = zip(marks[::2], marks[1::2], strict=False)

@@ -243,6 +243,9 @@ class MixtureConfig:
     tokenizer: str | None = option(None, "The tokenizer of the sources that name none.")
     context: int | None = option(None, "Tokens in a sample; null is `model.context`.", at_least=1)
     cache: str | None = option(None, "The cache's folder for the sources that name none.")
+    retry_seconds: float | None = option(None, "That of the sources that set none.", at_least=0)
+    node_cache: str | None = option(None, "That of the sources that set none.")
+    node_cache_gib: float | None = option(None, "That of the sources that set none.", at_least=0)
     mask_documents: bool = option(False, "`data.mask_documents` of the sources that do not set it.")
     streaming: bool = option(False, "`data.streaming` of the sources that do not set it.")
 

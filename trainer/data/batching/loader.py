@@ -16,6 +16,8 @@ from trainer.data import Source
 from trainer.data.batching.boundaries import Boundaries
 from trainer.data.batching.order import EvenSubset, SampleOrder
 from trainer.data.batching.workers import Forks
+from trainer.data.remote import ahead
+from trainer.data.remote.node_cache import Range
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed
 from trainer.utils.signals import heed_only_the_parent
@@ -181,15 +183,21 @@ class Loader:
 
     def batch(self, start: int, stop: int) -> Batch:
         """Loads this rank's share of the samples at stream positions `start` to `stop`."""
-        micro_batches = []
+        micro_batches = list(itertools.starmap(self.load, self._parts(start, stop)))
+        total = self.targets_per_sample and (stop - start) * self.targets_per_sample
+        return Batch(micro_batches, total, stop)
+
+    def _parts(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, int, int]]:
+        """The arguments of `load` for each micro-batch."""
         for part in self.batch_split.ranges(stop - start):
             # A filler has two samples where it can, because batch norm refuses one.
             rows = part or range(min(2, stop - start, self.batch_split.micro_batch))
             first = start + rows.start
-            indices = self.indices(first, start + rows.stop)
-            micro_batches.append(self.load(indices, len(part), first))
-        total = self.targets_per_sample and (stop - start) * self.targets_per_sample
-        return Batch(micro_batches, total, stop)
+            yield self.indices(first, start + rows.stop), len(part), first
+
+    def own_indices(self, start: int, stop: int) -> list[np.ndarray]:
+        """The samples that `batch` loads on this rank, for each micro-batch."""
+        return [indices for indices, _, _ in self._parts(start, stop)]
 
     def indices(self, start: int, stop: int) -> np.ndarray:
         """The source's samples at stream positions `start` to `stop`."""
@@ -245,16 +253,31 @@ class _BatchDataset(torch.utils.data.Dataset[Batch | InputError]):
     def __init__(self, loader: Loader, starts: range) -> None:
         self.loader = loader
         self.starts = starts
+        self._ranges_of = ahead.ranges_of(loader.source)
+        self._window = ahead.Window(self._ranges)
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __getitem__(self, index: int) -> Batch | InputError:
-        start = self.starts[index]
         try:
-            return self.loader.batch(start, min(start + self.starts.step, self.starts.stop))
+            if not self._ranges_of:
+                return self.loader.batch(*self._span(index))
+            # DataLoader deals the batches out to its workers in turn.
+            mine = range(index, len(self), self.loader.workers or 1)
+            with ahead.using(self._window.advance(mine)):
+                return self.loader.batch(*self._span(index))
         except InputError as error:  # DataLoader would put a traceback into its message.
             return error
+
+    def _span(self, index: int) -> tuple[int, int]:
+        start = self.starts[index]
+        return start, min(start + self.starts.step, self.starts.stop)
+
+    def _ranges(self, index: int) -> list[Range]:
+        assert self._ranges_of
+        parts = filter(len, self.loader.own_indices(*self._span(index)))
+        return [one for indices in parts for one in self._ranges_of(indices, self.loader.seed)]
 
 
 def _raise_input_error(batch: Batch | InputError) -> Batch:

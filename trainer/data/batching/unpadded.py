@@ -51,14 +51,24 @@ class BalancedLoader(Loader, abc.ABC):
         """Loads this rank's share of the samples at stream positions `start` to `stop`."""
         split = self.batch_split
         indices = self.indices(start, stop)
-        lengths = self.source.lengths(indices, self.seed)
-        plan = balance.plan(lengths, split.ranks, self.limits, split.passes, self.as_rows)
         micro_batches: list[MicroBatch] = []
-        for group in plan[split.rank]:
+        for group in self._plan(indices):
             for micro in self.passes(indices[group], start + np.array(group, np.int64)):
                 seed = derive_seed(self.seed, "dropout", start, split.rank, len(micro_batches))
                 micro_batches.append(replace(micro, seed=seed))
         return Batch(micro_batches, None, stop)
+
+    def own_indices(self, start: int, stop: int) -> list[np.ndarray]:
+        """The samples that `batch` loads on this rank, for each group of the plan."""
+        indices = self.indices(start, stop)
+        return [indices[group] for group in self._plan(indices)]
+
+    def _plan(self, indices: np.ndarray) -> list[list[int]]:
+        """This rank's groups of samples, by their places in the global batch."""
+        split = self.batch_split
+        lengths = self.source.lengths(indices, self.seed)
+        plan = balance.plan(lengths, split.ranks, self.limits, split.passes, self.as_rows)
+        return plan[split.rank]
 
     @abc.abstractmethod
     def passes(self, indices: np.ndarray, positions: np.ndarray) -> list[MicroBatch]:

@@ -1,18 +1,23 @@
 """Token files, read where they lie."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from trainer.config.schema.data import TokensConfig
-from trainer.data import Data, DataInfo, LoadContext, files
+from trainer.data import Data, DataInfo, LoadContext, files, survey
 from trainer.data.broken import first_few
+from trainer.data.files import File
+from trainer.data.remote import RemoteFile, ahead, listing, node_cache
 from trainer.data.text import sequences, token_files, tokenizers
 from trainer.data.text.sequences import Sequences
 from trainer.data.text.stream import FileArray, Stream
+from trainer.utils import urls
 from trainer.utils.errors import InputError
 
 _PATTERNS = ("**/*.bin", "**/*.npy", "**/*.idx")
@@ -39,14 +44,13 @@ def load(config: TokensConfig, load_context: LoadContext) -> Data:
     vocab_size = config.vocab_size or (tokenizer.limit if tokenizer else load_context.vocab_size)
     if not vocab_size:
         raise InputError("data.vocab_size is not set; token files do not say it, GPT-2's is 50257")
-    path = _expand_megatron_prefix(config.path)
-    val_path = _expand_megatron_prefix(config.val_path)
+    path = _expand_megatron_prefix("data.path", config.path, config)
+    val_path = _expand_megatron_prefix("data.val_path", config.val_path, config)
     config = replace(config, path=path or "", val_path=val_path)
     train_files, val_files = files.splits(config, load_context, _PATTERNS)
-    train = _shards(train_files, config.dtype, load_context)
-    val = _shards(val_files, config.dtype, load_context)
-    digests = _digests(train, vocab_size)
-    for shard, digest in zip(train + val, digests + _digests(val, vocab_size), strict=True):
+    train, digests = _checked(train_files, config, vocab_size, load_context)
+    val, val_digests = _checked(val_files, config, vocab_size, load_context)
+    for shard, digest in zip(train + val, digests + val_digests, strict=True):
         load_context.versions[str(shard.path)] = digest
     info = DataInfo(
         xxhash.xxh3_128_hexdigest(" ".join(d.partition("@")[0] for d in digests).encode()),
@@ -64,7 +68,10 @@ def load(config: TokensConfig, load_context: LoadContext) -> Data:
         stream = Stream(shards, vocab_size)
         return Sequences(stream, None, load_context.context, 0, len(stream), closing_token=closing)
 
-    return sequences.split(config, windows(train), windows(val) if val else None, info)
+    data = sequences.split(config, windows(train), windows(val) if val else None, info)
+    # Requests would take the interpreter from the training thread.
+    data.costly = isinstance(train[0].path, RemoteFile)
+    return data
 
 
 def _closing_token(
@@ -86,18 +93,58 @@ def _closing_token(
     return closing
 
 
-def _expand_megatron_prefix(place: str | None) -> str | None:
+def _expand_megatron_prefix(key: str, place: str | None, config: TokensConfig) -> str | None:
     """The `.idx` file that `place` stands for, as Megatron names a pair of files by its prefix."""
-    return f"{place}.idx" if place and Path(f"{place}.idx").expanduser().is_file() else place
+    if not place:
+        return place
+    if not urls.protocol_of(place):
+        index = f"{urls.as_path(place)}.idx"
+        return index if Path(index).expanduser().is_file() else place
+    base, query = urls.split_query(place)
+    root = listing.at(key, place, config)
+    # Neither a pattern nor a folder, nor the name of a bucket or a host.
+    may_be_prefix = re.fullmatch(r"\w+://[^/]+/[^*?[{]*[^*?[{/]", base)
+    is_prefix = may_be_prefix and listing.lookup(RemoteFile(f"{base}.idx{query}", root.access))
+    return f"{base}.idx{query}" if is_prefix else place
 
 
-def _shards(found: list[Path], dtype: str, load_context: LoadContext) -> list[FileArray]:
-    """The tokens in these files. A `.bin` and its `.idx` make one shard."""
-    data_files = dict.fromkeys(map(token_files.data_file, _without_indexes(found, load_context)))
-    return [token_files.examine(file, dtype) for file in data_files]
+def _checked(
+    found: list[File], config: TokensConfig, vocab_size: int, load_context: LoadContext
+) -> tuple[list[FileArray], list[str]]:
+    """The tokens in these files, and their digests. A `.bin` and its `.idx` make one shard."""
+    listed = {str(file): file for file in found}
+    tokens = _without_indexes(found, load_context)
+    paths = list(dict.fromkeys(token_files.data_file(file, listed) for file in tokens))
+
+    def of_each(look: Callable[[int], Any], *key: Any) -> list[Any]:
+        """What takes requests is done once, by all ranks between them."""
+        if not (paths and isinstance(paths[0], RemoteFile)):
+            return list(map(look, range(len(paths))))
+        findings = survey.of_each(
+            paths, lambda n: (look(n), b""), config.cache, [*key], "checking", load_context.beat
+        )
+        return [value for value, _ in findings]
+
+    def layout(number: int) -> tuple[str, int]:
+        shard = token_files.examine(paths[number], config.dtype, listed)
+        return shard.dtype.str, shard.offset
+
+    # As one digest, because it goes into the key of each part.
+    indexes = _hashed([files.stamp(file) for file in found if file.suffix.lower() == ".idx"])
+    layouts = of_each(layout, "headers", config.dtype, indexes)
+    shards = [FileArray.of(path, *one) for path, one in zip(paths, layouts, strict=True)]
+    total = sum(shard.length for shard in shards)
+    digests = of_each(
+        lambda n: _digest(shards[n], total, vocab_size),
+        "digests",
+        _hashed(layouts),
+        total,
+        vocab_size,
+    )
+    return shards, digests
 
 
-def _without_indexes(found: list[Path], load_context: LoadContext) -> list[Path]:
+def _without_indexes(found: list[File], load_context: LoadContext) -> list[File]:
     """Drops the index arrays that other trainers leave beside tokens."""
     if mask := next((file for file in found if _MASK.search(file.name)), None):
         raise InputError(
@@ -114,24 +161,29 @@ def _without_indexes(found: list[Path], load_context: LoadContext) -> list[Path]
     return tokens
 
 
-def _digests(shards: list[FileArray], vocab_size: int) -> list[str]:
-    """Hashes each shard, and refuses tokens beyond the vocabulary.
+def _hashed(value: list[Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(value).encode())
+
+
+def _digest(shard: FileArray, total: int, vocab_size: int) -> str:
+    """Hashes one shard of a corpus of `total` tokens, and refuses tokens beyond the vocabulary.
 
     A large corpus is only sampled, so that any size takes the same time.
     """
-    total = sum(shard.length for shard in shards)
-    digests = []
-    for shard in shards:
-        stream = Stream([shard], vocab_size)
-        digest = xxhash.xxh3_64(b"%d" % shard.length)
-        if whole := total <= _CHECKED_WHOLE or shard.length <= _SAMPLE_LENGTH:
-            width = min(shard.length, 1 << 16)
-            starts = np.arange(0, shard.length, width)
-        else:
-            gaps = max(1, _SAMPLES * shard.length // total)
-            width = _SAMPLE_LENGTH
-            starts = np.arange(gaps + 1) * (shard.length - width) // gaps
+    stream = Stream([shard], vocab_size)
+    digest = xxhash.xxh3_64(b"%d" % shard.length)
+    if whole := total <= _CHECKED_WHOLE or shard.length <= _SAMPLE_LENGTH:
+        width = min(shard.length, 1 << 16)
+        starts = np.arange(0, shard.length, width)
+    else:
+        gaps = max(1, _SAMPLES * shard.length // total)
+        width = _SAMPLE_LENGTH
+        starts = np.arange(gaps + 1) * (shard.length - width) // gaps
+    if whole and isinstance(file := shard.path, RemoteFile) and file.access.node_cache_gib:
+        # In blocks, from which the node's cache then serves the samples too.
+        for block in ahead.request(node_cache.blocks(file, 0, file.size)).values():
+            block.result()
+    with ahead.using(ahead.request(stream.ranges(starts, width))):
         for start in starts[:, None]:
             digest.update(stream.rows(start, width).data)
-        digests.append(digest.hexdigest() + ("" if whole else f"@{shard.modified}"))
-    return digests
+    return digest.hexdigest() + ("" if whole else f"@{shard.version}")

@@ -18,6 +18,7 @@ from trainer.data.broken import BrokenRecord
 from trainer.data.datasets import MapSource
 from trainer.data.images import decoding, idx
 from trainer.data.images.pixels import ImageTransform, Preprocessing
+from trainer.utils import urls
 from trainer.utils.errors import InputError, suggest
 
 
@@ -167,7 +168,12 @@ def _source(split: _Split) -> Source:
 
 def _open(config: TorchvisionDataConfig, split: str) -> Any:
     name = config.dataset
-    root = Path(config.path).expanduser()
+    if urls.protocol_of(config.path):
+        raise InputError(
+            f"data=torchvision reads only folders, and not data.path={urls.public(config.path)}; "
+            "copy the files, or use data=images or data=webdataset"
+        )
+    root = Path(urls.as_path(config.path)).expanduser()
     if name not in datasets.__all__:
         raise InputError(f"data.dataset={name} is not known; {suggest(name, datasets.__all__)}")
     if not config.download and not root.is_dir():

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema.data import WebDatasetConfig
-from trainer.data import Data, LoadContext, cache, classes, files
+from trainer.data import Data, LoadContext, classes, files, survey
 from trainer.data.broken import BrokenRecord, SkipReport
+from trainer.data.files import File
 from trainer.data.images import encoded
 from trainer.data.images.encoded import ROW, SUFFIXES, ImageIndex
-from trainer.data.progress import ProgressBar
-from trainer.data.text.stream import FileArray
+from trainer.data.remote import RemoteFile
 from trainer.utils.errors import InputError, Unavailable
 
 _LONGEST_LABEL = 1 << 20
+# One request takes in a small label and the headers around it, with their PAX records.
+_BUFFER = 4096
 _MAX_CLASSES = 1 << 24
 
 
@@ -49,19 +51,19 @@ def _number_classes(
     found = classes.resolve(load_context.known_classes, declared, typed)
     for index, summaries in indexed:
         edges = index.rows["file"].searchsorted(np.arange(1, len(summaries)))
-        shards = zip(index.paths, np.split(index.rows, edges), summaries, strict=True)
-        for path, rows, summary in shards:
+        shards = zip(np.split(index.rows, edges), summaries, strict=True)
+        for number, (rows, summary) in enumerate(shards):
             if len(rows) and not summary.get("names"):
-                raise InputError(f"{os.fsdecode(path)} numbers its classes, and others name them")
+                raise InputError(f"{index.file(number)} numbers its classes, and others name them")
             numbers = [found.numbers[name] for name in summary.get("names", ())]
             rows["label"] = np.array(numbers, np.int32)[rows["label"]]
     return found.labels
 
 
 def _index(
-    config: WebDatasetConfig, load_context: LoadContext, shards: list[Path]
+    config: WebDatasetConfig, load_context: LoadContext, shards: list[File]
 ) -> tuple[ImageIndex, list[dict[str, Any]]]:
-    def write(number: int, folder: Path, _: ProgressBar) -> dict[str, Any]:
+    def look(number: int) -> survey.Finding:
         skip_report = SkipReport(config.skip_broken)
         samples = list(_samples(shards[number], config.label, skip_report))
         are_names = all(isinstance(label, str) for _, label, _, _ in samples)
@@ -75,31 +77,41 @@ def _index(
             else:
                 where = f"{shards[number]}, sample {key}"
                 skip_report.add(where, f"its {config.label} is a name, and others are numbers")
-        np.array(rows, ROW).tofile(folder / "rows")
-        return vars(skip_report) | {"names": list(names)}
+        return vars(skip_report) | {"names": list(names)}, np.array(rows, ROW).tobytes()
 
-    statuses = list(map(files.stat, shards))
-    keys = ([files.stamp(shard), config.label, config.skip_broken] for shard in shards)
-    entries = [cache.entry(config.cache, "tar", key) for key in keys]
-    sizes = [status.st_size for status in statuses]
-    parts = cache.build(entries, sizes, write, "indexing", load_context.beat)
-    tables = [FileArray.cached(part, "rows", ROW).read().copy() for part in parts]
+    versions = list(map(files.version, shards))
+    key = ["tar", config.label, config.skip_broken]
+    findings = survey.of_each(shards, look, config.cache, key, "indexing", load_context.beat)
+    tables = [np.frombuffer(content, ROW).copy() for _, content in findings]
     for number, rows in enumerate(tables):
         rows["file"] = number
-    paths = np.array([os.fsencode(shard.absolute()) for shard in shards])
-    modified = [status.st_mtime_ns for status in statuses]
-    load_context.versions.update({str(s): f"@{m}" for s, m in zip(shards, modified, strict=True)})
-    index = ImageIndex(paths, np.array(modified), np.concatenate(tables))
-    return index, [summary for _, summary in parts]
+    load_context.versions.update({str(s): f"@{v}" for s, v in zip(shards, versions, strict=True)})
+    if remote := [shard for shard in shards if isinstance(shard, RemoteFile)]:
+        index = ImageIndex.of_remote(remote, np.concatenate(tables))
+    else:
+        paths = np.array([os.fsencode(Path(str(shard)).absolute()) for shard in shards])
+        index = ImageIndex(paths, np.array(list(map(int, versions))), np.concatenate(tables))
+    return index, [summary for summary, _ in findings]
 
 
 def _samples(
-    shard: Path, label: str, skip_report: SkipReport
+    shard: File, label: str, skip_report: SkipReport
 ) -> Iterator[tuple[str, Any, int, int]]:
     """Yields each sample's key and class, and its image's offset and size in the shard."""
     try:
-        with shard.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            members = [m for m in archive if m.isreg() and not _is_stray(m.name)]
+        with (
+            files.open_binary(shard, _BUFFER) as file,
+            tarfile.open(fileobj=file, mode="r:") as archive,
+        ):
+            members = []
+            values = {}
+            suffix, _, field = label.partition(":")
+            for member in (m for m in archive if m.isreg() and not _is_stray(m.name)):
+                members.append(member)
+                # Now, while the label lies in the buffer.
+                if _key_and_suffix(member)[1] == suffix.lower():
+                    file.seek(member.offset_data)
+                    values[member] = _label(file.read(min(member.size, _LONGEST_LABEL)), field)
             if link := next((m for m in archive if m.islnk() or m.issym()), None):
                 skip_report.ignore(f"links in a shard, such as {link.name}")
             # tarfile takes a cut or a bad header between two members for the end.
@@ -108,7 +120,7 @@ def _samples(
                 raise tarfile.ReadError("it lacks the mark of its end")
             for key, group in _grouped(members):
                 try:
-                    yield key, *_sample(archive, group, label, skip_report)
+                    yield key, *_sample(values, group, label, skip_report)
                 except BrokenRecord as error:
                     skip_report.add(f"{shard}, sample {key}", error)
     except tarfile.TarError as error:
@@ -142,12 +154,12 @@ def _key_and_suffix(member: tarfile.TarInfo) -> tuple[str, str]:
 
 
 def _sample(
-    archive: tarfile.TarFile,
+    values: dict[tarfile.TarInfo, Any],
     members: dict[str, tarfile.TarInfo],
     label: str,
     skip_report: SkipReport,
 ) -> tuple[int | str, int, int]:
-    suffix, _, field = label.partition(":")
+    suffix = label.partition(":")[0]
     images = [name for name in members if name.rpartition(".")[2] in SUFFIXES]
     if not images or suffix.lower() not in members:
         raise BrokenRecord(
@@ -161,8 +173,7 @@ def _sample(
     image = members[images[0]]
     for name in members.keys() - {images[0], suffix.lower()}:
         skip_report.ignore(f"the member .{name}")
-    content: Any = archive.extractfile(members[suffix.lower()])
-    value = _label(content.read(_LONGEST_LABEL), field)
+    value = values[members[suffix.lower()]]
     is_name = isinstance(value, str) and value.strip()
     if not is_name and not (type(value) is int and 0 <= value < _MAX_CLASSES):
         raise BrokenRecord(f"its {label} is not a class number or name")

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,9 +18,14 @@ from trainer.config.schema.data import ImageFilesConfig
 from trainer.data import Data, DataInfo, LoadContext, cache, classes, files, holdout
 from trainer.data.broken import BrokenRecord, SkipReport, with_skip_reports
 from trainer.data.datasets import MapSource
+from trainer.data.files import File
 from trainer.data.images import decoding
 from trainer.data.images.pixels import ImageTransform, Preprocessing
 from trainer.data.progress import ProgressBar
+from trainer.data.remote import RemoteFile, ahead
+from trainer.data.remote.file import Access
+from trainer.data.remote.node_cache import Range
+from trainer.utils import urls
 from trainer.utils.errors import InputError, Unavailable
 
 SUFFIXES = ("jpg", "jpeg", "jfif", "png", "bmp", "ppm", "pgm", "tif", "tiff", "webp", "gif", "avif")
@@ -30,19 +36,46 @@ _CHECKED_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class ImageIndex:
-    """Lists each image's file, offset, size and label, and when each file was modified.
+    """Lists each image's file, offset, size and label, and each file's version.
 
     It holds arrays, because a DataLoader worker would copy each Python object that it touches.
     """
 
     paths: np.ndarray
-    modified: np.ndarray
+    versions: np.ndarray
     rows: np.ndarray
+    # Set for files in a store.
+    access: Access | None = None
+    sizes: np.ndarray | None = None
+
+    @classmethod
+    def of_remote(cls, found: Sequence[RemoteFile], rows: np.ndarray) -> "ImageIndex":
+        """The index of the `rows` in files of one store."""
+        paths = np.array([os.fsencode(file.source) for file in found])
+        versions = np.array([file.version.encode() for file in found])
+        return cls(paths, versions, rows, found[0].access, np.array([file.size for file in found]))
+
+    def file(self, number: int) -> File:
+        """The file `number`."""
+        path = os.fsdecode(self.paths[number])
+        if self.access is None or self.sizes is None:
+            return Path(path)
+        return RemoteFile(
+            path, self.access, int(self.sizes[number]), self.versions[number].decode()
+        )
+
+    def ranges(self, numbers: np.ndarray, _: int = 0) -> list[Range]:
+        """What `decode` reads of a store for these images."""
+        return [
+            Range(file, offset, offset + size)
+            for number, _, offset, size in self.rows[numbers].tolist()
+            if isinstance(file := self.file(number), RemoteFile) and size <= LIMIT
+        ]
 
     def where(self, number: int) -> str:
         """Names the image `number` for a message."""
         row = self.rows[number]
-        path = os.fsdecode(self.paths[row["file"]])
+        path = str(self.file(row["file"]))
         return f"{path}, the image at byte {row['offset']:,}" if row["offset"] else path
 
     def decode(self, number: int, background: str | None) -> Image.Image | Tensor:
@@ -50,16 +83,18 @@ class ImageIndex:
         file, _, offset, size = self.rows[number].tolist()
         if size > LIMIT:
             raise BrokenRecord("it is larger than 256 MiB, the limit for an image")
+        if isinstance(path := self.file(file), RemoteFile):
+            return decoding.decode(ahead.read(Range(path, offset, offset + size)), background)
         try:
-            with Path(os.fsdecode(self.paths[file])).open("rb") as stream:
+            with path.open("rb") as stream:
                 stream.seek(offset)
                 # If the image is a whole file, one more byte shows whether that has grown.
                 content = stream.read(size if offset else size + 1)
                 modified = os.fstat(stream.fileno()).st_mtime_ns
         except OSError as error:
             raise Unavailable(f"cannot read {self.where(number)}: {error.strerror}") from None
-        if len(content) != size or modified != self.modified[file]:
-            raise files.changed(os.fsdecode(self.paths[file]))
+        if len(content) != size or modified != self.versions[file]:
+            raise files.changed(path)
         return decoding.decode(content, background)
 
 
@@ -68,6 +103,7 @@ class _Images:
 
     def __init__(self, shared: Preprocessing, index: ImageIndex, training: bool) -> None:
         self.index = index
+        self.remote_ranges = index.ranges if index.access else None
         self.background = shared.config.background
         self.pixels = ImageTransform(shared, training, v2.functional.get_size(self._image(0)))
 
@@ -114,7 +150,7 @@ def load(
         subsets = holdout.divide(len(labels), config.val_fraction, config.val_from, labels)
         train, val_index = (replace(train, rows=train.rows[one.numbers()]) for one in subsets)
     if not len(train.rows):
-        raise InputError(f"data.path={config.path} has no sound image")
+        raise InputError(f"data.path={urls.public(config.path)} has no sound image")
     images = _Images(shared, train, training=True)
     digest = xxhash.xxh3_128_hexdigest(train.rows["label"].tobytes() + train.rows["size"].tobytes())
     first_image, _ = images[0]
@@ -136,7 +172,7 @@ def _digests(index: ImageIndex) -> dict[str, str]:
     by = index.rows["file" if index.rows["offset"][0] else "label"]
     digests = {}
     for rows in np.split(index.rows, np.flatnonzero(np.diff(by)) + 1):
-        path = Path(os.fsdecode(index.paths[rows["file"][0]]))
+        path = index.file(rows["file"][0])
         name = path.name if rows["offset"][0] else f"{path.parent.name}/"
         digests[name] = xxhash.xxh3_64_hexdigest(rows["label"].tobytes() + rows["size"].tobytes())
     return digests

@@ -16,6 +16,7 @@ from trainer.data.media import items
 from trainer.data.media.items import AUDIO, IMAGE
 from trainer.data.media.processor import MARKS, Processor
 from trainer.data.media.stored import Example, Examples, naming
+from trainer.data.remote import ahead
 from trainer.data.text.chats import TODAY
 
 # The size of a blank image that stands in for a real one.
@@ -31,6 +32,11 @@ class ChatSource:
     context: int
     # The kinds of media that the split has.
     kinds: frozenset[str]
+
+    @property
+    def remote_ranges(self) -> ahead.RangesOf | None:
+        """What `batch` reads of a store, if anything."""
+        return ahead.ranges_of(self.examples)
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -4,25 +4,29 @@ import base64
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import to_pil_image
 
+from trainer.data import files
 from trainer.data.broken import BrokenRecord
+from trainer.data.files import File
 from trainer.data.images import decoding
-from trainer.utils import extras
+from trainer.utils import extras, urls
 from trainer.utils.errors import Unavailable
 
 IMAGE = "image"
 AUDIO = "audio"
 
 # A file, or the content of one.
-Item = Path | bytes
+Item = File | bytes
+# Enough for most headers, so that measuring a remote item takes one request.
+_BUFFER = 1 << 14
 
 
 def path_in(value: Any) -> str | None:
@@ -33,20 +37,30 @@ def path_in(value: Any) -> str | None:
     return value.removeprefix("file://") if is_path else None
 
 
-def locate(name: str, folders: list[Path]) -> Path | None:
-    """The file of this name in the first of `folders` that has one."""
-    places = (folder / os.path.expanduser(name) for folder in folders)  # noqa: PTH111
-    return next(filter(os.path.isfile, places), None)
+class Places(NamedTuple):
+    """Where the relative paths of a table may begin."""
+
+    folders: list[File]
+    # What the first folder has of the table's media, if it lies in a store.
+    remote: Mapping[str, File]
+
+    def locate(self, name: str) -> File | None:
+        """The file of this name in the first folder that has one."""
+        local = (folder for folder in self.folders if isinstance(folder, Path))
+        paths = (folder / os.path.expanduser(name) for folder in local)  # noqa: PTH111
+        return self.remote.get(name) or next(filter(os.path.isfile, paths), None)
 
 
-def item_of(kind: str, value: Any, folders: list[Path]) -> Item:
+def item_of(kind: str, value: Any, places: Places) -> Item:
     """What a record's value stands for: a path, a data URL, bytes, or what `datasets` stores."""
     if (name := path_in(value)) is not None:
         if "://" in name:
-            raise BrokenRecord(f"the {kind} {name} is a URL, and Pitstop reads only local files")
-        if file := locate(name, folders):
+            raise BrokenRecord(
+                f"the {kind} {urls.public(name)} is a URL; give its path below data.media_root"
+            )
+        if file := places.locate(name):
             return file
-        where = " or ".join(dict.fromkeys(map(str, folders)))
+        where = " or ".join(dict.fromkeys(map(str, places.folders)))
         hint = "" if name.startswith("/") else f" in {where} (data.media_root names the folder)"
         raise BrokenRecord(f"the {kind} {name[:200]} does not exist{hint}")
     encoded = io.BytesIO()
@@ -95,7 +109,7 @@ def decode(kind: str, item: Item, rate: int) -> Any:
 
 def name(kind: str, item: Item) -> str:
     """What a message about a record calls the item."""
-    return f"the {kind} {item}" if isinstance(item, Path) else f"its {kind}"
+    return f"its {kind}" if isinstance(item, bytes) else f"the {kind} {item}"
 
 
 def blank(kind: str, size: tuple[int, ...]) -> Any:
@@ -107,12 +121,20 @@ def blank(kind: str, size: tuple[int, ...]) -> Any:
 def _opened(kind: str, item: Item) -> Iterator[Any]:
     """The item as a stream. A fault in the block gets its name."""
     try:
-        with item.open("rb") if isinstance(item, Path) else io.BytesIO(item) as stream:
+        with _stream(kind, item) as stream:
             yield stream
     except OSError as error:
         raise Unavailable(f"cannot read {name(kind, item)}: {error.strerror}") from None
     except BrokenRecord as error:
         raise BrokenRecord(f"{name(kind, item)} is broken: {error}") from None
+
+
+def _stream(kind: str, item: Item) -> contextlib.AbstractContextManager[Any]:
+    if isinstance(item, bytes):
+        return io.BytesIO(item)
+    if kind == AUDIO and not isinstance(item, Path):  # libsndfile swallows the errors of a read.
+        return io.BytesIO(item.read(0, item.size))
+    return files.open_binary(item, _BUFFER)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import numpy as np
 from trainer.config.schema.data import JsonlConfig, RecordsConfig
 from trainer.data import Data, DataInfo, LoadContext, cache, holdout
 from trainer.data.broken import BrokenRecord, SkipReport, with_skip_reports
+from trainer.data.files import File
 from trainer.data.media import forms, items, survey
 from trainer.data.media.chats import ChatSource
 from trainer.data.media.items import AUDIO, IMAGE, Item
@@ -26,6 +27,7 @@ from trainer.data.text.fields import Cells, Record
 from trainer.data.text.labelled import pad_token
 from trainer.data.text.messages import without_nulls
 from trainer.data.text.tokenizers import MarkedTexts
+from trainer.utils import urls
 from trainer.utils.errors import InputError
 
 
@@ -36,13 +38,17 @@ def load(
     processor = _processor(config, load_context)
     head = load_context.head
     context = min(load_context.context, (head and head.target_positions) or load_context.context)
-    parts = _write(config, load_context, processor, train + val)
+    located = survey.located(config, load_context, train + val)
+    parts = _write(config, load_context, processor, train + val, located)
+    roots = [places.folders[0] for places, _ in located]
     digests = [summary["digest"] for _, summary in parts[: len(train)]]
     described = json.dumps([digests, config.processor], sort_keys=True)
     fingerprint = hashlib.sha256(described.encode()).hexdigest()
-    train_set = _examples(parts[: len(train)], train, f"data.path={config.path}")
+    train_set = _examples(
+        parts[: len(train)], train, roots[: len(train)], f"data.path={urls.public(config.path)}"
+    )
     if val:
-        val_set = _examples(parts[len(train) :], val, "the validation data")
+        val_set = _examples(parts[len(train) :], val, roots[len(train) :], "the validation data")
         fingerprint += " whole"
     else:
         trained, held = holdout.divide(len(train_set), config.val_fraction, config.val_from)
@@ -100,17 +106,22 @@ def _processor(config: RecordsConfig, load_context: LoadContext) -> Processor:
 
 
 def _write(
-    config: RecordsConfig, load_context: LoadContext, processor: Processor, tables: list[Table]
+    config: RecordsConfig,
+    load_context: LoadContext,
+    processor: Processor,
+    tables: list[Table],
+    located: list[tuple[items.Places, str]],
 ) -> list[cache.Part]:
     """Writes one part of the cache for each table."""
 
     def write(number: int, folder: Path, progress: ProgressBar) -> dict[str, Any]:
         table = tables[number]
         report = SkipReport(config.skip_broken)
-        reader = _Reader(config, load_context, processor, report, survey.folders(config, table))
+        places, _ = located[number]
+        reader = _Reader(config, load_context, processor, report, places)
         start = progress.done
         with contextlib.ExitStack() as stack:
-            writer = Writer(folder, stack)
+            writer = Writer(folder, stack, places.folders[0])
             for line, record in table.rows(
                 None, lambda done: progress.advance(start + done - progress.done)
             ):
@@ -125,10 +136,9 @@ def _write(
 
     names = (config.records, config.text, config.prompt, config.response, config.messages)
     shared = [names, config.skip_broken, bool(load_context.head), processor.identity()]
-    stamps = survey.stamps(config, load_context, tables)
     entries = [
         cache.entry(config.cache, "media", [table.place, table.name, table.stamp, stamp, shared])
-        for table, stamp in zip(tables, stamps, strict=True)
+        for table, (_, stamp) in zip(tables, located, strict=True)
     ]
     return cache.build(entries, [one.size for one in tables], write, "reading", load_context.beat)
 
@@ -142,12 +152,12 @@ class _Reader:
         load_context: LoadContext,
         processor: Processor,
         report: SkipReport,
-        folders: list[Path],
+        places: items.Places,
     ) -> None:
         self.config = config
         self.head = load_context.head
         self.processor = processor
-        self.folders = folders
+        self.places = places
         self._chat = forms.ChatBuilder(config, processor, report)
         self._transcript = functools.partial(forms.transcript, config=config, report=report)
 
@@ -188,7 +198,7 @@ class _Reader:
     def _checked(self, kind: str, values: list[Any]) -> tuple[list[Item], list[tuple[int, ...]]]:
         """The items with their sizes. Those to be skipped have to be known before training."""
         rate, window = self.processor.rate, self.processor.window
-        found = [items.item_of(kind, value, self.folders) for value in values]
+        found = [items.item_of(kind, value, self.places) for value in values]
         sizes = [items.measure(kind, item, rate) for item in found]
         for item, size in zip(found, sizes, strict=True):
             if kind == AUDIO and 0 < window < size[0]:
@@ -201,8 +211,10 @@ class _Reader:
         return found, sizes
 
 
-def _examples(parts: list[cache.Part], tables: list[Table], what: str) -> Examples:
-    examples = Examples.of(parts, [table.place for table in tables])
+def _examples(
+    parts: list[cache.Part], tables: list[Table], roots: list[File], what: str
+) -> Examples:
+    examples = Examples.of(parts, [table.place for table in tables], roots)
     if not len(examples):
         first = next((summary["first"] for _, summary in parts if summary["first"]), None)
         raise InputError(f"{what} {f'has only broken records: {first}' if first else 'is empty'}")

@@ -12,6 +12,7 @@ from trainer.data import IGNORE
 from trainer.data.media.items import AUDIO
 from trainer.data.media.processor import Processor
 from trainer.data.media.stored import Examples
+from trainer.data.remote import ahead
 
 
 def labels_of(processor: Processor, text: str, start_token: int | None) -> list[int]:
@@ -29,6 +30,11 @@ class SpeechSource:
     processor: Processor
     context: int
     start_token: int | None
+
+    @property
+    def remote_ranges(self) -> ahead.RangesOf | None:
+        """What `batch` reads of a store, if anything."""
+        return ahead.ranges_of(self.examples)
 
     def __len__(self) -> int:
         return len(self.examples)

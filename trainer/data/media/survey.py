@@ -8,10 +8,13 @@ import xxhash
 
 from trainer.config.schema.data import RecordsConfig
 from trainer.data import LoadContext, auto_classes, cache, files, hub
+from trainer.data.files import File
 from trainer.data.media import forms, items
 from trainer.data.media.processor import FILES
 from trainer.data.progress import ProgressBar
+from trainer.data.remote import RemoteFile, listing
 from trainer.data.text.documents import Table
+from trainer.utils import urls
 
 _PATHS = "paths.json"
 
@@ -28,24 +31,36 @@ def has_media(config: RecordsConfig, load_context: LoadContext, tables: list[Tab
     return any(summary["has_media"] for _, summary in _surveyed(config, load_context, tables))
 
 
-def folders(config: RecordsConfig, table: Table) -> list[Path]:
-    """Where a table's relative paths may begin."""
-    places = [Path(config.media_root)] if config.media_root else [table.folder, Path()]
-    return [place.expanduser().absolute() for place in places]
-
-
-def stamps(config: RecordsConfig, load_context: LoadContext, tables: list[Table]) -> list[str]:
-    """For each table, a digest that changes with any file that it names."""
+def located(
+    config: RecordsConfig, load_context: LoadContext, tables: list[Table]
+) -> list[tuple[items.Places, str]]:
+    """For each table, where its media lie, and a digest that changes with any of them."""
     found = []
     for table, (part, _) in zip(tables, _surveyed(config, load_context, tables), strict=True):
         digest = xxhash.xxh3_128()
-        places = folders(config, table)
-        for name in json.loads((part / _PATHS).read_bytes()):
+        names = json.loads((part / _PATHS).read_bytes())
+        places = _places(config, table, names)
+        for name in names:
             load_context.beat()
-            status = (file := items.locate(name, places)) and files.stat(file)
-            digest.update(ascii([file, status and (status.st_size, status.st_mtime_ns)]).encode())
-        found.append(digest.hexdigest())
+            file = places.locate(name)
+            digest.update(ascii([file, file and (files.size(file), files.version(file))]).encode())
+        found.append((places, digest.hexdigest()))
     return found
+
+
+def _places(config: RecordsConfig, table: Table, names: list[str]) -> items.Places:
+    folders: list[File] = [table.folder, Path()]
+    if root := config.media_root:
+        is_url = urls.protocol_of(root)
+        folders = [
+            listing.at("data.media_root", root, config) if is_url else Path(urls.as_path(root))
+        ]
+    folders = [one.expanduser().absolute() if isinstance(one, Path) else one for one in folders]
+    if not isinstance(first := folders[0], RemoteFile):
+        return items.Places(folders, {})
+    relative = [name for name in names if not name.startswith(("/", "~")) and "://" not in name]
+    objects = listing.described([first / name for name in relative], listing.lookup)
+    return items.Places(folders, {n: one for n, one in zip(relative, objects, strict=True) if one})
 
 
 def _surveyed(

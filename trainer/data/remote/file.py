@@ -1,6 +1,7 @@
 """An object in a store, as it was listed, and how to read it."""
 
 import io
+import posixpath
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -73,6 +74,8 @@ class RemoteFile:
 
     def __truediv__(self, name: str) -> "RemoteFile":
         """The place of `name` in this folder, which is yet to be `described`."""
+        if (name := posixpath.normpath(name)).startswith("../") and len(self.parts) > 3:
+            return self.parent / name.removeprefix("../")
         return RemoteFile(stores.store_of(self.source).child(self.source, name), self.access)
 
     def ask(self, method: str, *arguments: Any, timeout: float = _TIMEOUT) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -71,11 +72,23 @@ def glob(place: RemoteFile) -> list[RemoteFile] | None:
     return list(below(folder, lambda names: matching(names, pattern), deep).values())
 
 
-def described(places: list[RemoteFile]) -> list[RemoteFile | None]:
-    """Describes each place, from one listing if they share a folder that may be listed."""
-    listed: dict[str, RemoteFile] = {}
-    is_web = urls.protocol_of(places[0].url) in urls.WEB
-    if len(places) > 1 and not is_web and len({place.parts[:-1] for place in places}) == 1:
-        with contextlib.suppress(Denied):
-            listed = below(places[0].parent, {place.name for place in places}.intersection, False)
-    return in_parallel(lambda place: listed.get(place.name) or place.described(), places)
+def described(
+    places: list[RemoteFile],
+    otherwise: Callable[[RemoteFile], RemoteFile | None] = RemoteFile.described,
+) -> list[RemoteFile | None]:
+    """Describes each place from a listing of its folder if that pays, or else `otherwise`."""
+    folders = defaultdict(list)
+    for place in places:
+        folders[place.parts[:-1]].append(place)
+
+    def in_folder(group: list[RemoteFile]) -> Iterable[RemoteFile]:
+        if len(group) > 1 and urls.protocol_of(group[0].url) not in urls.WEB:
+            with contextlib.suppress(Missing, Denied):
+                names = {place.name for place in group}
+                return below(group[0].parent, names.intersection, deep=False).values()
+        return ()
+
+    listed = {
+        file.url: file for found in in_parallel(in_folder, folders.values()) for file in found
+    }
+    return in_parallel(lambda place: listed.get(place.url) or otherwise(place), places)

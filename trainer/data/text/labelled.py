@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainer.data import IGNORE, Data, LoadContext, auto_classes
+from trainer.data.remote import ahead
 from trainer.data.text import tokenizers
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed
@@ -79,6 +80,11 @@ class LabelledSource:
     with_token_types: bool = False
     masker: Masker | None = None
 
+    @property
+    def remote_ranges(self) -> ahead.RangesOf | None:
+        """What `batch` reads of a store, if anything."""
+        return ahead.ranges_of(self.examples)
+
     def __len__(self) -> int:
         return len(self.examples)
 
@@ -143,6 +149,11 @@ class _Windows:
     """Presents the samples of running text as examples without labels."""
 
     sequences: Any
+
+    @property
+    def remote_ranges(self) -> ahead.RangesOf | None:
+        """What `batch` reads of a store, if anything."""
+        return ahead.ranges_of(self.sequences)
 
     def __len__(self) -> int:
         return len(self.sequences)

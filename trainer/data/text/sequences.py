@@ -8,7 +8,9 @@ from torch import Tensor
 
 from trainer.config.schema.data import SequenceConfig
 from trainer.data import IGNORE, Data, DataInfo, holdout
+from trainer.data.remote.ahead import RangesOf
 from trainer.data.text.stream import FileArray, Stream
+from trainer.utils import urls
 from trainer.utils.errors import InputError
 
 
@@ -34,6 +36,13 @@ class Sequences:
     def has_documents(self) -> bool:
         """Whether the documents of a sample are kept apart."""
         return bool(self.document_edges) or self.closing_token is not None
+
+    @property
+    def remote_ranges(self) -> RangesOf | None:
+        """What `batch` reads of a store, if the tokens lie in one."""
+        if not self.tokens.is_remote:
+            return None
+        return lambda indices, _: self.tokens.ranges(self.spans(indices)[0], self.context + 1)
 
     def __len__(self) -> int:
         whole, rest = divmod(max(0, self.stop - self.start - 1), self.context)
@@ -80,7 +89,8 @@ class Sequences:
         marks = np.zeros((len(starts), width), bool)
         marks[:, 0] = True
         if self.closing_token is not None:
-            marks[:, 1:] = self.tokens.rows(starts, self.context) == self.closing_token
+            # At the width of `batch`, so that a remote row is fetched once.
+            marks[:, 1:] = self.tokens.rows(starts, width)[:, :-1] == self.closing_token
         if not self.document_edges:
             return marks
         shard_starts = self.tokens.edges[:-1]
@@ -143,8 +153,8 @@ def split(config: SequenceConfig, train: Sequences, val: Sequences | None, info:
         info.fingerprint += " whole"
     if not len(train):
         raise InputError(
-            f"data.path={config.path} is too short: it has {train.stop} training tokens, and one "
-            f"sample needs {train.context + 1}; add text, or lower model.context"
+            f"data.path={urls.public(config.path)} is too short: it has {train.stop} training "
+            f"tokens, and one sample needs {train.context + 1}; add text, or lower model.context"
         )
     val = replace(val, pad_last=True)
     all_are_targets = not (train.mask or train.has_documents or isinstance(train, PaddedRows))

@@ -9,6 +9,7 @@ import functools
 import os
 import resource
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ import numpy as np
 
 from trainer.data import cache, checksums, files
 from trainer.data.checksums import BLOCK, SUM
+from trainer.data.files import File
+from trainer.data.remote import RemoteFile, ahead
+from trainer.data.remote.node_cache import Range
 from trainer.utils.errors import InputError, Stale, Unavailable
 
 # A search reads one in so many values, until it has found their neighbourhood.
@@ -25,11 +29,11 @@ _STRIDE = 1024
 class FileArray(NamedTuple):
     """Says where in a file a flat array lies, without opening the file."""
 
-    path: Path
+    path: File
     offset: int
     length: int
     dtype: np.dtype[Any]
-    # The file's size, mtime and ctime when it was checked.
+    # The file's size, mtime and ctime when it was checked. A remote one knows its version.
     size: int
     modified: int
     changed: int
@@ -37,8 +41,11 @@ class FileArray(NamedTuple):
     sums: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, path: Path, dtype: Any, offset: int = 0) -> "FileArray":
+    def of(cls, path: File, dtype: Any, offset: int = 0) -> "FileArray":
         """Describes the array that runs from `offset` to the file's end."""
+        if isinstance(path, RemoteFile):
+            length = (path.size - offset) // np.dtype(dtype).itemsize
+            return cls(path, offset, length, np.dtype(dtype), path.size, 0, 0)
         status = files.stat(path)
         length = (status.st_size - offset) // np.dtype(dtype).itemsize
         stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -50,13 +57,23 @@ class FileArray(NamedTuple):
         folder, summary = part
         return cls.of(folder / name, dtype)._replace(sums=tuple(summary["sums"][name]))
 
+    @property
+    def version(self) -> str:
+        """What `files.version` gave when the file was checked."""
+        return self.path.version if isinstance(self.path, RemoteFile) else str(self.modified)
+
+    def span(self, start: int, stop: int) -> tuple[int, int]:
+        """The bytes of the file that hold the values from `start` to `stop`."""
+        return self.offset + start * self.dtype.itemsize, self.offset + stop * self.dtype.itemsize
+
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The values from `start` to `stop` or the array's end. They cannot be written to."""
         stop = self.length if stop is None else min(stop, self.length)
-        begin = self.offset + start * self.dtype.itemsize
-        end = self.offset + stop * self.dtype.itemsize
+        begin, end = self.span(start, stop)
         if begin >= end:
             return np.zeros(0, self.dtype)
+        if isinstance(self.path, RemoteFile):
+            return np.frombuffer(ahead.read(Range(self.path, begin, end)), self.dtype)
         try:
             content = self._verified(begin, end) if self.sums else self._unchanged(begin, end)
         except OSError as error:
@@ -88,7 +105,7 @@ class FileArray(NamedTuple):
         return content
 
     def _verified(self, begin: int, end: int) -> memoryview:
-        assert self.sums
+        assert self.sums and isinstance(self.path, Path)
         offset, seal = self.sums
         first = begin // BLOCK
         last = -(-end // BLOCK)
@@ -127,6 +144,7 @@ class _OpenFile:
 
 @functools.lru_cache(min(16_384, max(64, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)))
 def _opened(array: FileArray, sibling: str | None) -> _OpenFile:
+    assert isinstance(array.path, Path)
     return _OpenFile(array.path.with_name(sibling) if sibling else array.path)
 
 
@@ -140,6 +158,7 @@ class Stream:
         self.shards = [shard for shard in shards if shard.length]
         self.limit = limit
         self.edges = np.cumsum([0, *(shard.length for shard in self.shards)])
+        self.is_remote = any(isinstance(shard.path, RemoteFile) for shard in self.shards)
 
     def __len__(self) -> int:
         return int(self.edges[-1])
@@ -147,18 +166,8 @@ class Stream:
     def rows(self, starts: np.ndarray, width: int) -> np.ndarray:
         """`width` values from each start, as int64, and zeros past the end."""
         rows = np.zeros((len(starts), width), np.int64)
-        numbers = self.edges.searchsorted(starts, "right") - 1
-        places = zip(rows, numbers.tolist(), (starts - self.edges[numbers]).tolist(), strict=True)
-        for row, number, start in places:
-            while len(values := self.shards[number].read(start, start + len(row))) < len(row):
-                row[: len(values)] = values
-                row = row[len(values) :]
-                number = number + 1
-                start = 0
-                if number == len(self.shards):
-                    break
-            else:
-                row[:] = values
+        for row, column, shard, start, stop in self._pieces(starts, width):
+            rows[row, column : column + stop - start] = shard.read(start, stop)
         # As unsigned, a negative value is a large one.
         if rows.view(np.uint64).max() >= self.limit:
             row, column = np.argwhere(rows.view(np.uint64) >= self.limit)[0]
@@ -169,3 +178,26 @@ class Stream:
                 "check data.vocab_size and the tokenizer"
             )
         return rows
+
+    def ranges(self, starts: np.ndarray, width: int) -> list[Range]:
+        """What `rows` reads of remote files."""
+        return [
+            Range(shard.path, *shard.span(start, stop))
+            for _, _, shard, start, stop in self._pieces(starts, width)
+            if isinstance(shard.path, RemoteFile)
+        ]
+
+    def _pieces(
+        self, starts: np.ndarray, width: int
+    ) -> Iterator[tuple[int, int, FileArray, int, int]]:
+        """Each part of a row that lies in one shard: its row and column, and its place there."""
+        numbers = self.edges.searchsorted(starts, "right") - 1
+        places = zip(numbers.tolist(), (starts - self.edges[numbers]).tolist(), strict=True)
+        for row, (number, start) in enumerate(places):
+            column = 0
+            while column < width and number < len(self.shards):
+                shard = self.shards[number]
+                stop = min(start + width - column, shard.length)
+                yield row, column, shard, start, stop
+                column += stop - start
+                number, start = number + 1, 0

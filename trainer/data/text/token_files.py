@@ -3,15 +3,19 @@
 import math
 import struct
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from trainer.data import files
+from trainer.data.files import File
+from trainer.data.remote import listing
 from trainer.data.text.stream import FileArray
 from trainer.utils.errors import InputError, Unavailable
 
+_START = 4096
 _LLMC = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_HEADER = 1024
 _MEGATRON = struct.Struct("<9sQBQQ")
@@ -31,16 +35,16 @@ class _Damaged(Exception):
     """Says what is wrong with a token file. `examine` adds the file's name."""
 
 
-def examine(path: Path, dtype: str = "auto") -> FileArray:
+def examine(path: File, dtype: str = "auto", listed: Mapping[str, File] = {}) -> FileArray:
     """Detects a token file's format and checks its size, from its headers alone.
 
-    `dtype` is that of a file which has no header.
+    `dtype` is that of a file which has no header. `listed` has the files that are known, by URL.
     """
-    size = files.stat(path).st_size
+    size = files.size(path)
     try:
-        with path.open("rb") as file:
-            start = file.read(4096)
-            if index := _sibling(path, ".idx"):
+        with files.open_binary(path, _START) as file:
+            start = file.read(_START)
+            if index := _sibling(path, ".idx", listed):
                 found, offset, count = _megatron(index)
             # Dolma names its files .npy and writes no header, so the name says nothing.
             elif start[1:6] == b"NUMPY" or any(key in start[:128] for key in _NUMPY_KEYS):
@@ -61,17 +65,22 @@ def examine(path: Path, dtype: str = "auto") -> FileArray:
     return FileArray.of(path, found, offset)
 
 
-def data_file(path: Path) -> Path:
+def data_file(path: File, listed: Mapping[str, File]) -> File:
     """The file that holds the tokens: `path`, or for Megatron's `.idx` the `.bin` beside it."""
     if path.suffix.lower() != ".idx":
         return path
-    if found := _sibling(path, ".bin"):
+    if found := _sibling(path, ".bin", listed):
         return found
     raise InputError(f"{path} is an index, and has no .bin beside it")
 
 
-def _sibling(path: Path, suffix: str) -> Path | None:
-    return next(filter(Path.is_file, map(path.with_suffix, (suffix, suffix.upper()))), None)
+def _sibling(path: File, suffix: str, listed: Mapping[str, File]) -> File | None:
+    suffixes = (suffix, suffix.upper())
+    if isinstance(path, Path):
+        return next(filter(Path.is_file, map(path.with_suffix, suffixes)), None)
+    places = [path.parent / (path.name.removesuffix(path.suffix) + one) for one in suffixes]
+    known = (listed[place.url] for place in places if place.url in listed)
+    return next(known, None) or listing.lookup(places[0])
 
 
 def _llmc(start: bytes, size: int) -> tuple[str, int, int] | None:
@@ -120,9 +129,9 @@ def _numpy(file: BinaryIO) -> tuple[str, int, int]:
     return dtype.str, file.tell(), math.prod(shape)
 
 
-def _megatron(index: Path) -> tuple[str, int, int]:
+def _megatron(index: File) -> tuple[str, int, int]:
     """The dtype, offset and count of the tokens that a Megatron index describes."""
-    with index.open("rb") as file:
+    with files.open_binary(index, _MEGATRON.size) as file:
         header = file.read(_MEGATRON.size).ljust(_MEGATRON.size, b"\0")
         magic, version, code, sequences, documents = _MEGATRON.unpack(header)
         if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
