@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 from trainer.data import Data, DataInfo, Source
 from trainer.data.batching.order import SampleOrder
 from trainer.data.iterables import IterableSource
+from trainer.data.remote import ahead
 from trainer.data.text import tokenizers
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed
@@ -43,6 +44,18 @@ class _Concatenated:
         return self._ask(
             indices, seed, lambda source, own, seed, _: source.document_starts(own, seed)
         )
+
+    @property
+    def remote_ranges(self) -> ahead.RangesOf | None:
+        """What `batch` reads of stores, if any source lies in one."""
+        remote = {n: of for n, one in enumerate(self.sources) if (of := ahead.ranges_of(one))}
+
+        def ranges(indices: np.ndarray, seed: int) -> list[Any]:
+            owners, positions = self.locate(indices)
+            own = {n: self.place(n, positions[owners == n], seed) for n in remote if n in owners}
+            return [one for n, place in own.items() for one in remote[n](*place[:2])]
+
+        return ranges if remote else None
 
     def _ask(self, indices: np.ndarray, seed: int, question: Callable[..., Any]) -> Any:
         """Asks each source about its samples in one go, and joins the answers in their order."""
