@@ -88,7 +88,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         server = self.server
-        fault = server.next_fault(self.path)
+        fault = server.next_fault(self)
         time.sleep(server.latency)
         if fault == "stall":
             server.closing.wait(60)
@@ -119,10 +119,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class _Server(http.server.ThreadingHTTPServer):
-    """Serves GET and HEAD within a `with` block. It lists the `requests`, and counts body `bytes`.
+    """Serves GET and HEAD within a `with` block. It counts the `bytes` of its bodies.
 
-    Each request waits for `latency` seconds. It then meets the `outage`, or else the next of
-    `faults`, if any. Either is a status such as 503 or 429, "stall", "cut" or "drop".
+    It lists the `requests`, each as its path and range. Each waits for `latency` seconds, and
+    then meets the `outage` or else the next of `faults`, if any: a status such as 503 or 429, or
+    "stall", "cut" or "drop".
     """
 
     request_queue_size = 1024
@@ -149,9 +150,9 @@ class _Server(http.server.ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def next_fault(self, path):
+    def next_fault(self, request):
         with self.lock:
-            self.requests.append(path)
+            self.requests.append((request.path, request.headers["Range"]))
             return self.outage or (self.faults.popleft() if self.faults else None)
 
     @contextlib.contextmanager
