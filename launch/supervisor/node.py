@@ -161,7 +161,9 @@ class _Node:
         while (plan := self._poll_plan(0.1)).action != "exit":
             if plan.has_member(self.node_id) and plan.round != self.participant.report.round:
                 self._join_round(plan)
-            elif self.stop.raised and not plan.has_member(self.node_id):
+            elif self.stop.raised and not (
+                plan.has_member(self.node_id) or self.node_id in plan.staying
+            ):
                 return self._leave(plan)
             elif plan.round:
                 self._warm_up()

@@ -70,6 +70,8 @@ class Coordinator:
         self._not_before = now
         # The step at which the last round that trained has ended.
         self._reached = 0
+        # The step that leaving nodes have last stayed to save.
+        self._stayed_for = 0
         # Whether that round was an earlier coordinator's, and whether its ranks have saved.
         self._inherited = True
         self._saved = False
@@ -340,6 +342,7 @@ class Coordinator:
             action="run",
             round=secrets.token_hex(8),
             members=members,
+            staying=[],
             address=first.address,
             port=first.port,
             failures=len(restarts.recent),
@@ -377,6 +380,8 @@ class Coordinator:
         if not count or ((late or count < self.spec.counts[-1]) and not settled):
             message = f"{len(candidates)} of the {self.spec.counts[0]} nodes needed are here"
             self.plan = replace(self.plan, message="" if count else message)
+            if not count:
+                self.plan = replace(self.plan, staying=[])
             return []
         return [] if early else candidates
 
@@ -427,6 +432,10 @@ class Coordinator:
         lost = failure.lost or lost_steps(self._reached, known.saved_step)
         unsaved = failure.reason if failure.cause == "save" else ""
         self.plan = replace(self.plan, lost=lost, unsaved=unsaved)
+        if failure.cause == "data" and lost and self._stayed_for != self._reached:
+            self._stayed_for = self._reached
+            leaving = [report.node for report in self._members() if report.leaving]
+            self.plan = replace(self.plan, staying=leaving)
         if verdict.exit_code:
             # A rank that gives up has said itself what is lost.
             parts = [verdict.message, "" if failure.exit_code and not failure.node_fault else lost]

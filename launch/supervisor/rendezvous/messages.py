@@ -64,6 +64,9 @@ class Plan:
     benched: dict[str, str] = field(default_factory=dict)
     # The nodes that cannot train any more, with the reasons. They stay to serve their snapshots.
     broken: dict[str, str] = field(default_factory=dict)
+    # The nodes that stay for one more round even after a signal, since the data has kept them
+    # from saving.
+    staying: list[str] = field(default_factory=list)
     # The address and port of the round's TCPStore.
     address: str = ""
     port: int = 0

@@ -7,7 +7,8 @@ from launch.supervisor.rendezvous.messages import JobSpec, Plan, Report
 
 def willing(reports: Iterable[Report], plan: Plan) -> list[Report]:
     """The nodes that are neither leaving nor broken."""
-    return [r for r in reports if not r.leaving and r.node not in plan.broken]
+    present = (r for r in reports if not r.leaving or r.node in plan.staying)
+    return [r for r in present if r.node not in plan.broken]
 
 
 def candidates(
