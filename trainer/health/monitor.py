@@ -60,6 +60,10 @@ class HealthMonitor:
         self._unhealthy: set[int] = set()
         self._pending_gather: Callable[[], torch.Tensor] | None = None
         self._data_sign = waiting.last_sign()
+        # This window's wait for data. None before the first step, whose wait is start-up.
+        self._waited: float | None = None
+        # On rank 0: how much longer others have waited for a store, until the ledger has it.
+        self.others_waited = 0.0
         self._worked = 0.0
         self._stuck = False
         self._unwritten: list[np.ndarray] = []
@@ -72,17 +76,23 @@ class HealthMonitor:
         A step is `disturbed` if some rank has done more in it than train.
         """
         self._receive(step, last=False)
+        waited = self._waited = (
+            0 if self._waited is None else self._waited + self.step_timer.data_wait
+        )
         if step % stragglers.WINDOW and not last:
             return
         before, self._data_sign = self._data_sign, waiting.last_sign()
+        self._waited = 0
         # A wait for a store is no fault of this rank's node.
-        seconds = self.step_timer.take(with_wait=self._data_sign == before)
+        reads_a_store = self._data_sign != before
+        seconds = self.step_timer.take(with_wait=not reads_a_store)
         latest = self.sensors.latest()
         fault_kind, fault_number = self.sensors.fault or (None, None)
         # The order is that of the columns in `_judge`.
         row = [
             statistics.median(seconds) if seconds and not disturbed else None,
             sum(map(len, self.strategy.batch_split.ranges(global_batch))),
+            waited if reads_a_store or not self.world.rank else 0,
             fault_kind,
             fault_number,
             self.sensors.joules,
@@ -103,7 +113,8 @@ class HealthMonitor:
 
     def _judge(self, step: int, last: bool, *columns: np.ndarray) -> None:
         """Reports new stragglers and faults, from columns that have an entry for each rank."""
-        seconds, samples, fault_kinds, fault_numbers, joules, *readings = columns
+        seconds, samples, waits, fault_kinds, fault_numbers, joules, *readings = columns
+        self.others_waited += float(waits.max() - waits[0])
         total_joules = sum(joules.tolist())
         if not math.isnan(total_joules):
             self.joules = total_joules

@@ -88,6 +88,12 @@ class Accounts:
         self._opening = ""
         self.totals.step = max(self.totals.step, step)
 
+    def rebook_as_data_wait(self, seconds: float) -> None:
+        """Corrects time that looked like training, in which another rank waited for its batch."""
+        seconds = min(seconds, self.totals.seconds["training"])
+        self.totals.charge("training", -seconds)
+        self.totals.charge("data_wait", seconds)
+
     @contextlib.contextmanager
     def charging(self, account: str) -> Iterator[None]:
         """Charges the time spent in the block to `account`."""

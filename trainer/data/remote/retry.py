@@ -93,7 +93,7 @@ def _passing_reason(error: BaseException, url: str) -> str:
     if isinstance(error, FatalError):
         raise error from None
     # Libraries quote the URL, with its signature.
-    reason = scrub(re.sub(r"\?\S+", "", brief(error)))
+    reason = scrub(re.sub(r", url=.*|\?\S+", "", brief(error)))
     status = status_of(error)
     if status == 404:
         raise Missing(f"{url} does not exist") from None
@@ -118,9 +118,10 @@ def status_of(error: BaseException) -> int | None:
         response: Any = getattr(one, "response", None)
         if isinstance(response, dict):  # botocore
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        # The hub and Azure, aiohttp, and gcsfs.
-        for owner, name in ((response, "status_code"), (one, "status"), (one, "code")):
-            if isinstance(status := getattr(owner, name, None), int) and status >= 300:
+        # The hub and Azure, aiohttp, and gcsfs. A `code` of aiohttp's is no reply's.
+        code = getattr(one, "code", None) if type(one).__name__ == "HttpError" else None
+        for status in (getattr(response, "status_code", None), getattr(one, "status", None), code):
+            if isinstance(status, int) and status >= 300:
                 return status
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return 404

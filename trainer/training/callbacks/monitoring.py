@@ -48,6 +48,8 @@ class Monitoring:
             monitor.compare_replicas(step)
         pause = monitor.pause(trainer.step_began) if self.health.governed else 0
         trainer.accounts.step(step, trainer.state.step_timer.data_wait)
+        trainer.accounts.rebook_as_data_wait(monitor.others_waited)
+        monitor.others_waited = 0.0
         if pause:
             with trainer.accounts.charging("pacing"):
                 trainer.heartbeat.rest(pause, lambda: trainer.stop_signal.raised)
