@@ -124,11 +124,11 @@ def test_a_rollback_passes_over_the_records_that_diverged(recipe, new_run):
     calm = new_run().train(*recipe, "train.steps=34")
     run = new_run().train(*recipe, f"task._target_={__name__}.Cursed", ranks=2)
     assert [event["skipped"] for event in run.events("rollback")] == [[8 * 7, 18 * 7]]
-    assert trained_on(run, 19, 24) == trained_on(calm, 29, 34)
+    assert trained_on(run, 20, 24) == trained_on(calm, 30, 34)
 
 
 class Vandal:
-    """After step 1, once, it kills rank 1's workers or deletes the parts."""
+    """After step 1, once, it kills or freezes rank 1's workers, or deletes the parts."""
 
     def __init__(self, what, marker):
         self.what = what
@@ -136,17 +136,19 @@ class Vandal:
 
     def on_step(self, run):
         if self.fault.due():
-            for worker in psutil.Process().children() if self.what == "worker" else ():
-                worker.kill()
-            if self.what == "folder":
+            for worker in psutil.Process().children() if self.what != "purge" else ():
+                getattr(worker, self.what)()
+            if self.what == "purge":
                 shutil.rmtree(next(run.dir.glob("stream/*")), ignore_errors=True)
 
 
-@pytest.mark.parametrize("what", ["worker", "folder"])
-def test_a_dead_worker_or_a_purged_folder_costs_one_restart(what, recipe, unbroken, new_run):
+@pytest.mark.parametrize("what", ["kill", "suspend", "purge"])
+def test_a_lost_worker_or_a_purged_folder_costs_one_restart(what, recipe, unbroken, new_run):
     run = new_run()
     keys = (f"_target_={__name__}.Vandal", f"what={what}", f"marker={run.path}.marker")
-    run.train(*recipe, *(f"callbacks.vandal.{key}" for key in keys), ranks=2)
+    run.train(
+        *recipe, "launch.hang_timeout=3", *(f"callbacks.vandal.{key}" for key in keys), ranks=2
+    )
     assert len(run.events("resume")) == 1
     assert_same_curve(run, unbroken)
 

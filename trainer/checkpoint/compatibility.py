@@ -108,12 +108,12 @@ def check_config(manifest: Manifest, config: Config, fork: bool = False) -> None
     before, now = (_identity(tree, manifest.progress.step) for tree in trees)
     if fork:
         before, now = _without_mixture_changes(before, now)
-    # A key of the user's own data set may mean anything.
+    # A key of the user's own data set may mean anything. But a stream may need `skip_broken`.
     may_change = {
         key
         for key in now
         if _LOCATION_KEYS.fullmatch(key) and f"{key.rpartition('.')[0]}._target_" not in now
-    }
+    } | {key for key in before | now if key.startswith("data.") and key.endswith(".skip_broken")}
     if BASE in manifest.values:  # Its digest, and the data's, say whether the model is the same.
         may_change |= {key for key in now if _BASE_KEYS.fullmatch(key)}
     changes = [

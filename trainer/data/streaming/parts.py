@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from trainer.data.waiting import still_waiting
+
 # A token is stored with two flags: whether it is learnt, and whether it begins a document.
 TOKEN = np.dtype("<u4")
 LEARNT = np.uint32(1 << 31)
@@ -53,6 +55,7 @@ def flagged(runs: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray | None]]) ->
         arrays.append(tokens.astype(TOKEN) | (LEARNT if mask is None else mask * LEARNT))
         edges.append(count + ends)
         count += len(tokens)
+        still_waiting()
     joined = np.concatenate(arrays, dtype=TOKEN)
     starts = np.concatenate(edges)
     joined[starts[starts < count]] |= BEGINS

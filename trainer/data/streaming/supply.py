@@ -15,7 +15,6 @@ import numpy as np
 from trainer.data.batching.workers import Forks
 from trainer.data.streaming.lanes import Documents, Lane, Plan
 from trainer.data.streaming.parts import Cursor, Part, PartFiles
-from trainer.data.waiting import still_waiting
 from trainer.utils.errors import FatalError, Stale, Unavailable
 from trainer.utils.signals import heed_only_the_parent
 
@@ -73,7 +72,7 @@ class Supply:
         self._epoch[0] = epoch
 
     def take(self, lane: int, cursor: Cursor) -> Part:
-        """Waits for the lane's part at `cursor`."""
+        """Waits for the lane's part at `cursor`. That is a hang once no worker gets on."""
         self._wanted[lane] = cursor.part
         self._epoch[0] = max(self._epoch[0], cursor.epoch)
         pause = _POLL
@@ -87,8 +86,6 @@ class Supply:
                     raise self._error(lane)
                 if is_overdue:
                     raise Stale(f"a file in {self._files.folder} is damaged or gone")
-                if lane not in self._workers:  # If its worker is stuck, that one's rank will hang.
-                    still_waiting()
                 time.sleep(pause)
                 pause = min(1.1 * pause, _LONGEST_POLL)
         return part
@@ -141,7 +138,6 @@ class Supply:
             with _reaching(self._files):
                 self._files.write(lane.number, made[lane].part, part)
             made[lane] = part.after
-            still_waiting()
 
 
 @contextlib.contextmanager
