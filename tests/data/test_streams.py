@@ -233,6 +233,29 @@ def test_a_streaming_data_set_from_python_gives_what_plain_iteration_gives(name)
         assert take(count // 2, count)[0][0].tolist() == rows[count // 2 :]
 
 
+def test_an_endless_validation_stream_gives_its_first_records():
+    page = datasets.Dataset.from_dict({"text": ["box " * 2**18]}).to_iterable_dataset()
+    data = of_object((sharded(), page.repeat(None)))
+    assert "for validation: the first 16 of its records" in data.notes
+    assert len(data.val) == -(-(16 * (2**20 + 1) - 1) // 12)
+
+
+def test_a_data_set_in_a_store_is_read_as_its_files_are(tmp_path):
+    folder = write_shards(tmp_path / "data", DOCUMENTS, "parquet")
+    with WebServer(folder) as server:
+        for streaming in ("data.streaming=true", "data.streaming=false"):
+            remote = load("data=hf", f"data.path={server.url}/", streaming)
+            local = load("data=parquet", f"data.path={folder}", streaming)
+            assert remote.info.fingerprint == local.info.fingerprint
+
+
+def test_a_saved_data_set_is_read_by_its_url():
+    saved = datasets.Dataset.from_dict({"text": DOCUMENTS})
+    saved.save_to_disk("memory://saved/tiny")
+    data = load("data=hf", "data.path=memory://saved/tiny", *WHOLE, "data.streaming=false")
+    assert decoded(everything(data.train)[0]) == DOCUMENTS
+
+
 def test_records_that_were_split_by_node_are_dealt_out_by_the_lanes_instead():
     whole, half = (
         of_object(one).info.fingerprint

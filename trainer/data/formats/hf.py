@@ -28,7 +28,7 @@ from trainer.utils.errors import DATA_SET, InputError, Unavailable, blaming, bri
 _ROWS_PER_TABLE = 100_000
 _ROWS_PER_SHARD = 10_000
 _MOST_COLUMNS = 1024
-_LARGEST_STREAMED_VAL = 1 << 28
+_LARGEST_STREAMED_VAL = 1 << 24
 _ON_THE_HUB = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?")
 _SAVED = ("state.json", "dataset_dict.json")
 _FORMATS = {".parquet": "parquet", ".jsonl": "jsonl", ".csv": "csv", ".tsv": "csv"}
@@ -133,7 +133,7 @@ def from_objects(
         train, val = splits if isinstance(splits, tuple) else (splits, None)
     val_tables = []
     if _is_stream(val):
-        val_tables = [_read_whole(_splits("val", val, untyped[1], config), load_context)]
+        val_tables = [_streamed_val(_splits("val", val, untyped[1], config), load_context)]
     elif val:
         val_tables = _tables("val", val, untyped[1], config.val_path or config.path)
     if not (config.streaming or _is_stream(train)):
@@ -155,21 +155,20 @@ def _splits(split: str, dataset: Any, untyped: bool, config: HFDataConfig) -> Da
     return DatasetSplits(dataset, label, Cells if untyped else dict, config.retry_seconds)
 
 
-def _read_whole(stream: DatasetSplits, load_context: LoadContext) -> Table:
-    """A streamed validation set. It has no fingerprint, so its records have to be its stamp."""
+def _streamed_val(stream: DatasetSplits, load_context: LoadContext) -> Table:
+    """It has no fingerprint, so it is read at each start, and its records are its stamp."""
 
     def read() -> list[Any]:
         found = []
         size = 0
         for number in range(len(stream)):
             for _, record in stream.rows(number, Reading()):
+                if size > _LARGEST_STREAMED_VAL:
+                    load_context.note(f"for validation: the first {len(found):,} of its records")
+                    return found
                 load_context.beat()
                 found.append(record)
-                if (size := size + len(repr(record))) > _LARGEST_STREAMED_VAL:
-                    raise InputError(
-                        "a streamed validation set is read at each start, and this one has over "
-                        "256 MiB; give a part of it in data.val_path, or with take()"
-                    )
+                size += len(repr(record))
         return found
 
     records = stream.patiently(read)
