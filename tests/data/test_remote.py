@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import signal
 import tarfile
 import time
@@ -393,6 +394,32 @@ def test_ranks_wait_without_a_verdict_for_one_whose_request_stalls(
         run.train(*recipe, f"data.path={web.url}", own_cache, ranks=2)
     assert not run.failures()
     assert run.lines("ledger.jsonl")[-1]["seconds"]["data_wait"] > 2
+
+
+def test_a_long_outage_is_waited_out_and_a_rewritten_shard_ends_the_run(
+    web, shards, new_run, own_cache, capsys
+):
+    shutil.copytree(shards, web.folder, dirs_exist_ok=True)
+    run = new_run()
+
+    def go_away_and_change():
+        run.advance()
+        with web.away(503):
+            until(run.failures)
+        until(lambda: run.events("resume"))
+        run.advance()
+        corpora.llmc(web.folder / "new", np.zeros(TOKENS // 3))
+        (web.folder / "new").replace(web.folder / "1.bin")
+
+    limits = ("data.retry_seconds=0.2", "launch.max_restarts=0", "train.steps=9999")
+    with meanwhile(go_away_and_change):
+        run.train(*RECIPE, f"data.path={web.url}", own_cache, *limits, code=2)
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert f"{web.url}/1.bin has changed" in last and f"saved at step {run.step}" in last
+    unbroken = new_run().train(
+        *RECIPE, f"data.path={shards}", limits[-1], f"train.stop_at={run.step}"
+    )
+    assert run.column("loss") == unbroken.column("loss")
 
 
 def test_a_stop_during_an_outage_loses_no_step(shards, new_run, own_cache, tmp_path):

@@ -135,7 +135,8 @@ def _find_remote(
         if matches := [file for file in matches if not is_stray(file.name)]:
             return matches
         raise Missing(f"{root} does not exist")
-    file = root.described()
+    # A policy may allow what lies below a prefix, and deny the question what that itself is.
+    file = None if urls.split_query(root.source)[0].endswith("/") else root.described()
     return [file] if file else list(listing.below(root, choose).values())
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import random
 import re
-import ssl
 import sys
 import threading
 import time
@@ -105,7 +104,8 @@ def _passing_reason(error: BaseException, url: str) -> str:
         # S3 reports an idle connection as 400.
         may_pass = status in (408, 429) or status >= 500 or isinstance(error, TimeoutError)
     else:
-        lasting = (ValueError, TypeError, ImportError, NotImplementedError, ssl.CertificateError)
+        # A certificate that is refused is a ValueError too.
+        lasting = (ValueError, TypeError, LookupError, ImportError, NotImplementedError)
         may_pass = not isinstance(error, lasting)
     if not may_pass:
         raise Unavailable(f"cannot read {url}: {reason}") from None

@@ -127,7 +127,7 @@ class _Google(Store):
         address = self.fs.url(self._path(url))
         headers, content = self.fs.call("GET", address, headers={"Range": _range(begin, end)})
         size = _total(headers.get("Content-Range")) or len(content)
-        return content, Found(size, headers["X-Goog-Generation"])
+        return content, Found(size, headers.get("X-Goog-Generation", ""))
 
 
 class _Azure(Store):
@@ -154,8 +154,6 @@ class _Web(Store):
         return {"encoded": True, "simple_links": False} | proxies
 
     def describe(self, url: str) -> Found | None:
-        if urls.split_query(url)[0].endswith("/"):
-            return None
         # A URL that is signed for GET refuses HEAD.
         _, size, replies = self.get(url, 0, 1)
         is_page = replies[-1].get("Content-Type", "").startswith("text/html")
@@ -257,9 +255,9 @@ class _Hub(Store):
 
         headers = build_hf_headers(token=self.fs.token)
         content, size, replies = self._web.get(self.fs.url(url), begin, end, headers)
-        if url.startswith("hf://buckets/"):  # Their objects have no Git hash.
-            return content, self.describe(url)
-        return content, Found(size, _tag(replies[0].get("X-Linked-ETag") or replies[0]["ETag"]))
+        version = replies[0].get("X-Linked-ETag") or replies[0].get("ETag", "")
+        # A bucket's objects have no hash of Git's.
+        return content, Found(size, "" if url.startswith("hf://buckets/") else _tag(version))
 
 
 _KINDS: dict[str, tuple[type[Store], str]] = {
@@ -303,11 +301,14 @@ def store_of(url: str) -> Store:
 def read(url: str, begin: int, end: int) -> tuple[bytes, Found | None]:
     """Calls `Store.read`. An object that ends before `begin` is described as None."""
     try:
-        return store_of(url).read(url, begin, end)
+        content, found = store_of(url).read(url, begin, end)
     except Exception as error:
         if status_of(error) == 416:
             return b"", None
         raise
+    if found and not found.version and (now := store_of(url).describe(url)):
+        found = found._replace(version=now.version)  # Mirrors and emulators leave it out.
+    return content, found
 
 
 def _configured(protocol: str, option: str, ours: dict[str, Any]) -> dict[str, Any]:
