@@ -1,7 +1,8 @@
 """Token files and tar shards in MinIO, behind a proxy that adds 50 ms to each request.
 
 It measures the start and a resume for ten times the data and the position, the bytes that an epoch
-fetches, and the data wait. Each start has empty caches, and each resume an empty node cache.
+fetches, and the data wait. Each rank has one thread. Each start has empty caches,
+and each resume an empty node cache.
 """
 
 import argparse
@@ -101,7 +102,9 @@ def main():
         sizes = fill(client)
         proxy = stack.enter_context(stores.Proxy(port))
         proxy.latency = 0.05
-        os.environ.update(stores.s3_variables(proxy.port))
+        os.environ.update(
+            stores.s3_variables(proxy.port), OMP_NUM_THREADS="1"
+        )  # The server needs a core.
 
         def new_run():
             return Run(tempfile.mkdtemp(dir=scratch))

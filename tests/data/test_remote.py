@@ -22,9 +22,11 @@ from testbed.helpers import (
     TINY,
     assert_identical,
     assert_same_curve,
+    command,
     meanwhile,
     started,
     the_error,
+    torchrun,
     until,
 )
 from testbed.jobs import config_in_the_job, render
@@ -373,8 +375,9 @@ def test_a_loader_that_is_really_stuck_is_still_a_hang(shards, new_run, own_cach
     assert run.failures() == [("hang", 0)]
 
 
+@pytest.mark.parametrize("launcher", ["pitstop", pytest.param("torchrun", marks=pytest.mark.slow)])
 def test_ranks_wait_without_a_verdict_for_one_whose_request_stalls(
-    shards, new_run, own_cache, monkeypatch
+    launcher, shards, new_run, own_cache, monkeypatch
 ):
     recipe = (*RECIPE, "train.steps=60", "eval.every=0", "launch.hang_timeout=1")
     # Each rank reads its half of a batch, so this is a sample of rank 1's in step 41.
@@ -391,7 +394,11 @@ def test_ranks_wait_without_a_verdict_for_one_whose_request_stalls(
 
         monkeypatch.setattr(web, "answer", hold_one)
         run = new_run()
-        run.train(*recipe, f"data.path={web.url}", own_cache, ranks=2)
+        keys = (*recipe, f"data.path={web.url}", own_cache)
+        if launcher == "torchrun":
+            command(*torchrun(2, "-m", "trainer", *run.arguments(*keys, ranks=2)[1:]), cwd=None)
+        else:
+            run.train(*keys, ranks=2)
     assert not run.failures()
     assert run.lines("ledger.jsonl")[-1]["seconds"]["data_wait"] > 2
 

@@ -7,7 +7,8 @@ import mmap
 import time
 
 _SIGN = slice(0, 8)
-_STOP = 8
+_LONGEST = slice(8, 16)
+_STOP = 16
 _shared = mmap.mmap(-1, _STOP + 1)
 
 
@@ -28,6 +29,17 @@ def still_waiting() -> None:
 def last_sign() -> bytes:
     """A value that changes with each call of `still_waiting`."""
     return _shared[_SIGN]
+
+
+def allow(seconds: float) -> None:
+    """Says that a wait for the data may last so long, and so may that of any other rank."""
+    if seconds > longest():
+        _shared[_LONGEST] = round(min(seconds, 1e9)).to_bytes(8)
+
+
+def longest() -> int:
+    """The most seconds that have been allowed."""
+    return int.from_bytes(_shared[_LONGEST])
 
 
 def ask_to_stop() -> None:

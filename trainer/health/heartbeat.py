@@ -337,7 +337,8 @@ def ending_on_a_hang(
 
     def watch() -> None:
         status = heartbeat.read()
-        if status.idle > status.allowed:
+        # Only a supervisor could tell whether the rank that it waits for waits for a store.
+        if status.idle > status.allowed + status.waiting * waiting.longest():
             with contextlib.suppress(Exception):
                 _dump_stacks(stacks)
             rank = dist.get_rank() if dist.is_initialized() else 0

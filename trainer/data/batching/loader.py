@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from trainer.data.remote.node_cache import Range
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed
 from trainer.utils.signals import heed_only_the_parent
+
+_LARGEST_BY_VALUE = 1 << 20
 
 
 class NormGroups(NamedTuple):
@@ -164,7 +167,7 @@ class Loader:
                 worker_init_fn=heed_only_the_parent,
                 multiprocessing_context=Forks(),
             )
-        return self.on_device(map(_raise_input_error, batches))
+        return self.on_device(map(_received, batches))
 
     def trained(self, batch: Batch) -> None:
         """Hears that the step on `batch` has been taken. Later ones may have been loaded."""
@@ -247,7 +250,7 @@ def sample_shapes(inputs: Any) -> list[list[int]]:
     return [list(leaf.shape[1:]) for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
 
 
-class _BatchDataset(torch.utils.data.Dataset[Batch | InputError]):
+class _BatchDataset(torch.utils.data.Dataset[Batch | bytes | InputError]):
     """A data set whose items are whole batches, for DataLoader's workers to load."""
 
     def __init__(self, loader: Loader, starts: range) -> None:
@@ -259,16 +262,22 @@ class _BatchDataset(torch.utils.data.Dataset[Batch | InputError]):
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, index: int) -> Batch | InputError:
+    def __getitem__(self, index: int) -> Batch | bytes | InputError:
         try:
             if not self._ranges_of:
                 return self.loader.batch(*self._span(index))
             # DataLoader deals the batches out to its workers in turn.
             mine = range(index, len(self), self.loader.workers or 1)
             with ahead.using(self._window.advance(mine)):
-                return self.loader.batch(*self._span(index))
+                batch = self.loader.batch(*self._span(index))
         except InputError as error:  # DataLoader would put a traceback into its message.
             return error
+        # To get a tensor in shared memory, the rank talks to the worker, whose requests keep it
+        # waiting for milliseconds. With a GPU, the thread that pins the batch does that.
+        inputs = tree_leaves([micro.inputs for micro in batch.micro_batches])
+        is_small = sum(getattr(leaf, "nbytes", 0) for leaf in inputs) < _LARGEST_BY_VALUE
+        by_value = is_small and self.loader.workers and self.loader.device.type == "cpu"
+        return pickle.dumps(batch) if by_value else batch
 
     def _span(self, index: int) -> tuple[int, int]:
         start = self.starts[index]
@@ -280,10 +289,10 @@ class _BatchDataset(torch.utils.data.Dataset[Batch | InputError]):
         return [one for indices in parts for one in self._ranges_of(indices, self.loader.seed)]
 
 
-def _raise_input_error(batch: Batch | InputError) -> Batch:
+def _received(batch: Batch | bytes | InputError) -> Batch:
     if isinstance(batch, InputError):
         raise batch
-    return batch
+    return pickle.loads(batch) if isinstance(batch, bytes) else batch
 
 
 def _prefetch(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:

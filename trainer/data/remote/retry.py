@@ -19,6 +19,8 @@ T = TypeVar("T")
 _TICK = 0.1
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
+# What is allowed for a try that begins just before the time is up.
+_LAST_TRY = 60.0
 # After so many seconds, trouble is worth a warning, and a run that has to stop gives up.
 _NOTICEABLE = 2.0
 _WARNING_SECONDS = 60.0
@@ -40,6 +42,7 @@ def persist(request: Callable[[], T], url: str, seconds: float, timeout: float) 
     """
     began = time.monotonic()
     pause = _FIRST_PAUSE
+    waiting.allow(seconds + _LAST_TRY)
 
     def wait(done: threading.Event, limit: float, reason: str) -> bool:
         deadline = time.monotonic() + limit
