@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import signal
 import tarfile
 import time
@@ -21,9 +22,11 @@ from testbed.helpers import (
     TINY,
     assert_identical,
     assert_same_curve,
+    command,
     meanwhile,
     started,
     the_error,
+    torchrun,
     until,
 )
 from testbed.jobs import config_in_the_job, render
@@ -372,8 +375,9 @@ def test_a_loader_that_is_really_stuck_is_still_a_hang(shards, new_run, own_cach
     assert run.failures() == [("hang", 0)]
 
 
+@pytest.mark.parametrize("launcher", ["pitstop", pytest.param("torchrun", marks=pytest.mark.slow)])
 def test_ranks_wait_without_a_verdict_for_one_whose_request_stalls(
-    shards, new_run, own_cache, monkeypatch
+    launcher, shards, new_run, own_cache, monkeypatch
 ):
     recipe = (*RECIPE, "train.steps=60", "eval.every=0", "launch.hang_timeout=1")
     # Each rank reads its half of a batch, so this is a sample of rank 1's in step 41.
@@ -390,9 +394,39 @@ def test_ranks_wait_without_a_verdict_for_one_whose_request_stalls(
 
         monkeypatch.setattr(web, "answer", hold_one)
         run = new_run()
-        run.train(*recipe, f"data.path={web.url}", own_cache, ranks=2)
+        keys = (*recipe, f"data.path={web.url}", own_cache)
+        if launcher == "torchrun":
+            command(*torchrun(2, "-m", "trainer", *run.arguments(*keys, ranks=2)[1:]), cwd=None)
+        else:
+            run.train(*keys, ranks=2)
     assert not run.failures()
     assert run.lines("ledger.jsonl")[-1]["seconds"]["data_wait"] > 2
+
+
+def test_a_long_outage_is_waited_out_and_a_rewritten_shard_ends_the_run(
+    web, shards, new_run, own_cache, capsys
+):
+    shutil.copytree(shards, web.folder, dirs_exist_ok=True)
+    run = new_run()
+
+    def go_away_and_change():
+        run.advance()
+        with web.away(503):
+            until(run.failures)
+        until(lambda: run.events("resume"))
+        run.advance()
+        corpora.llmc(web.folder / "new", np.zeros(TOKENS // 3))
+        (web.folder / "new").replace(web.folder / "1.bin")
+
+    limits = ("data.retry_seconds=0.2", "launch.max_restarts=0", "train.steps=9999")
+    with meanwhile(go_away_and_change):
+        run.train(*RECIPE, f"data.path={web.url}", own_cache, *limits, code=2)
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert f"{web.url}/1.bin has changed" in last and f"saved at step {run.step}" in last
+    unbroken = new_run().train(
+        *RECIPE, f"data.path={shards}", limits[-1], f"train.stop_at={run.step}"
+    )
+    assert run.column("loss") == unbroken.column("loss")
 
 
 def test_a_stop_during_an_outage_loses_no_step(shards, new_run, own_cache, tmp_path):

@@ -3,7 +3,6 @@
 import contextlib
 import random
 import re
-import ssl
 import sys
 import threading
 import time
@@ -20,6 +19,8 @@ T = TypeVar("T")
 _TICK = 0.1
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
+# What is allowed for a try that begins just before the time is up.
+_LAST_TRY = 60.0
 # After so many seconds, trouble is worth a warning, and a run that has to stop gives up.
 _NOTICEABLE = 2.0
 _WARNING_SECONDS = 60.0
@@ -41,6 +42,7 @@ def persist(request: Callable[[], T], url: str, seconds: float, timeout: float) 
     """
     began = time.monotonic()
     pause = _FIRST_PAUSE
+    waiting.allow(seconds + _LAST_TRY)
 
     def wait(done: threading.Event, limit: float, reason: str) -> bool:
         deadline = time.monotonic() + limit
@@ -105,7 +107,8 @@ def _passing_reason(error: BaseException, url: str) -> str:
         # S3 reports an idle connection as 400.
         may_pass = status in (408, 429) or status >= 500 or isinstance(error, TimeoutError)
     else:
-        lasting = (ValueError, TypeError, ImportError, NotImplementedError, ssl.CertificateError)
+        # A certificate that is refused is a ValueError too.
+        lasting = (ValueError, TypeError, LookupError, ImportError, NotImplementedError)
         may_pass = not isinstance(error, lasting)
     if not may_pass:
         raise Unavailable(f"cannot read {url}: {reason}") from None
