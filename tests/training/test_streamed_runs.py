@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from testbed import plain_loop, stores
+from testbed.corpora import headerless
 from testbed.faults import Fault, kill_after
 from testbed.helpers import TINY, Run, assert_identical, assert_same_curve, until
 from testbed.nodes import QUICK, RECIPE, Cluster
@@ -214,3 +215,15 @@ def test_a_stream_from_s3_outlives_a_kill_a_lost_node_and_an_outage(cluster, sha
     assert run.lines("ledger.jsonl")[-1]["seconds"]["data_wait"] > 3
     assert trained_on(run, 1, 20) == trained_on(run, 21, 40) == Counter(DOCUMENTS)
     nodes.assert_same_losses()
+
+
+def test_a_stream_mixes_with_token_files_that_are_read_ahead(shards, new_run, tmp_path):
+    """Records differ in length, so which tokens a rank needs next depends on the stream."""
+    headerless(tmp_path / "a.bin", [n % 251 for n in range(4000)])
+    stream = f"name: jsonl, path: {shards}, packing: none, streaming: true, shuffle_kib: 1"
+    recipe = (*TINY, "data=mixture", f"data.sources.a={{{stream}}}", "data.sources.b.name=tokens")
+    recipe += ("data.sources.b.vocab_size=256", "train.global_batch=7", "train.steps=30")
+    local = new_run().train(*recipe, f"data.sources.b.path={tmp_path}/a.bin")
+    with stores.WebServer(tmp_path) as server:
+        remote = (f"data.sources.b.path={server.url}/a.bin", "data.node_cache_gib=0")
+        assert_same_curve(new_run().train(*recipe, *remote, ranks=2), local)

@@ -50,7 +50,8 @@ def _batches(state: TrainState, last_step: int, stream_folder: Path | None) -> I
                 size = stage.global_batch
                 if isinstance(loader.source, Mixture):
                     progress.mixture = loader.source.reweigh(progress.mixture, start, stage.weights)
-                batches = loader.batches(start, start + count * size, size)
-                for first in range(start, start + count * size, size):
-                    reach(first, first + size)
+                stop = start + count * size
+                batches = loader.batches(start, stop, size)
+                for first in range(start, stop, size):
+                    reach(first, min(stop, first + size * (loader.horizon or 1)))
                     yield next(batches)

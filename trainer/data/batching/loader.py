@@ -153,6 +153,8 @@ class Loader:
     workers: int = 0
     targets_per_sample: int | None = None
     input_shapes: list[list[int]] | None = None
+    # How many batches it may ask the source about, from the one that it loads, if not any.
+    horizon: int | None = None
 
     def batches(self, start: int, stop: int, size: int) -> Iterator[Batch]:
         """The batches of `size` samples from stream position `start` up to `stop`."""
@@ -267,7 +269,7 @@ class _BatchDataset(torch.utils.data.Dataset[Batch | bytes | InputError]):
             if not self._ranges_of:
                 return self.loader.batch(*self._span(index))
             # DataLoader deals the batches out to its workers in turn.
-            mine = range(index, len(self), self.loader.workers or 1)
+            mine = range(index, len(self), self.loader.workers or 1)[: self.loader.horizon]
             with ahead.using(self._window.advance(mine)):
                 batch = self.loader.batch(*self._span(index))
         except InputError as error:  # DataLoader would put a traceback into its message.

@@ -23,6 +23,7 @@ from trainer.data.formats.mixture import streams_in
 from trainer.data.iterables import IterableLoader, IterableSource
 from trainer.data.media.chats import ChatSource
 from trainer.data.media.speech import SpeechSource
+from trainer.data.remote import ahead
 from trainer.data.text.labelled import LabelledSource
 from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
@@ -166,6 +167,8 @@ def build_loaders(
             0 if streams else workers,
             data.targets_per_sample if training and task.is_default else None,
             sample_shapes(components.inputs),
+            # All ranks have to go through a stream alike, so none may look further than another.
+            (2 if ahead.ranges_of(source) else 1) if streams else None,
             **options,
         )
         if isinstance(loader, IterableLoader):
