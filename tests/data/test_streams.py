@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import random
 from collections import Counter
 
 import datasets
@@ -169,7 +170,7 @@ def test_a_file_that_changes_is_named_while_it_is_read_and_at_a_resume(tmp_path)
     again = load("data=jsonl", f"data.path={file.parent}", *WHOLE).train
     assert again.fingerprint != data.train.fingerprint
     with pytest.raises(InputError, match=r"4\.jsonl\.gz no longer gives the same records"):
-        streamed(again, 1, 5000, place=place | {"fingerprint": again.fingerprint})
+        streamed(again, 1, 5000, place=place)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
@@ -213,6 +214,7 @@ PIPELINES = {
     "mapped": lambda: sharded().map(
         lambda b: {"text": b["text"][::2]}, batched=True, batch_size=10
     ),
+    "by_index": lambda: sharded().filter(lambda _, index: index >= 40, with_indices=True),
     "interleaved": lambda: datasets.interleave_datasets([sharded(), sharded(90)], [0.7, 0.3], 1),
 }
 
@@ -231,6 +233,40 @@ def test_a_streaming_data_set_from_python_gives_what_plain_iteration_gives(name)
     assert not Counter(token for row in rows for token in row) - Counter(corpus)
     with reading(data.train, batches[count // 2][1]) as take:
         assert take(count // 2, count)[0][0].tolist() == rows[count // 2 :]
+
+
+@pytest.mark.parametrize("times", [3, None])
+def test_a_record_that_is_held_out_is_not_trained_on_when_it_comes_again(times):
+    data = of_object(sharded(100).repeat(times), "data.packing=none")
+    held = set(decoded(everything(data.val)[0]))
+    assert len(held) == 10
+    assert set(streamed(data.train, 900)) == set(texts(100)) - held
+
+
+def test_a_data_set_that_could_not_resume_is_refused_at_the_start():
+    with pytest.raises(InputError, match="shuffled or interleaved without a seed"):
+        of_object(sharded().shuffle())
+    with pytest.raises(InputError, match="gives other records each time"):
+        of_object(sharded().map(lambda _: {"text": str(random.random())}))
+
+
+@pytest.mark.parametrize("kind", ["jsonl:jsonl.gz", "parquet", "hf:parquet"])
+def test_the_rest_of_a_damaged_file_is_named_and_can_be_left_out(kind, tmp_path):
+    documents = texts(30_000)
+    name, _, suffix = kind.partition(":")
+    folder = write_shards(tmp_path / "data", documents, suffix or name)
+    next(folder.glob("1.*")).unlink()
+    file = next(folder.glob("4.*"))
+    raw = file.read_bytes()
+    middle = len(raw) // 8
+    file.write_bytes(
+        raw[:middle] if "gz" in kind else raw[:middle] + bytes(999) + raw[middle + 999 :]
+    )
+    overrides = (f"data={name}", f"data.path={folder}", *WHOLE, "data.shuffle_kib=64")
+    with pytest.raises(InputError, match=r"the rest of .*(4\.|shard 3).*data\.skip_broken=true"):
+        streamed(load(*overrides).train, 30_000)
+    seen = streamed(load(*overrides, "data.skip_broken=true").train, 30_000)
+    assert set(documents[:15_000]) < set(seen) < set(documents)
 
 
 def test_an_endless_validation_stream_gives_its_first_records():

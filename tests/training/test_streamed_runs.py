@@ -11,9 +11,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from testbed import plain_loop, stores
-from testbed.corpora import headerless
+from testbed.corpora import headerless, jsonl
 from testbed.faults import Fault, kill_after
-from testbed.helpers import TINY, Run, assert_identical, assert_same_curve, until
+from testbed.helpers import (
+    DEFAULTS,
+    TINY,
+    Run,
+    assert_identical,
+    assert_same_curve,
+    command,
+    torchrun,
+    until,
+)
 from testbed.nodes import QUICK, RECIPE, Cluster
 from testbed.streams import NOTING, SMALL_POOLS, Noting, reading, texts, trained_on, write_shards
 
@@ -227,3 +236,41 @@ def test_a_stream_mixes_with_token_files_that_are_read_ahead(shards, new_run, tm
     with stores.WebServer(tmp_path) as server:
         remote = (f"data.sources.b.path={server.url}/a.bin", "data.node_cache_gib=0")
         assert_same_curve(new_run().train(*recipe, *remote, ranks=2), local)
+
+
+def test_a_broken_record_ends_the_run_with_every_step_saved(new_run, tmp_path, capsys):
+    records = [{"text": text} for text in texts(9000)]
+    records[-1] = {"txet": "box"}
+    stream = ("data=jsonl", f"data.path={jsonl(tmp_path / 'a.jsonl', records)}", *SMALL_POOLS)
+    recipe = (*TINY, *stream, "data.shuffle_kib=16", "train.global_batch=500", "train.steps=18")
+    run = new_run().train(*recipe, ranks=2, code=2)
+    assert f"to go on without it; the run is saved at step {run.step}" in capsys.readouterr().err
+    step = run.step
+    run.train(*recipe, "data.skip_broken=true").assert_resumed_at(step)
+    assert "left out 1 broken record(s) so far" in run.log()
+
+
+def test_a_fork_that_adds_a_source_refuses_a_stream_that_has_changed(new_run, tmp_path, capsys):
+    folder = write_shards(tmp_path / "data", DOCUMENTS)
+    (folder / "1.jsonl").unlink()
+    recipe = (*TINY, "data=mixture", "data.streaming=true", "train.steps=4")
+    recipe += (f"data.sources.a={{name: hf, path: {folder}}}",)
+    parent = new_run().train(*recipe, "train.stop_at=2")
+    added = (
+        f"data.sources.b={{name: jsonl, path: {jsonl(folder / '5.jsonl', [{'text': 'new ' * 9}])}}}"
+    )
+    new_run().train(*recipe, added, f"train.fork_from={parent.path}", code=2)
+    assert "data.sources.a no longer gives the same samples" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_ranks_whose_copies_of_the_data_have_other_times_train_together(
+    recipe, unbroken, shards, new_run, tmp_path
+):
+    for rank in "01":
+        shutil.copytree(shards, tmp_path / rank / "data", copy_function=shutil.copy)
+    run = new_run()
+    keys = (*DEFAULTS, *recipe, "data.path=data", f"run.dir={run.path}")
+    line = ("sh", "-c", 'cd "$RANK" && exec "$@"', "sh", sys.executable, "-m", "trainer", *keys)
+    command(*torchrun(2, "--no-python", *line), cwd=tmp_path)
+    assert_same_curve(run, unbroken)

@@ -219,7 +219,7 @@ def _touched_files(before: DataInfo, now: DataInfo) -> list[str]:
         return []
     more = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return [
-        f"{names[0]}{more}: copied or changed since the checkpoint. Sizes and sampled blocks are "
+        f"{names[0]}{more}: copied or changed since the checkpoint. Sizes and what was sampled are "
         "the same; the rest is too large to compare"
     ]
 

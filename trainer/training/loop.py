@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainer.data.batching.loader import Batch
 from trainer.data.formats.mixture import Mixture
+from trainer.data.streaming.parts import Refused
 from trainer.strategies import StepResult
 from trainer.training.recovery.checkpointer import Checkpointer
 from trainer.training.setup.train_state import TrainState
@@ -19,8 +20,21 @@ def train(trainer: Trainer, checkpointer: Checkpointer, stream_folder: Path) -> 
     with contextlib.closing(results):
         while not checkpointer.after_step():
             trainer.before_step()
-            trainer.result = next(results)
+            try:
+                trainer.result = next(results)
+            except Refused as error:
+                _save_before(error, trainer, checkpointer)
+                raise
             trainer.fire("on_step")
+
+
+def _save_before(error: Refused, trainer: Trainer, checkpointer: Checkpointer) -> None:
+    """Saves the last step, unless a callback has already begun the next."""
+    callbacks = trainer.state.callback_state.callbacks.values()
+    if trainer.progress.step and not any(hasattr(one, "before_step") for one in callbacks):
+        checkpointer.save_and_wait()
+        trainer.world.barrier()
+        error.args = (f"{error}; the run is saved at step {trainer.progress.step}",)
 
 
 def steps(

@@ -1,6 +1,7 @@
 """Keeps the streamed sources of a run in step with its batches."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from trainer.data.formats.mixture import Mixture, streams_in
 from trainer.data.streaming.supply import Share
 from trainer.training.setup.train_state import TrainState
+from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed
 
 
@@ -38,10 +40,23 @@ def streaming(
     with contextlib.ExitStack() as stack:
         rank, ranks = (world.rank, world.size) if folder else (0, 1)
         folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        # A key has the files' times, which differ between the nodes' own copies.
+        keys = world.broadcast_object({label: stream.key for label, stream in streams.items()})
         for label, stream in streams.items():
             seed = derive_seed(loader.seed, "stream", label)
-            share = Share(rank, ranks, stream.workers)
             stored = progress.streams.get(label)
-            stack.enter_context(stream.opened(stored, seed, folder, share, state.notices.append))
+            if stored and stored["fingerprint"] != stream.fingerprint:
+                raise InputError(
+                    f"data.sources.{label} no longer gives the same samples; restore it, or give "
+                    "it a new label"
+                )
+            own = folder / f"{keys[label]}-{seed:x}"
+            note = functools.partial(_note, state.notices, label)
+            share = Share(rank, ranks, stream.workers)
+            stack.enter_context(stream.opened(stored, seed, own, share, note))
         world.barrier()
         yield reach
+
+
+def _note(notices: list[str], label: str, line: str) -> None:
+    notices.append(f"{label}: {line}" if label else line)

@@ -159,7 +159,7 @@ def _streamed_val(stream: DatasetSplits, load_context: LoadContext) -> Table:
     """It has no fingerprint, so it is read at each start, and its records are its stamp."""
 
     def read() -> list[Any]:
-        found = []
+        found: list[Any] = []
         size = 0
         for number in range(len(stream)):
             for _, record in stream.rows(number, Reading()):

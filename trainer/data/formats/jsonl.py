@@ -34,9 +34,11 @@ def load(config: JsonlConfig, load_context: LoadContext) -> Data:
         return tables.load_files(config, load_context, splits, "line", _rows)
     train, val = splits
     size = max(1, (config.shuffle_kib << 10) // config.lanes)
-    counts = [
-        1 if file.suffix.lower() in _PACKED else -(-files.size(file) // size) for file in train
-    ]
+
+    def counts(sizes: list[int]) -> list[int]:
+        pairs = zip(train, sizes, strict=True)
+        return [1 if file.suffix.lower() in _PACKED else -(-its // size) for file, its in pairs]
+
     stream = FileSplits(train, counts, _split_rows, load_context)
     return head.load(config, load_context, stream, tables.of_files(val, "line", _rows))
 

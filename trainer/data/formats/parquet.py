@@ -27,13 +27,17 @@ def load(config: ParquetConfig, load_context: LoadContext) -> Data:
     if not config.streaming:
         return tables.load_files(config, load_context, splits, "row", _rows, (), _class_names)
     train, val = splits
-    sizes = list(map(files.size, train))
-    # Each split has to read its file's footer, so a large data set gets large ones.
-    size = min(_LARGEST_SPLIT, max(config.shuffle_kib << 10, sum(sizes) // 4) // config.lanes or 1)
-    counts = [-(-one // size) for one in sizes]
-    if len(train) < config.lanes:  # Or lanes that get nothing would shrink the shuffle.
+
+    def counts(sizes: list[int]) -> list[int]:
+        # Each split has to read its file's footer, so a large data set gets large ones.
+        size = max(1, max(config.shuffle_kib << 10, sum(sizes) // 4) // config.lanes)
+        wanted = [-(-its // min(size, _LARGEST_SPLIT)) for its in sizes]
+        if len(train) >= config.lanes:
+            return wanted
+        # Lanes that get nothing would shrink the pool.
         groups = (_footer(file, files.version(file)).num_row_groups for file in train)
-        counts = list(map(min, counts, groups))
+        return list(map(min, wanted, groups))
+
     stream = FileSplits(train, counts, _split_rows, load_context)
     return head.load(config, load_context, stream, tables.of_files(val, "row", _rows))
 
@@ -50,7 +54,9 @@ def _split_rows(file: File, split: int, count: int, reading: Reading) -> Iterato
         return
     done = edges[groups[0]]
     with _opened(file, metadata=footer, buffer_size=reading.buffer, pre_buffer=False) as table:
-        for batch in table.iter_batches(_BATCH, groups, reading.fields, use_threads=False):
+        # Group by group, so that damage costs the same rows from wherever they are read.
+        each = (table.iter_batches(_BATCH, [n], reading.fields, use_threads=False) for n in groups)
+        for batch in itertools.chain.from_iterable(each):
             still_waiting()
             passed = min(len(batch), max(0, wanted - done))
             for number, record in enumerate(batch[passed:].to_pylist(), done + passed + 1):

@@ -35,10 +35,17 @@ class Denied(Unavailable):
     """The store does not accept the credentials, or there are none."""
 
 
-def persist(request: Callable[[], T], url: str, seconds: float, timeout: float) -> T:
+def persist(
+    request: Callable[[], T],
+    url: str,
+    seconds: float,
+    timeout: float,
+    gets_on: Callable[[], bool] = lambda: True,
+) -> T:
     """Calls `request`, with back-off and jitter for up to `seconds`. Messages name `url`.
 
     The first try may take `timeout` seconds, and one that follows a time-out twice as long.
+    The wait is no hang for as long as the request `gets_on`.
     """
     began = time.monotonic()
     pause = _FIRST_PAUSE
@@ -47,7 +54,8 @@ def persist(request: Callable[[], T], url: str, seconds: float, timeout: float) 
     def wait(done: threading.Event, limit: float, reason: str) -> bool:
         deadline = time.monotonic() + limit
         while not done.wait(max(0, min(_TICK, deadline - time.monotonic()))):
-            waiting.still_waiting()
+            if gets_on():
+                waiting.still_waiting()
             if waiting.is_stopping() and time.monotonic() - began > _NOTICEABLE:
                 raise Unavailable(f"cannot read {url} before the run has to stop: {reason}")
             if time.monotonic() >= deadline:

@@ -38,6 +38,8 @@ class Splits(Protocol):
     digests: dict[str, str]
     # The type of a record.
     record: Any
+    # Whether one pass may give a record several times.
+    repeats: bool
 
     def __len__(self) -> int: ...
 

@@ -1,14 +1,17 @@
 """A streaming data set of Hugging Face `datasets`, whose shards are its splits."""
 
 import contextlib
-import itertools
 import json
+import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
+
+from trainer.data import files
 from trainer.data.remote import retry
 from trainer.data.streaming import Reading
-from trainer.data.waiting import still_waiting
 from trainer.utils.errors import DATA_SET, FatalError, InputError, blaming, brief
 
 T = TypeVar("T")
@@ -16,9 +19,12 @@ T = TypeVar("T")
 _INDIVISIBLE = ("Skip", "Take", "Step", "Repeat", "Cycling", "RandomlyCycling", "Horizontally")
 # Those that hold records which `state_dict` leaves out.
 _BUFFERED = ("BufferShuffled",)
-# The packages whose errors come from the network, though they are no `OSError`s.
+_REPEATING = ("Repeat", "Cycling", "RandomlyCycling")
+# The packages whose errors come from the network, and those whose errors mean a damaged file.
 _CLIENTS = ("aiohttp", "aiobotocore", "azure", "botocore", "gcsfs", "httpcore", "httpx")
-_LONGEST_READ = 1800.0
+_READERS = ("datasets", "pyarrow", "pandas")
+# How long a record may take beyond `data.retry_seconds`, before the rank counts as hung.
+_SLOWEST_RECORD = 60.0
 
 
 class DatasetSplits:
@@ -36,10 +42,23 @@ class DatasetSplits:
         self._retry_seconds = retry_seconds
         self.record = record
         self.digests: dict[str, str] = {}
-        steps = [type(step).__name__ for step in _steps(dataset._ex_iterable)]
-        is_divisible = not any(step.startswith(_INDIVISIBLE) for step in steps)
-        self._count = self._dataset.num_shards if is_divisible else 1
-        self.can_seek = not any(step.startswith(_BUFFERED) for step in steps)
+        self._heard_at = 0.0
+        steps = list(_steps(dataset._ex_iterable))
+        if any(map(_is_unseeded, steps)):
+            raise InputError(
+                f"{label} is shuffled or interleaved without a seed, so the run could not resume; "
+                "give it one, or leave out shuffle(), since Pitstop shuffles by itself"
+            )
+        names = [type(step).__name__ for step in steps]
+        is_whole = any(name.startswith(_INDIVISIBLE) for name in names) or any(
+            getattr(step, "with_indices", False) for step in steps
+        )
+        try:
+            self._count = 1 if is_whole else self._dataset.num_shards
+        except RuntimeError as error:
+            raise InputError(f"cannot divide {label}: {brief(error)}") from None
+        self.can_seek = not any(name.startswith(_BUFFERED) for name in names)
+        self.repeats = any(name.startswith(_REPEATING) for name in names)
 
     def __len__(self) -> int:
         return self._count
@@ -53,11 +72,11 @@ class DatasetSplits:
             reading.tell = lambda: _storable(shard.state_dict())
         if reading.state:
             shard.load_state_dict(reading.state)
-        for done, record in zip(itertools.count(reading.skip if reading.state else 0), shard):
-            if done >= reading.skip:
-                yield f"{self.name(number)}, row {done + 1}", self.record(record)
-            else:
-                still_waiting()
+        with _explaining(self.name(number)):
+            for done, record in enumerate(shard, reading.skip if reading.state else 0):
+                self._heard_at = time.monotonic()
+                if done >= reading.skip:
+                    yield f"{self.name(number)}, row {done + 1}", self.record(record)
 
     def name(self, number: int) -> str:
         """The data set, with the shard if it has several."""
@@ -70,21 +89,55 @@ class DatasetSplits:
         """Calls `read` again after an error of the network, and only after such a one."""
 
         def attempt() -> T | Exception:
+            self._heard_at = time.monotonic()
             try:
                 return read()
             except Exception as error:
-                if isinstance(error, OSError) or type(error).__module__.startswith(_CLIENTS):
+                if _is_of_the_network(error):
                     raise
                 return error
 
-        outcome = retry.persist(attempt, self._label, self._retry_seconds, _LONGEST_READ)
-        if not isinstance(outcome, Exception):
-            return outcome
-        is_theirs = type(outcome).__module__.startswith(("datasets", "pyarrow", "pandas", "json"))
-        if is_theirs and not isinstance(outcome, FatalError):
-            raise InputError(f"cannot read {self._label}: {brief(outcome)}")
-        with blaming(DATA_SET):
+        def gets_on() -> bool:
+            return time.monotonic() < self._heard_at + self._retry_seconds + _SLOWEST_RECORD
+
+        # No time-out: a replay may be long, and a read that is left behind would go on.
+        outcome = retry.persist(attempt, self._label, self._retry_seconds, math.inf, gets_on)
+        if isinstance(outcome, Exception):
             raise outcome
+        return outcome
+
+
+@contextlib.contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _is_of_the_network(error):
+            raise
+        # Arrow raises a bare one for a damaged page.
+        is_bare = type(error) is OSError and not error.errno
+        if is_bare or type(error).__module__.startswith(_READERS):
+            raise InputError(f"cannot read {name}: {brief(error)}") from None
+        with blaming(DATA_SET), files.reaching(name):
+            raise
+
+
+def _is_of_the_network(error: BaseException | None) -> bool:
+    if error is None or isinstance(error, FatalError):
+        return False
+    is_a_clients = any(kind.__module__.startswith(_CLIENTS) for kind in type(error).__mro__)
+    is_plain = isinstance(error, ConnectionError | TimeoutError)
+    return is_a_clients or is_plain or _is_of_the_network(error.__cause__)
+
+
+def _is_unseeded(step: Any) -> bool:
+    """Whether its generator was seeded by the system, with more bits than anyone types."""
+    bits = getattr(getattr(step, "generator", None), "bit_generator", None)
+    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+    if not isinstance(bits, np.random.PCG64) or not isinstance(entropy, int) or entropy < 2**96:
+        return False
+    # Before NumPy 2, a copy of a generator had a new sequence that it never used.
+    return np.random.PCG64(entropy).state["state"]["inc"] == bits.state["state"]["inc"]
 
 
 def _steps(step: Any) -> Iterator[Any]:

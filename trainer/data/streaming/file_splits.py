@@ -15,20 +15,25 @@ SplitReader = Callable[[File, int, int, Reading], Iterator[tuple[str, Any]]]
 
 
 class FileSplits:
-    """The `Splits` of these files, which have `counts` of them. It opens no file by itself."""
+    """The `Splits` of these files. `counts` takes their sizes, and says how many each one has."""
 
     record = dict
+    repeats = False
 
     def __init__(
-        self, found: Sequence[File], counts: list[int], read: SplitReader, load_context: LoadContext
+        self,
+        found: Sequence[File],
+        counts: Callable[[list[int]], list[int]],
+        read: SplitReader,
+        load_context: LoadContext,
     ) -> None:
         self._files = found
-        self._edges = np.cumsum([0, *(max(1, count) for count in counts)])
         self._read = read
         self.stamp = list(map(files.stamp, found))
-        sizes = list(map(files.size, found))
+        sizes = [size for _, size, *_ in self.stamp]
+        self._edges = np.cumsum([0, *(max(1, count) for count in counts(sizes))])
         self.size: int | None = sum(sizes)
-        versions = [f"{n}@{files.version(file)}" for file, n in zip(found, sizes, strict=True)]
+        versions = [f"{size}@{version}" for _, size, version, *_ in self.stamp]
         self.digests = dict(zip(files.names(found), versions, strict=True))
         load_context.versions.update(zip(map(str, found), versions, strict=True))
 

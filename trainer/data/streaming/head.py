@@ -14,7 +14,7 @@ from trainer.config.schema.data import StreamingConfig
 from trainer.data import Data, LoadContext, cache, holdout
 from trainer.data.broken import BrokenRecord
 from trainer.data.streaming import Reading, Splits
-from trainer.data.streaming.lanes import Plan
+from trainer.data.streaming.lanes import Plan, digest_of
 from trainer.data.streaming.source import StreamSource
 from trainer.data.text import corpus, records, tokenizers
 from trainer.data.text.documents import Table
@@ -24,6 +24,7 @@ from trainer.utils.errors import InputError
 _SMALLEST = 1 << 16
 _LARGEST = 1 << 22
 _MOST_PLACES = 8
+_READ_TWICE = 16
 # The preview has this many bytes for each token of the context, which is enough for one sample.
 _BYTES_PER_TOKEN = 32
 _SO_FAR = "in the validation data and the first records"
@@ -46,6 +47,7 @@ def load(
     rows = _head(config, load_context, splits, not val and config.val_fraction > 0, enough)
     held: list[_Row] = []
     if not val and rows:
+        rows = list({row.text: row for row in rows}.values()) if splits.repeats else rows
         parts = holdout.divide(len(rows), config.val_fraction, config.val_from)
         rows, held = ([rows[n] for n in part.numbers()] for part in parts)
         val = [_table("val", held, splits)] if held else []
@@ -53,9 +55,10 @@ def load(
     reader = records.RecordReader.of(config, load_context, preview)
     data = reader.load(replace(config, val_fraction=0), load_context, preview, val, tokenizer)
 
-    held_out: dict[int, set[int]] = {}
-    for row in held:
-        held_out.setdefault(row.split, set()).add(row.number)
+    held_out = {
+        digest_of(json.loads(row.text), reader) if splits.repeats else (row.split, row.number)
+        for row in held
+    }
     ignored = [note for note in data.notes if note.startswith("ignored: ")]
     plan = Plan(
         splits,
@@ -78,7 +81,9 @@ def load(
     return replace(
         data,
         train=StreamSource(plan, data.train, fingerprint, key),
-        info=replace(data.info, fingerprint=fingerprint, files=splits.digests),
+        info=replace(
+            data.info, fingerprint=fingerprint, files=splits.digests or {"the stream": fingerprint}
+        ),
         shuffle=False,
         skipped=0,
         notes=[note if note in ignored else f"{_SO_FAR}, {note}" for note in data.notes],
@@ -102,7 +107,7 @@ def _head(
     config: StreamingConfig, load_context: LoadContext, splits: Splits, holds_out: bool, least: int
 ) -> list[_Row]:
     """The first records at a few places. One process reads them for all that share the cache."""
-    size = splits.size or len(splits) << 22
+    size = splits.size or len(splits) << 22  # A guess, for a data set that does not tell.
     places = min(len(splits), _MOST_PLACES, 1 + holds_out * size // (1 << 24))
     total = max(2 * least, holds_out * min(_LARGEST, size // 20))
 
@@ -120,7 +125,15 @@ def _head(
         return {}
 
     if splits.stamp is None:
-        return splits.patiently(lambda: list(read()))
+        rows = splits.patiently(lambda: list(read()))
+        first = rows[:_READ_TWICE]
+        again = splits.patiently(lambda: list(itertools.islice(read(), len(first))))
+        if first != again:
+            raise InputError(
+                f"{splits.name(0)} gives other records each time that it is read, so the run "
+                "could not resume; let each of its steps depend on the record alone"
+            )
+        return rows
     entry = cache.entry(
         config.cache, "head", [splits.stamp, len(splits), places, total, sorted(names)]
     )

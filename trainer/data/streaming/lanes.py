@@ -16,7 +16,7 @@ from trainer.data.text import tokenizers, writer
 from trainer.data.text.documents import Document, ReadContext
 from trainer.data.text.forms import DocumentBuilder
 from trainer.data.text.records import RecordReader
-from trainer.utils.errors import InputError
+from trainer.utils.errors import InputError, Unavailable
 from trainer.utils.seeds import derive_seed
 
 # A run's first parts are smaller, by so many halvings at first, so that its first step comes soon.
@@ -34,8 +34,8 @@ class Plan:
     tokenizer_state: dict[str, str]
     lanes: int
     pool_size: int
-    # The numbers of the records that are held out for validation, by split.
-    held_out: dict[int, set[int]]
+    # The records for validation: by their split and number, or by digest if the splits repeat any.
+    held_out: set[Any]
     context: int
     packing: str
     keeps_documents_apart: bool
@@ -106,7 +106,13 @@ class Lane:
         plan.splits.require_unchanged(self._split)
         if row := self._next:
             state = state if row.done else None
-            place = (cursor.epoch, row.split, row.done, self._digest(row), state)
+            place = (
+                cursor.epoch,
+                row.split,
+                row.done,
+                digest_of(row.record, self.plan.reader),
+                state,
+            )
             self._rows = rows
         else:
             place = (cursor.epoch + 1, 0, 0, "", None)
@@ -146,7 +152,7 @@ class Lane:
         for state in [cursor.state, None] if cursor.state else [None]:
             rows = self._rows_from(cursor, state)
             row = self._next = next(rows, None)
-            found = row and (row.split, row.done, self._digest(row))
+            found = row and (row.split, row.done, digest_of(row.record, self.plan.reader))
             if not cursor.digest or found == (cursor.split, cursor.done, cursor.digest):
                 return rows
         raise InputError(
@@ -165,17 +171,30 @@ class Lane:
         for place in range(cursor.split, len(dealt)):
             self._split = int(order.indices(dealt[place], dealt[place] + 1)[0])
             self._reading = Reading(plan.reader.columns, skip, state, buffer)
-            held_out = plan.held_out.get(self._split, ())
-            for done, found in enumerate(plan.splits.rows(self._split, self._reading), skip):
-                yield _Row(place, done, *found, done in held_out)
+            for done, (where, record) in enumerate(self._rows_of_split(), skip):
+                key = digest_of(record, plan.reader) if plan.splits.repeats else (self._split, done)
+                yield _Row(place, done, where, record, key in plan.held_out)
             plan.splits.require_unchanged(self._split)
             skip = 0
             state = None
 
-    def _digest(self, row: _Row) -> str:
-        is_whole = isinstance(row.record, dict)
-        values = [row.record.get(name) for name in self.plan.reader.form.fields if is_whole]
-        return xxhash.xxh3_64_hexdigest(ascii(values).encode())
+    def _rows_of_split(self) -> Iterator[tuple[str, Any]]:
+        """What follows damage counts as one broken record, or no run could get past it."""
+        splits = self.plan.splits
+        try:
+            yield from splits.rows(self._split, self._reading)
+        except Unavailable:
+            raise
+        except InputError as error:
+            splits.require_unchanged(self._split)
+            self._reading.tell = lambda: None
+            yield f"the rest of {splits.name(self._split)}", BrokenRecord(str(error))
+
+
+def digest_of(record: Any, reader: RecordReader) -> str:
+    """A digest of the fields that make the record a document."""
+    values = [record.get(name) for name in reader.form.fields if isinstance(record, dict)]
+    return xxhash.xxh3_64_hexdigest(ascii(values).encode())
 
 
 def shuffled(count: int, *seed: int) -> list[int]:

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from trainer.data.waiting import still_waiting
+from trainer.utils.errors import InputError
 
 # A token is stored with two flags: whether it is learnt, and whether it begins a document.
 TOKEN = np.dtype("<u4")
@@ -44,6 +45,12 @@ class Part(NamedTuple):
     # As in a `SkipReport`.
     first_broken: str
     ignored: list[str]
+    # Set in place of all that if the lane cannot go on, so that all ranks learn of it at one step.
+    refusal: str = ""
+
+
+class Refused(InputError):
+    """A stream cannot go on. All ranks raise it together, between two steps."""
 
 
 def flagged(runs: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray | None]]) -> np.ndarray:
@@ -103,7 +110,7 @@ class PartFiles:
     def take_over(self, lane: int, cursor: Cursor) -> Cursor:
         """Keeps the sound parts that follow `cursor`, deletes the others, and gives their end."""
         kept = set()
-        while part := self.read(lane, cursor.part):
+        while (part := self.read(lane, cursor.part)) and not part.refusal:
             kept.add(f"{lane}-{cursor.part}")
             cursor = part.after
         for file in self.folder.glob(f"{lane}-*"):

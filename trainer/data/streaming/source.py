@@ -57,10 +57,10 @@ class StreamSource:
     ) -> Iterator[None]:
         """Starts this rank's workers, at the place that `reach` has returned or else the start."""
         anchor = Anchor(0, 0, [Cursor()] * self.plan.lanes)
-        if stored and stored["fingerprint"] == self.fingerprint:  # A fork may reuse a label.
+        if stored:
             position, lent, cursors = stored["anchor"]
             anchor = Anchor(position, lent, [Cursor(*cursor) for cursor in cursors])
-        files = PartFiles(folder / f"{self.key}-{seed:x}")
+        files = PartFiles(folder)
         with contextlib.closing(Supply(self.plan, seed, anchor.cursors, files, share)) as supply:
             window = self._window = _Window(self.plan, seed, anchor, supply, note)
             try:

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.config.secrets import scrub
 from trainer.data.batching.workers import Forks
 from trainer.data.streaming.lanes import Documents, Lane, Plan
-from trainer.data.streaming.parts import Cursor, Part, PartFiles
-from trainer.utils.errors import FatalError, Stale, Unavailable
+from trainer.data.streaming.parts import TOKEN, Cursor, Part, PartFiles, Refused
+from trainer.utils.errors import FatalError, InputError, Stale, Unavailable
 from trainer.utils.signals import heed_only_the_parent
 
 # How many parts of each lane are made beyond those in use, if a step takes at most one.
@@ -88,6 +89,8 @@ class Supply:
                     raise Stale(f"a file in {self._files.folder} is damaged or gone")
                 time.sleep(pause)
                 pause = min(1.1 * pause, _LONGEST_POLL)
+        if part.refusal:
+            raise Refused(part.refusal)
         return part
 
     def release(self, cursors: list[Cursor]) -> None:
@@ -132,9 +135,16 @@ class Supply:
                 time.sleep(_POLL)
                 continue
             lane = min(reading, key=lambda one: made[one].part - self._wanted[one.number])
-            documents = reading.pop(lane).result()
-            read_on()
-            part = lane.tokenise(documents, made[lane])
+            try:
+                documents = reading.pop(lane).result()
+            except Unavailable:
+                raise
+            except InputError as error:
+                lanes.remove(lane)
+                part = Part(np.zeros(0, TOKEN), made[lane], "", [], scrub(str(error)))
+            else:
+                read_on()
+                part = lane.tokenise(documents, made[lane])
             with _reaching(self._files):
                 self._files.write(lane.number, made[lane].part, part)
             made[lane] = part.after
