@@ -20,6 +20,7 @@ OPTIMIZER = "optimizer."
 GROUPS = "groups."
 AVERAGE = "average."
 CALLBACKS = "callbacks."
+ITERABLES = "iterables."
 # The key of the value that names a LoRA model's frozen weights, if those are left out.
 BASE = "base"
 # The suffix of a second copy of a tensor. A snapshot keeps such a copy, so that each node has its

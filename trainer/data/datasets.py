@@ -13,6 +13,7 @@ from trainer.data.batching.collate import PROBE_BATCH_SIZE, collate
 from trainer.data.broken import first_few
 from trainer.data.classes import are_distinct
 from trainer.data.iterables import IterableSource
+from trainer.data.iterables.states import has_state
 from trainer.utils.errors import DATA_SET, InputError, blaming
 from trainer.utils.seeds import derive_seed, seed_all
 
@@ -73,6 +74,19 @@ def adapt(splits: Any) -> Data:
     return Data(source, val_source or None, info)  # An empty split counts as none.
 
 
+def is_indexed(dataset: Any) -> bool:
+    """Whether it is a map-style data set."""
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return indexed and not isinstance(dataset, IterableDataset)
+
+
+def is_stream(dataset: Any) -> bool:
+    """Whether it has no index, and gives single samples in a way that can start again."""
+    if is_indexed(dataset) or isinstance(dataset, DataLoader):
+        return False
+    return has_state(dataset) if isinstance(dataset, Iterator) else isinstance(dataset, Iterable)
+
+
 def _is_named(split: Any) -> bool:
     """Whether it maps names to data sets, and not numbers to samples."""
     return isinstance(split, Mapping) and bool(split) and 0 not in split
@@ -84,10 +98,9 @@ def _source(dataset: Any) -> Source:
             f"a split is a dictionary with the keys {first_few(list(map(str, dataset)))}, and has "
             "to be one data set; join several with torch.utils.data.ConcatDataset"
         )
-    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if indexed and not isinstance(dataset, IterableDataset):
+    if is_indexed(dataset):
         return MapSource(dataset)
-    if isinstance(dataset, Iterable) and not isinstance(dataset, Iterator | DataLoader):
+    if is_stream(dataset):
         return IterableSource(dataset)
     raise InputError(
         f"the data is a {type(dataset).__name__}; it must have __len__ and __getitem__, "

@@ -10,6 +10,7 @@ from trainer.checkpoint.saved import SavedState
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.schema import Config
 from trainer.data import History
+from trainer.data.iterables.stream import Stream
 from trainer.distributed.world import World
 from trainer.optim.checks import require_same_state
 from trainer.run.directory import RunDir
@@ -39,6 +40,7 @@ class ResumePoint(NewestState):
         on_host = world.device.type != "cuda" or getattr(config.strategy, "offload", False)
         super().__init__(config.checkpoint, run, store, supervision, world, on_host)
         self.config = config
+        self._supervision = supervision
         # On rank 0: the id and the launches that a new run directory takes from its checkpoints.
         self.inherited: tuple[str, list[str]] | None = None
         self._init_from: Checkpoint | None = None
@@ -118,6 +120,8 @@ class ResumePoint(NewestState):
 
     def load(self, state: TrainState) -> None:
         """Loads what was found into `state`."""
+        if stream := state.stream:
+            stream.cursor.beat = self._supervision.heartbeat.beat_in_callback
         if self._init_from:
             state.strategy.load(self._init_from.weights_only())
             state.progress.choices = _shape_only(self._init_from.progress).choices
@@ -125,6 +129,21 @@ class ResumePoint(NewestState):
             fork.load(self._fork_from, state)
         else:
             self.load_own(state.load)
+        if stream:
+            if self.source == "start" and not self._fork_from:
+                state.open_stream()
+            self._announce_stream(stream, state)
+
+    def _announce_stream(self, stream: Stream, state: TrainState) -> None:
+        """Says what a resume will cost, and tells the supervisor which numbers of ranks suit it."""
+        world = state.world
+        launch = self.config.launch
+        if obstacle := stream.cursor.obstacle:
+            state.notices.append(f"a resume has to read the data set again, since {obstacle}")
+        every_size = list(range(1, launch.nodes * world.local_size + 1))
+        self._supervision.tell("sizes", [world.size] if stream.fixed_by else every_size)
+        if stream.fixed_by and launch.fewest_nodes < launch.nodes:
+            state.notices.append(f"the run keeps its {world.size} rank(s), since {stream.fixed_by}")
 
     @property
     def is_new_fork(self) -> bool:

@@ -210,5 +210,6 @@ class Snapshotter:
             step += 1  # The loop had not yet counted it.
         progress = replace(info.progress, step=step, samples=replica.samples)
         info = replace(info, progress=progress, result=replica.result.numbers())
+        places = self.state.stream_state.collect_alone()
         if not (owed := self.owed) or step <= owed.step:
-            self.snapshots.rescue(FlatState(replica.state), info)
+            self.snapshots.rescue(FlatState(replica.state | places), info)

@@ -19,7 +19,8 @@ from trainer.config.support import uses_muon
 from trainer.data import Data, DataInfo
 from trainer.data.batching.loader import Loader
 from trainer.data.batching.unpadded import BalancedLoader
-from trainer.data.iterables import require_one_stream
+from trainer.data.iterables import IterableLoader, require_one_stream
+from trainer.data.iterables.stream import Stream
 from trainer.distributed import devices
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
@@ -40,11 +41,13 @@ from trainer.training.setup import loaders, norm_batch, preflight
 from trainer.training.setup.callback_state import CallbackState
 from trainer.training.setup.components import Components
 from trainer.training.setup.loss_check import check_loss
+from trainer.training.setup.stream_state import StreamState
 from trainer.utils.errors import InputError
 from trainer.utils.pass_counter import PassCounter
 from trainer.utils.step_timer import StepTimer
 
 _MEASURED_SAMPLES = 32
+_TRAIN = "train"
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class TrainState:
     # By the name of the set, which is empty if there is just one.
     val_loaders: dict[str, Loader]
     callback_state: CallbackState
+    stream_state: StreamState
     progress: Progress
     loss_scale: LossScale
     step_timer: StepTimer
@@ -76,9 +80,14 @@ class TrainState:
     aliases: dict[str, str]
     notices: list[str]
 
+    @property
+    def stream(self) -> Stream | None:
+        """The training data, if that is a user's iterable data set."""
+        return self.train_loader.stream if isinstance(self.train_loader, IterableLoader) else None
+
     def collect(self) -> dict[str, Any]:
         """This rank's part of what a checkpoint holds, by key. All ranks call it together."""
-        return self.strategy.state() | self.callback_state.collect()
+        return self.strategy.state() | self.callback_state.collect() | self.stream_state.collect()
 
     def distance(self, after: int, last: int) -> int:
         """How far the data advances between the ends of the steps `after` and `last`."""
@@ -97,10 +106,24 @@ class TrainState:
 
     def load(self, saved: SavedState, fork: bool = False) -> None:
         """Restores all of it and the progress. With `fork`, `saved` is another run's."""
+        self.stream_state.read(saved)
         self.strategy.load(saved)
         self.callback_state.restore(saved, fork)
         vars(self.progress).update(asdict(saved.progress))
         self.loss_scale.restore(saved.progress.loss_scale)
+        self.open_stream()
+
+    def open_stream(self) -> None:
+        """Brings an iterable data set to its place in the state, or refuses to."""
+        if not self.stream:
+            return
+        is_under_way = bool(self.progress.samples)
+        if is_under_way and not self.stream_state.has(_TRAIN):
+            self.notices.append(
+                "an earlier release has saved this state, so nothing says whether the data set "
+                "gives the same samples as then, on as many ranks"
+            )
+        self.stream_state.open(_TRAIN, self.stream, is_under_way)
 
 
 def build_train_state(
@@ -221,6 +244,7 @@ def build_train_state(
         train_loader=train_loader,
         val_loaders=val_loaders,
         callback_state=CallbackState(callbacks or {}, world, setup.notices),
+        stream_state=StreamState(world),
         progress=Progress(),
         loss_scale=loss_scale,
         step_timer=step_timer,
