@@ -13,6 +13,7 @@ from trainer.run.records import Row
 from trainer.telemetry.accounts import Accounts, open_totals
 from trainer.telemetry.reporter import Reporter
 from trainer.telemetry.speed import SpeedMeter
+from trainer.training.setup.stream_state import StreamState
 from trainer.training.supervision import Supervision
 from trainer.utils.errors import using_storage
 
@@ -35,6 +36,10 @@ class RunState(Protocol):
     @property
     def aliases(self) -> dict[str, str]:
         """The other names of tied weights."""
+
+    @property
+    def stream_state(self) -> StreamState:
+        """The places in users' iterable data sets."""
 
     def collect(self) -> dict[str, Any]:
         """This rank's part, by key. All ranks call it together."""

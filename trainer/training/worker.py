@@ -134,7 +134,8 @@ def _attempt(
     config = replace(config, train=state.train)
     code = user_code.digests(user_code.loaded())
     require_same_code(code, world, supervision.has_trained)
-    _load(start, state, supervision)
+    with salvage.saving_before_a_refusal(start):
+        _load(start, state, supervision)
     salvage.prepare(config, state)
     metrics: dict[str, Any] | None = {}
     if _has_work_left(config, start, run_dir, world):

@@ -262,7 +262,7 @@ def _load_data(config: Config, world: World, read: Callable[[], Data], scratch: 
         if data is not earlier and not users_code:
             scratch.write("data", data)
         scratch.mark("data_is_stale", False)
-    return iterables.compare_ranks(data, world)
+    return iterables.open_all(data, world, config.train.seed)
 
 
 def _require_unchanged(earlier: Data, data: Data) -> None:
