@@ -1,6 +1,7 @@
 """What `attach` stores and refuses, and the batches of `run.batches`."""
 
 import collections
+import contextlib
 import copy
 import random
 
@@ -249,11 +250,14 @@ def test_a_replayed_epoch_goes_on_with_the_batches_of_a_plain_loader(workers, ow
     second.wrap(resumed := loader())
     second.load_state_dict(kept[6])
     second.resume_at = 6
-    checks = []
-    assert torch.equal(
-        epoch(resumed, lambda _: checks.append(second.has_other_batch())), expected[1][6:]
-    )
-    assert checks[:2] == [False, True]
+
+    def check(number):
+        with (
+            pytest.raises(InputError, match="not give the") if number else contextlib.nullcontext()
+        ):
+            second.require_same_batch()
+
+    assert torch.equal(epoch(resumed, check), expected[1][6:])
     assert torch.equal(epoch(resumed), expected[2])
 
 

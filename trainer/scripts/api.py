@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainer.data.datasets import is_stream
 from trainer.scripts import hf, lightning, link, rows
-from trainer.scripts.batches import Shares
+from trainer.scripts.batches import Shares, StreamShares
 from trainer.scripts.objects import attach_all
 from trainer.scripts.session import Session
 from trainer.utils.errors import InputError, nearest
@@ -80,6 +81,8 @@ class Run:
         self._stopped = False
         # The last step of the latest loop, if that has come to its end.
         self._ended_at = -1
+        # By the id of each iterable data set, in the order in which the loops have come to them.
+        self._streams: dict[int, StreamShares] = {}
 
     def _open(self, supervisor: link.Link, given: dict[str, Any], own: dict[str, Any]) -> Session:
         """Begins the session of a framework, which has made its `own` objects by now."""
@@ -108,6 +111,7 @@ class Run:
         """Yields this rank's share of each global batch, until the run has taken `steps` steps.
 
         Each epoch has its own order, which `seed` decides. `workers` processes load ahead.
+        An iterable data set has an order of its own, and is read in this process.
         """
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         if dist.is_initialized():
@@ -120,6 +124,12 @@ class Run:
             raise InputError(
                 f"{size} ranks cannot share global_batch={global_batch} evenly; use {fitting}"
             )
+        if is_stream(dataset):
+            if workers:
+                raise InputError("run.batches reads an iterable data set itself; leave workers out")
+            new = StreamShares(dataset, str(len(self._streams)), rank, size)
+            stream = self._streams.setdefault(id(dataset), new)
+            return self._stream_batches(stream, global_batch, steps, collate, seed)
         shares = Shares(dataset, global_batch // size, seed, collate)
         data = {"the data set's length": len(dataset), "the seed": seed}
         if not self._enter(steps, global_batch, data):
@@ -130,6 +140,20 @@ class Run:
         load = functools.partial(shares.load, starts, workers, torch.cuda.is_initialized())
         return self._loop(steps, global_batch, load)
 
+    def _stream_batches(
+        self,
+        shares: StreamShares,
+        global_batch: int,
+        steps: int,
+        collate: Callable[[list], Any] | None,
+        seed: int,
+    ) -> Iterator[Any]:
+        state = self._session.state.stream_state if self._session else None
+        open_stream = functools.partial(shares.open, seed, state)
+        if not self._enter(steps, global_batch, {"the seed": seed}, open_stream=open_stream):
+            return iter(())
+        return self._loop(steps, global_batch, lambda: shares.load(global_batch, collate))
+
     def steps(self, n: int) -> Iterator[int]:
         """Yields what `range(n)` would, from the restored step on."""
         if not self._enter(n, 0, {}, "run.steps leaves the data to the script"):
@@ -137,7 +161,12 @@ class Run:
         return self._loop(n, 0, lambda: iter(range(self.step, n)))
 
     def _enter(
-        self, steps: int, global_batch: int, data: dict[str, Any], fixed_by: str = ""
+        self,
+        steps: int,
+        global_batch: int,
+        data: dict[str, Any],
+        fixed_by: str = "",
+        open_stream: Callable[[], object] = lambda: None,
     ) -> bool:
         _require_count("steps", steps, least=0)
         if steps <= self._ended_at:
@@ -146,8 +175,9 @@ class Run:
                 f"{self._ended_at}; give each loop the total so far"
             )
         if not (session := self._session):
+            open_stream()
             return True
-        if not session.enter(steps, global_batch, data, fixed_by):
+        if not session.enter(steps, global_batch, data, fixed_by, open_stream):
             self._ended_at = steps
             return False
         session.announce(steps)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer.scripts.link import Link
-from trainer.scripts.replay import DIFFERENT_BATCHES, Replay
+from trainer.scripts.replay import Replay
 from trainer.scripts.rows import loggable
 from trainer.scripts.session import Session
 from trainer.utils.errors import InputError
@@ -166,6 +166,9 @@ class _Hooks:
         }
         batch = trainer.get_total_train_batch_size(args)
         session.enter(None, batch, data, "the Trainer's batches depend on the number of ranks")
+        if not self.is_resuming:
+            with session.checking():
+                self.replay.require_repeatable()
         session.announce(state.max_steps)
         if self.is_resuming:
             state.log_history = session.world.broadcast_object(state.log_history)
@@ -196,7 +199,7 @@ class _Hooks:
             self._epoch_began_at = trainer.state.global_step - position.steps
             run_epoch(**given)
         if trainer.control.should_training_stop or epoch + 1 == trainer.state.num_train_epochs:
-            self._finish(given["num_update_steps_per_epoch"])
+            self._finish(given["num_update_steps_per_epoch"], given["train_dataloader"])
 
     def _resume(self, epoch: int) -> dict[str, Any]:
         """Returns the arguments with which the Trainer skips what it has trained on."""
@@ -221,11 +224,13 @@ class _Hooks:
         loader.skip_batches = batches
         return loader
 
-    def _finish(self, steps_per_epoch: int) -> None:
+    def _finish(self, steps_per_epoch: int, loader: Any) -> None:
         state = self.trainer.state
         session = self.session
         if not self.is_over:
             steps = state.global_step - self._epoch_began_at
+            if not _has_length(loader):  # The Trainer takes `max_steps` for an epoch's length.
+                steps_per_epoch = max(1, steps + (not loader.end_of_dataloader))
             self.position.epoch += steps // steps_per_epoch
             self.position.steps = steps % steps_per_epoch
             self.replay.close(in_epoch=bool(self.position.steps))
@@ -238,8 +243,8 @@ class _Hooks:
         if self.is_resuming:
             self.is_resuming = False
             given["train_dataloader"].skip_batches = 0
-            if session.world.any_rank(self.replay.has_other_batch()):
-                session.reporter.say(DIFFERENT_BATCHES)
+            with session.checking():
+                self.replay.require_same_batch()
         elif state.global_step > session.progress.step:
             session.after_step(state.global_step)
         self.position.steps = state.global_step - self._epoch_began_at

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from trainer.scripts.link import Link
-from trainer.scripts.replay import DIFFERENT_BATCHES, Replay
+from trainer.scripts.replay import Replay
 from trainer.scripts.rows import loggable
 from trainer.scripts.session import Session
 from trainer.utils.errors import InputError
@@ -55,6 +55,8 @@ class _Position:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.in_epoch = False
+        # Lightning ends an epoch at `max_steps`. A stream's next one leaves out so many batches.
+        self.skipped = 0
         # The epoch's sums of what the module logs, until it has logged each name again.
         self.sums: dict[str, list[Tensor]] = {}
 
@@ -72,6 +74,7 @@ class _Position:
         results = trainer.fit_loop.epoch_loop._results.items()
         return {
             "in_epoch": self.in_epoch,
+            "skipped": self.skipped,
             "loops": trainer.fit_loop.state_dict(),
             "checkpoint": rest,
             "latest": dict(trainer._logger_connector._callback_metrics),
@@ -87,6 +90,7 @@ class _Position:
         module = trainer.lightning_module
         state = tree_map_only(Tensor, Tensor.clone, state)  # It is loaded twice.
         self.in_epoch = state["in_epoch"]
+        self.skipped = state.get("skipped", 0)
         self.sums = state["sums"] if self.in_epoch else {}
         connector = trainer._checkpoint_connector
         checkpoint = {"state_dict": module.state_dict()} | state["checkpoint"]
@@ -132,6 +136,9 @@ class _Hooks:
         self.replay = Replay(trainer.strategy.root_device, kept=3)
         self.is_open = False
         self.is_resuming = False
+        # Whether this process has begun an epoch, and whether a resumed batch awaits its check.
+        self._has_begun = False
+        self._is_unchecked = False
         self._loss: Any = None
         package = type(trainer.fit_loop).__module__.partition(".loops")[0]
         callback = type("PitstopCallback", (importlib.import_module(package).Callback,), {})()
@@ -188,6 +195,9 @@ class _Hooks:
         if not trainer.reload_dataloaders_every_n_epochs and math.isfinite(fit.max_batches):
             data["the loader's length"] = fit.max_batches
         session.enter(None, batch, data, "Lightning's batches depend on the number of ranks")
+        if not self.is_resuming:
+            with session.checking():
+                self.replay.require_repeatable()
         steps = trainer.estimated_stepping_batches
         session.announce(steps if 0 <= steps < math.inf else None)
         if not self.is_resuming:
@@ -200,19 +210,30 @@ class _Hooks:
             batches.total.ready -= 1
             batches.current.ready -= 1
             batches.is_last_batch = False
-            self.replay.resume_at = batches.current.ready
-            if not self.trainer.current_epoch:  # Its iterator is from before the state was loaded.
-                iter(fetcher)
+            self._resume_loader(fetcher, batches.current.ready)
+        elif self._has_begun:
+            self.position.skipped = 0
+        elif self.replay.is_stream and self.session.state.loaded_data is not None:
+            self._resume_loader(fetcher, 0)
+        self._has_begun = True
         begin(fetcher)
+
+    def _resume_loader(self, fetcher: Any, batches: int) -> None:
+        self.replay.resume_at = self.position.skipped + batches
+        self._is_unchecked = self.is_resuming or bool(self.position.skipped)
+        if not self.trainer.current_epoch:  # Its iterator is from before the state was loaded.
+            iter(fetcher)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         session = self.session
         is_first = not self.position.in_epoch
         self.position.in_epoch = True
+        if self._is_unchecked:
+            self._is_unchecked = False
+            with session.checking():
+                self.replay.require_same_batch()
         if self.is_resuming:
             self.is_resuming = False
-            if session.world.any_rank(self.replay.has_other_batch()):
-                session.reporter.say(DIFFERENT_BATCHES)
         elif trainer.global_step > session.progress.step:
             self._log_loss()
             session.after_step(trainer.global_step)
@@ -249,6 +270,11 @@ class _Hooks:
         trainer = self.trainer
         session = self.session
         self.position.in_epoch = False
+        if self.replay.is_stream and self._has_begun:
+            loop = trainer.fit_loop.epoch_loop
+            trained = self.position.skipped + loop.batch_progress.current.ready
+            self.position.skipped = 0 if loop._num_ready_batches_reached() else trained
+            self.replay.close(in_epoch=bool(self.position.skipped))
         if trainer.should_stop and not session.progress.stopped_at:
             session.progress.stopped_at = session.world.broadcast_object(time.time())
         self._log_loss()

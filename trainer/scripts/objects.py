@@ -163,10 +163,7 @@ class Attached:
                     self.object.state[parameter][key] = value.to(loaded.device)
 
     def finish_loading(self) -> None:
-        """Frees what has been read. The random generators are restored next."""
-        # torchdata's loader makes its iterator when it is next used, and draws a seed for that.
-        if hasattr(self.object, "__iter__") and not self.is_module:
-            self._state_dict()
+        """Frees what has been read."""
         self._tensors = {}
         self._module_state = {}
 

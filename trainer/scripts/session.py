@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -62,6 +63,9 @@ class Session(Course):
             self._salvage.save_if_wanted(self._start)
             with self._salvage.saving_before_a_refusal(self._start):
                 self._load(state)
+            if not supervision.proven:
+                with world.sync_errors():
+                    state.loaders.check()
             if supervision.proven and not supervision.has_trained:
                 CompileCaches(supervision.memory, world).fetch()
         self._salvage.prepare(config, state)
@@ -111,12 +115,18 @@ class Session(Course):
         return LeadReporter(run_dir, fence, MessageConsole(), followers, config.log.tracker_timeout)
 
     def enter(
-        self, steps: int | None, global_batch: int, data: dict[str, Any], fixed_by: str = ""
+        self,
+        steps: int | None,
+        global_batch: int,
+        data: dict[str, Any],
+        fixed_by: str = "",
+        open_stream: Callable[[], object] = lambda: None,
     ) -> bool:
         """Begins a loop up to `steps`, unless the restored state is from a later one.
 
         `data` has all that decides the order of the data. `fixed_by` says why the number of ranks
-        cannot change; such a loop's `global_batch` is 0 if it is not known.
+        cannot change; such a loop's `global_batch` is 0 if it is not known. `open_stream` is called
+        once the state is final.
         """
         state = self.state
         if not self._checkpointer and steps is not None and steps < self.progress.step:
@@ -124,6 +134,10 @@ class Session(Course):
             return False
         if not self._checkpointer:
             self._resume(data)
+        with self._saving_before_a_refusal():
+            open_stream()
+        if steps is not None and steps > self.progress.step:
+            state.end_epochs()
         state.data = data
         state.fixed_by_loop = fixed_by
         self._global_batch = global_batch
@@ -133,6 +147,17 @@ class Session(Course):
         self.speed = SpeedMeter(self.progress.samples, None, None, self.heartbeat.running)
         return True
 
+    def _saving_before_a_refusal(self) -> contextlib.AbstractContextManager[None]:
+        if self._steps_taken:  # An earlier loop has ended with a save.
+            return contextlib.nullcontext()
+        return self._salvage.saving_before_a_refusal(self._start)
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """Before the first step: one rank's refusal is that of all, and loses no snapshot."""
+        with self._saving_before_a_refusal(), self.world.sync_errors():
+            yield
+
     def announce(self, steps: int | None) -> None:
         """Records how far the loop means to go, for `pitstop status`."""
         self.reporter.event("loop", steps=steps, global_batch=self._global_batch or None)
@@ -141,7 +166,7 @@ class Session(Course):
         state = self.state
         start = self._start
         if (before := state.loaded_data) is not None:
-            with self._salvage.saving_before_a_refusal(start), self.world.sync_errors():
+            with self.checking():
                 for name in filter(lambda name: data.get(name) != before.get(name), data | before):
                     raise InputError(
                         f"the script does not fit the state of step {self.progress.step}: {name} "
@@ -150,6 +175,8 @@ class Session(Course):
             # What the script does between its loops, or to load weights, has been done again.
             if state.is_overwritten() or self._has_passed_a_loop:
                 self._load(state)
+            for note in state.loaders.notes():
+                self.reporter.say(note)
         else:  # A framework may have loaded a checkpoint of its own.
             self.save_requested = bool(self.progress.step)
         self._checkpointer = Checkpointer(
@@ -164,7 +191,8 @@ class Session(Course):
 
     def _tell_sizes(self) -> None:
         """Tells the supervisor with which numbers of ranks the run can go on."""
-        if (fixed_by := self.state.fixed_by) == self._fixed_by:
+        fixed_by = self.state.fixed_by or self.state.stream_state.fixed_by
+        if fixed_by == self._fixed_by:
             return
         self._fixed_by = fixed_by
         batch = self._global_batch
@@ -218,6 +246,8 @@ class Session(Course):
         self.accounts.step(step, data_wait)
         self.reporter.ledger(self.accounts.row(None))
         self._steps_taken += 1
+        if self._steps_taken == 1 and self.state.loaded_data is not None:
+            self.state.loaders.after_first_step()
         if self._steps_taken == 1 and not self.world.local_rank:
             self.link.supervision.tell("modules", list(sys.modules))
 

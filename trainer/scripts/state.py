@@ -18,7 +18,9 @@ from trainer.distributed.shards import LocalShards, TensorShard
 from trainer.distributed.world import World
 from trainer.health.replicas import sum_of_bits
 from trainer.scripts.generators import Generators
+from trainer.scripts.loaders import OwnLoaders
 from trainer.scripts.objects import Attached, is_sharded
+from trainer.training.setup.stream_state import StreamState
 from trainer.utils.errors import InputError
 from trainer.utils.nested import Flat
 from trainer.utils.seeds import derive_seed, seed_all
@@ -53,6 +55,8 @@ class ScriptState:
         self.world = world
         self.progress = Progress()
         self.info = DataInfo("")
+        self.stream_state = StreamState(world)
+        self.loaders = OwnLoaders(attached)
         self.aliases = {k: v for one in attached for k, v in one.aliases.items()}
         # What decides the order of the data in the present loop, and what did in the loaded state.
         self.data: dict[str, Any] = {}
@@ -100,7 +104,7 @@ class ScriptState:
             "fixed_by": self.fixed_by,
             "data": self.data,
         }
-        return state
+        return state | self.stream_state.collect()
 
     def _differing_keys(self, flat: Flat) -> set[str]:
         if self.world.size == 1:
@@ -124,6 +128,7 @@ class ScriptState:
         key = _own_prefix(world.rank if world.rank < record["ranks"] else 0) + _GENERATORS
         into[key] = torch.empty(saved.tensors[key][0], dtype=torch.uint8, device="cpu")
         saved.read(into)
+        self.stream_state.read(saved)
         self._source = saved.name
         self.apply(with_modules=True)
         self._generators = Generators.unpack(into[key])
@@ -163,6 +168,11 @@ class ScriptState:
     def _versions(self) -> int:
         return sum(parameter._version for one in self.attached for parameter in one.parameters)
 
+    def end_epochs(self) -> None:
+        """Before a loop with steps to take: lets a loader that is at an epoch's end begin anew."""
+        if self._generators and self.loaders.end_epochs(self._source):
+            self._generators.restore(self.world.device)  # Its iter() draws from them.
+
     def restore_generators(self) -> None:
         """Ends the loading, just before the loop goes on. Until then a script draws as it did."""
         if not (generators := self._generators):
@@ -176,9 +186,10 @@ class ScriptState:
                 seed_all(derive_seed(self.progress.step, "rank", world.rank), world.device)
                 choices = zip(own, first, generators, Generators.capture(world.device), strict=True)
                 generators = Generators(*(old if a == b else new for a, b, old, new in choices))
+        if not self.loaders.settle(self._source):
+            generators.restore(world.device)
         for one in self.attached:
             one.finish_loading()
-        generators.restore(world.device)
         self._generators = None
         self._source = ""
 
