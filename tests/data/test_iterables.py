@@ -21,6 +21,7 @@ from trainer.data.iterables import states
 from trainer.data.iterables.cursor import Cursor, Place
 from trainer.data.iterables.stream import Stream
 from trainer.distributed.world import World
+from trainer.run.directory import RunDir
 
 ALONE = World(0, 1, 0, 1, torch.device("cpu"))
 ON_RANKS = (
@@ -291,10 +292,25 @@ def test_torchdata_goes_on_from_a_replica_and_on_other_ranks(new_run, tmp_path):
     assert noted(tmp_path, 0)[50:] == expected[10:].flatten().tolist()
 
 
+def test_a_restart_that_finds_other_samples_saves_before_it_refuses(new_run, tmp_path, capsys):
+    data = ("data._target_=testbed.streams.changing", f"data.marker={tmp_path}/killed")
+    run = new_run().train(*kill(tmp_path, 8), *data, "train.steps=14", ranks=2, code=2)
+    assert "; the run is saved at step 7" in capsys.readouterr().err
+    (tmp_path / "killed").unlink()
+    run.train(*ON_RANKS, *data, "train.steps=14")
+    means = torch.tensor(plainly(Plain(), 140)).view(14, 10).double().mean(1)
+    assert run.column("loss") == pytest.approx(means.tolist())
+
+
 def test_a_stream_that_keeps_its_position_loses_no_sample_to_the_probe(tmp_path):
     again = Stateful(1000)
     assert train(tmp_path, Stateful(1000), "train.stop_at=12") == list(range(120))
     assert train(tmp_path, again) == list(range(120, 140))
+
+
+def test_the_next_launch_knows_that_one_rank_may_not_grow(new_run):
+    data = ("data._target_=testbed.streams.Stateful", "task.seconds=0.1", "train.steps=8")
+    assert RunDir(new_run().train(*ON_RANKS, *data).path).restarts()["sizes"] == [1]
 
 
 def test_webdataset_that_shuffles_by_the_time_is_refused_at_the_start(new_run, tars, capsys):
@@ -322,6 +338,7 @@ def test_shuffled_shards_of_datasets_outlive_a_kill_and_keep_their_ranks(new_run
     line = (*kill(tmp_path, 25), *data, "data.buffer=40", "train.steps=40", "strategy=fsdp")
     run = new_run().train(*line, "task.seconds=0.03", "train.stop_at=30", ranks=2)
     assert run.failures() == [("crash", 1)]
+    assert "since the shuffle buffer of `datasets` is not in its state" in run.log()
     capsys.readouterr()
     run.train(*line, "task.seconds=0.03", code=2)
     assert "positions of 2 data-parallel rank(s) cannot be carried to 1" in the_error(capsys)
@@ -345,7 +362,7 @@ def test_a_run_on_shards_waits_for_a_spare_and_does_not_shrink(new_run, tmp_path
         nodes.stop()
     run = nodes.run
     assert "keeps its 2 rank(s), since each rank reads its own shard" in run.log()
-    assert [len(event["hosts"]) for event in run.events("nodes")] == [2, 2]
+    assert [len(event["hosts"]) for event in run.events("nodes")] == [2]
     assert run.column("loss") == pytest.approx([10 * step + 4.5 for step in range(run.step)])
 
 

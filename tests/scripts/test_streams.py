@@ -19,6 +19,7 @@ from trainer.scripts.generators import Generators
 from trainer.scripts.loaders import OwnLoaders
 from trainer.scripts.objects import attach_all
 from trainer.scripts.replay import Replay
+from trainer.scripts.witness import Witness
 
 
 def script(folder, words, plan=None, **variables):
@@ -70,6 +71,36 @@ def test_an_attached_loader_that_would_lose_samples_is_refused(tmp_path):
     ):
         with pytest.raises(InputError, match=said):
             OwnLoaders(attach_all({"loader": StatefulDataLoader(dataset)})).check()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchdata_reads_a_stream_again_as_it_did_or_is_refused(workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    class Augmented(torch.utils.data.IterableDataset):
+        shift = 0
+
+        def __iter__(self):
+            for number in torch.randperm(20):
+                yield number + self.shift + torch.rand(()) / 2
+
+    def loader():
+        Witness(made := StatefulDataLoader(Augmented(), 2, num_workers=workers))
+        return made
+
+    first, second = loader(), loader()
+    batches = iter(first)
+    for _ in range(4):
+        next(batches)
+        torch.rand(())  # As dropout does.
+    state = first.state_dict()
+    expected = torch.cat([*batches]).int()
+    second.load_state_dict(state)
+    assert torch.equal(torch.cat([*second]).int(), expected)
+    second.load_state_dict(state)
+    second.dataset.shift = 1
+    with pytest.raises(InputError, match="does not give the batches that it gave before"):
+        iter(second)
 
 
 @pytest.mark.parametrize("kind", ["stateful", "datasets", "datasets, shuffled", "webdataset"])

@@ -101,6 +101,11 @@ class Stateful(Continuing):
         assert torch.equal(ballast, self.ballast)
 
 
+def changing(marker):
+    """Is another once `marker` exists."""
+    return Plain(60 if Path(marker).exists() else 50)
+
+
 class Rows(torch.utils.data.IterableDataset):
     """Makes pairs of the rows of `datasets`, and passes on its state, but not `set_epoch`."""
 

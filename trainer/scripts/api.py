@@ -14,6 +14,7 @@ from trainer.scripts import hf, lightning, link, rows
 from trainer.scripts.batches import Shares, StreamShares
 from trainer.scripts.objects import attach_all
 from trainer.scripts.session import Session
+from trainer.scripts.witness import Witness, reads_again
 from trainer.utils.errors import InputError, nearest
 
 _FRAMEWORKS = {
@@ -46,6 +47,8 @@ def attach(*trainers: Any, **objects: Any) -> "Run":
     run = Run()
     attached = attach_all(objects)
     for one in attached:
+        if supervisor and reads_again(one.object):
+            Witness(one.object)
         one.flatten()
     if supervisor:
         _attached.append(run)

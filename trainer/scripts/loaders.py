@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-
 from trainer.data.iterables.cursor import require_repeatable
-from trainer.data.iterables.states import forget_loaded, has_hidden_buffer, has_state
+from trainer.data.iterables.states import forget_loaded, has_hidden_buffer
 from trainer.scripts.objects import Attached
+from trainer.scripts.witness import reads_again
 from trainer.utils.errors import InputError
 
 _END = object()
@@ -21,16 +20,6 @@ class OwnLoaders:
         # Those whose restored epoch has been found to be over.
         self._ended: list[Attached] = []
 
-    def _replayed(self) -> list[Attached]:
-        """Those that find their place by reading a stream again, unseen."""
-        return [
-            one
-            for one in self._all
-            if isinstance(one.object, DataLoader)
-            and isinstance(one.object.dataset, IterableDataset)
-            and not has_state(one.object.dataset)
-        ]
-
     def check(self) -> None:
         """Refuses those whose resume would repeat or skip samples."""
         for one in filter(lambda one: has_hidden_buffer(one.object), self._all):
@@ -38,16 +27,8 @@ class OwnLoaders:
                 f"attach cannot restore {one.name}: the shuffle buffer of `datasets` is not in its "
                 "state, so a resume would lose samples; give the data set to run.batches instead"
             )
-        for one in self._replayed():
+        for one in filter(lambda one: reads_again(one.object), self._all):
             require_repeatable(one.object.dataset)
-
-    def notes(self) -> list[str]:
-        """What a resume has to say of them."""
-        return [
-            f"{one.name} reads its data set again up to its position, and nothing checks that "
-            "those are the same samples; run.batches would"
-            for one in self._replayed()
-        ]
 
     def end_epochs(self, source: str) -> bool:
         """Lets the next iter() of a torchdata loader begin anew, if its restored epoch is over.

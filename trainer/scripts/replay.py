@@ -34,6 +34,11 @@ _OWN_GENERATORS: dict[type, tuple[Any, Any]] = {
     ),
 }
 _PARTS = ("sampler", "batch_sampler")
+OTHER_BATCHES = (
+    "cannot resume: the loader does not give the batches that it gave before, so some samples "
+    "would be repeated and others skipped. If the data has changed, restore it. Otherwise "
+    f"{cursor.SEED_IT}, and start a new run from these weights"
+)
 # The generators with which batches were loaded, by their numbers.
 _Loads = dict[int, Generators]
 _Batches = Generator[Any, None, None]
@@ -93,11 +98,7 @@ class Replay:
         """After resuming: refuses to go on unless the batch loaded last is the one from then."""
         recorded = self._loaded.get("batch")
         if self._is_unconfirmed or (recorded is not None and recorded != _digest(self._batch)):
-            raise InputError(
-                "cannot resume: the loader does not give the batches that it gave before, so some "
-                "samples would be repeated and others skipped. If the data has changed, restore "
-                f"it. Otherwise {cursor.SEED_IT}, and start a new run from these weights"
-            )
+            raise InputError(OTHER_BATCHES)
 
     def close(self, in_epoch: bool) -> None:
         """Takes note that training has ended, and so is not about to train on what was loaded."""
@@ -105,7 +106,7 @@ class Replay:
         self._start = self._start if in_epoch else None
         if self.is_stream and not in_epoch:
             state = self._states.take(self._stateful, now=True)
-            self._after_epoch = {"samplers": _capture_samplers(self._loader), "state": state}
+            self._after_epoch = {"samplers": capture_samplers(self._loader), "state": state}
 
     @property
     def is_stream(self) -> bool:
@@ -150,18 +151,18 @@ class Replay:
         return itertools.islice(go_on(loader, loads), skipped, None)
 
     def _go_on_after_epoch(self) -> None:
-        _restore_samplers(self._loader, self._loaded["samplers"])
+        restore_samplers(self._loader, self._loaded["samplers"])
         if self._loaded["state"] and self._stateful is not None:
             states.load_state(self._stateful, self._loaded["state"])
             states.forget_loaded(self._stateful)  # To `datasets`, that state means an empty epoch.
 
     def _reopen(self, loader: DataLoader, loads: _Loads, first: int = 0) -> _Batches:
         Generators.unpack(self._loaded["generators"][0]).restore(self.device)
-        _restore_samplers(loader, self._loaded["samplers"])
+        restore_samplers(loader, self._loaded["samplers"])
         return self._open(loader, loads, first)
 
     def _open(self, loader: DataLoader, loads: _Loads, first: int = 0) -> _Batches:
-        self._start = (Generators.capture(self.device), _capture_samplers(loader))
+        self._start = (Generators.capture(self.device), capture_samplers(loader))
         self._first = [(0, loads[0])] if first else []
         self._recent.clear()
         self._digests = self._loaded["digests"] if first else None
@@ -248,7 +249,8 @@ def _owners(loader: Any, path: str = "") -> Iterator[tuple[str, Any]]:
                 yield f"stream{number}.", stage
 
 
-def _capture_samplers(loader: DataLoader) -> dict[str, Any]:
+def capture_samplers(loader: DataLoader) -> dict[str, Any]:
+    """The generators and epoch counts of a loader's samplers, and of its stream."""
     state = {}
     for path, owner in _owners(loader):
         for name, value in vars(owner).items():
@@ -259,7 +261,8 @@ def _capture_samplers(loader: DataLoader) -> dict[str, Any]:
     return state
 
 
-def _restore_samplers(loader: DataLoader, state: dict[str, Any]) -> None:
+def restore_samplers(loader: DataLoader, state: dict[str, Any]) -> None:
+    """The inverse of `capture_samplers`."""
     for path, owner in _owners(loader):
         for name, value in list(vars(owner).items()):
             if type(value) in _OWN_GENERATORS and path + name in state:

@@ -137,7 +137,8 @@ class Session(Course):
         with self._saving_before_a_refusal():
             open_stream()
         if steps is not None and steps > self.progress.step:
-            state.end_epochs()
+            with self.checking():
+                state.end_epochs()
         state.data = data
         state.fixed_by_loop = fixed_by
         self._global_batch = global_batch
@@ -175,8 +176,6 @@ class Session(Course):
             # What the script does between its loops, or to load weights, has been done again.
             if state.is_overwritten() or self._has_passed_a_loop:
                 self._load(state)
-            for note in state.loaders.notes():
-                self.reporter.say(note)
         else:  # A framework may have loaded a checkpoint of its own.
             self.save_requested = bool(self.progress.step)
         self._checkpointer = Checkpointer(

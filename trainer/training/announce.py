@@ -95,6 +95,7 @@ def announce_start(
         start.announce(reporter, step, reached)
     elif config.train.init_from:
         reporter.say(f"starting from the weights of {config.train.init_from}")
+    start.announce_stream(state, reporter)
     if isinstance(config.schedule, ScheduleConfig) and config.schedule.warmup > config.train.steps:
         reporter.say("schedule.warmup is past train.steps, so the rate never reaches optimizer.lr")
 

@@ -322,11 +322,11 @@ class Cursor:
 
 def require_repeatable(dataset: Any) -> None:
     """Refuses a data set without a state that begins differently in two forks. It stays unread."""
-    if has_state(dataset) or not Blueprint(dataset).is_whole:
+    if has_state(dataset) or not (blueprint := Blueprint(dataset)).is_whole:
         return
 
     def look() -> int:
-        return Cursor(dataset, 0).first_digest
+        return Cursor(blueprint.copy(), 0).first_digest  # `datasets` shares its epoch with forks.
 
     with in_a_fork(look) as one, in_a_fork(look) as other:
         digests = {one(_FORK_SECONDS), other(_FORK_SECONDS)}

@@ -15,8 +15,9 @@ from trainer.utils.nested import Unstorable, describe, rebuild
 
 # The share of the time that taking states may cost.
 _SHARE = 0.02
-# A longer list is taken to hold data, and no data sets.
+# A longer list is taken to hold data, and so is a list in a list, unless it is a pair or the like.
 _MOST_PARTS = 10_000
+_CONTAINERS = (list, tuple, dict)
 
 
 def has_state(dataset: Any) -> bool:
@@ -31,9 +32,10 @@ def parts_of(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
     if id(value) in seen or isinstance(value, Tensor | type):
         return
     seen.add(id(value))
-    if isinstance(value, list | tuple | dict):
-        inner = value.values() if isinstance(value, dict) else value
-        inner = inner if len(value) <= _MOST_PARTS else ()
+    if isinstance(value, _CONTAINERS):
+        if len(value) <= _MOST_PARTS:
+            items = value.values() if isinstance(value, dict) else value
+            inner = [one for one in items if not isinstance(one, _CONTAINERS) or len(one) <= 4]
     elif hasattr(type(value), "__iter__") and hasattr(value, "__dict__"):
         yield value
         inner = list(vars(value).values())

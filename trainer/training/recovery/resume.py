@@ -10,11 +10,11 @@ from trainer.checkpoint.saved import SavedState
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.schema import Config
 from trainer.data import History
-from trainer.data.iterables.stream import Stream
 from trainer.distributed.world import World
 from trainer.optim.checks import require_same_state
 from trainer.run.directory import RunDir
 from trainer.run.records import has_evaluation
+from trainer.telemetry.reporter import Reporter
 from trainer.training.recovery import fork
 from trainer.training.recovery.newest import NewestState
 from trainer.training.setup.components import Components
@@ -129,21 +129,24 @@ class ResumePoint(NewestState):
             fork.load(self._fork_from, state)
         else:
             self.load_own(state.load)
-        if stream:
-            if self.source == "start" and not self._fork_from:
-                state.open_stream()
-            self._announce_stream(stream, state)
+        if self.source == "start" and not self._fork_from:
+            state.open_stream()
 
-    def _announce_stream(self, stream: Stream, state: TrainState) -> None:
-        """Says what a resume will cost, and tells the supervisor which numbers of ranks suit it."""
+    def announce_stream(self, state: TrainState, reporter: Reporter) -> None:
+        """Says what a resume costs, and tells the supervisor which numbers of ranks suit the data.
+
+        The run directory has to exist, since that is where later launches look for those.
+        """
+        if not (stream := state.stream):
+            return
         world = state.world
         launch = self.config.launch
         if obstacle := stream.cursor.obstacle:
-            state.notices.append(f"a resume has to read the data set again, since {obstacle}")
+            reporter.say(f"a resume has to read the data set again, since {obstacle}")
         every_size = list(range(1, launch.nodes * world.local_size + 1))
         self._supervision.tell("sizes", [world.size] if stream.fixed_by else every_size)
         if stream.fixed_by and launch.fewest_nodes < launch.nodes:
-            state.notices.append(f"the run keeps its {world.size} rank(s), since {stream.fixed_by}")
+            reporter.say(f"the run keeps its {world.size} rank(s), since {stream.fixed_by}")
 
     @property
     def is_new_fork(self) -> bool:
