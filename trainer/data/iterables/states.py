@@ -75,8 +75,8 @@ class Echo:
 
     def check(self) -> None:
         """Refuses to go on, if it has noticed that."""
-        count = len(self._loaded)
-        if self._next and self._next[:count] == self._loaded != self._first[:count]:
+        # Fewer may agree by chance, and the resume's own check has then reached the next epoch.
+        if len(self._loaded) == self._length and self._next == self._loaded != self._first:
             raise InputError(
                 "since the resume, the data set begins each epoch where load_state_dict has put "
                 "it, and so skips samples; let a loaded position hold for one iter() only"
