@@ -14,6 +14,7 @@ from trainer.distributed.world import World
 from trainer.optim.checks import require_same_state
 from trainer.run.directory import RunDir
 from trainer.run.records import has_evaluation
+from trainer.telemetry.reporter import Reporter
 from trainer.training.recovery import fork
 from trainer.training.recovery.newest import NewestState
 from trainer.training.setup.components import Components
@@ -39,6 +40,7 @@ class ResumePoint(NewestState):
         on_host = world.device.type != "cuda" or getattr(config.strategy, "offload", False)
         super().__init__(config.checkpoint, run, store, supervision, world, on_host)
         self.config = config
+        self._supervision = supervision
         # On rank 0: the id and the launches that a new run directory takes from its checkpoints.
         self.inherited: tuple[str, list[str]] | None = None
         self._init_from: Checkpoint | None = None
@@ -118,6 +120,8 @@ class ResumePoint(NewestState):
 
     def load(self, state: TrainState) -> None:
         """Loads what was found into `state`."""
+        if stream := state.stream:
+            stream.cursor.beat = self._supervision.heartbeat.beat_in_callback
         if self._init_from:
             state.strategy.load(self._init_from.weights_only())
             state.progress.choices = _shape_only(self._init_from.progress).choices
@@ -125,6 +129,24 @@ class ResumePoint(NewestState):
             fork.load(self._fork_from, state)
         else:
             self.load_own(state.load)
+        if self.source == "start" and not self._fork_from:
+            state.open_stream()
+
+    def announce_stream(self, state: TrainState, reporter: Reporter) -> None:
+        """Says what a resume costs, and tells the supervisor which numbers of ranks suit the data.
+
+        The run directory has to exist, since that is where later launches look for those.
+        """
+        if not (stream := state.stream):
+            return
+        world = state.world
+        launch = self.config.launch
+        if obstacle := stream.cursor.obstacle:
+            reporter.say(f"a resume has to read the data set again, since {obstacle}")
+        every_size = list(range(1, launch.nodes * world.local_size + 1))
+        self._supervision.tell("sizes", [world.size] if stream.fixed_by else every_size)
+        if stream.fixed_by and launch.fewest_nodes < launch.nodes:
+            reporter.say(f"the run keeps its {world.size} rank(s), since {stream.fixed_by}")
 
     @property
     def is_new_fork(self) -> bool:
