@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -11,7 +12,8 @@ from launch import cli
 from trainer.config.compose import compose
 from trainer.config.tree import SECTIONS, declared
 
-RELEASES = sorted((ROOT / "tests" / "released").glob("format_?"))
+FOLDER = ROOT / "tests" / "released"
+RELEASES = sorted([*FOLDER.glob("format_?"), *FOLDER.glob("format_?_stream")])
 assert RELEASES, "pytest would skip the tests of an empty list"
 
 
@@ -52,9 +54,17 @@ def test_its_frozen_config_and_all_its_keys_are_still_known(release):
     assert set(release["keys"]) <= known
 
 
+def test_a_run_on_an_iterable_goes_on_through_its_state(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FOLDER / "format_5_iterable", tmp_path / "release"))
+    expected = json.loads(Path("expected.json").read_text())
+    run = Run("run").train(*expected["overrides"])
+    assert run.column("loss") == pytest.approx(expected["loss"], abs=1e-5)
+    assert int(Path("began_at").read_text()) > 0
+
+
 def test_a_first_run_goes_on_under_todays_rules_and_says_so(tmp_path, monkeypatch):
     """The first release dropped `system`, `weight`, an `Assistant`'s answer and a linked folder."""
-    folder = ROOT / "tests" / "released" / "format_1_chats"
+    folder = FOLDER / "format_1_chats"
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "release", symlinks=True))
     overrides = json.loads((folder / "expected.json").read_text())["overrides"]
     run = Run("run")

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 
+import datasets
 import pytest
 import torch
 from testbed import iterables
@@ -131,6 +132,12 @@ def test_a_state_spares_the_reading_also_if_the_order_is_drawn_in_iter():
     assert far.reads < 25
     cursor = resumed(Drawn, 90)
     assert numbers(cursor.take(60)) == numbers(Cursor(Drawn(), 0).take(150))[90:]
+
+
+def test_a_shuffle_of_datasets_without_a_seed_is_found_out_at_the_start():
+    rows = datasets.Dataset.from_dict({"number": range(50)}).to_iterable_dataset()
+    assert Cursor(rows.shuffle(seed=1), 0, compare=True).can_resume()
+    assert not Cursor(rows.shuffle(), 0, compare=True).can_resume()
 
 
 def test_a_slow_state_is_taken_seldom(monkeypatch):

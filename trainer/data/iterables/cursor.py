@@ -20,7 +20,9 @@ from trainer.data.iterables.states import (
     forget_loaded,
     has_hidden_buffer,
     has_state,
+    is_unseeded,
     load_state,
+    parts_of,
 )
 from trainer.utils.errors import DATA_SET, InputError, blaming
 from trainer.utils.seeds import derive_seed, seed_all
@@ -108,6 +110,7 @@ class Cursor:
                 )
         else:
             self._look_ahead()
+        self._varies |= compare and any(map(is_unseeded, parts_of(dataset)))
 
     def _look_ahead(self) -> int:
         self._anchors = [self._beginning] if self._beginning.state else []

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,6 +47,16 @@ def parts_of(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
 def has_hidden_buffer(dataset: Any) -> bool:
     """Whether it draws on a shuffle buffer of `datasets`, which no `state_dict` includes."""
     return any(type(one).__name__ == "BufferShuffledExamplesIterable" for one in parts_of(dataset))
+
+
+def is_unseeded(step: Any) -> bool:
+    """Whether a step of `datasets` has a seed from the system, with more bits than anyone types."""
+    bits = getattr(getattr(step, "generator", None), "bit_generator", None)
+    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+    if not isinstance(bits, np.random.PCG64) or not isinstance(entropy, int) or entropy < 2**96:
+        return False
+    # Before NumPy 2, a copy of a generator had a new sequence that it never used.
+    return np.random.PCG64(entropy).state["state"]["inc"] == bits.state["state"]["inc"]
 
 
 def forget_loaded(dataset: Any) -> None:

@@ -7,9 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
-
 from trainer.data import files
+from trainer.data.iterables.states import has_hidden_buffer, is_unseeded, parts_of
 from trainer.data.remote import retry
 from trainer.data.streaming import Reading
 from trainer.utils.errors import DATA_SET, FatalError, InputError, blaming, brief
@@ -17,8 +16,6 @@ from trainer.utils.errors import DATA_SET, FatalError, InputError, blaming, brie
 T = TypeVar("T")
 # The steps of a pipeline whose shards together have other records than the whole, or never end.
 _INDIVISIBLE = ("Skip", "Take", "Step", "Repeat", "Cycling", "RandomlyCycling", "Horizontally")
-# Those that hold records which `state_dict` leaves out.
-_BUFFERED = ("BufferShuffled",)
 _REPEATING = ("Repeat", "Cycling", "RandomlyCycling")
 # The packages whose errors come from the network, and those whose errors mean a damaged file.
 _CLIENTS = ("aiohttp", "aiobotocore", "azure", "botocore", "gcsfs", "httpcore", "httpx")
@@ -43,8 +40,8 @@ class DatasetSplits:
         self.record = record
         self.digests: dict[str, str] = {}
         self._heard_at = 0.0
-        steps = list(_steps(dataset._ex_iterable))
-        if any(map(_is_unseeded, steps)):
+        steps = list(parts_of(dataset._ex_iterable))
+        if any(map(is_unseeded, steps)):
             raise InputError(
                 f"{label} is shuffled or interleaved without a seed, so the run could not resume; "
                 "give it one, or leave out shuffle(), since Pitstop shuffles by itself"
@@ -57,7 +54,7 @@ class DatasetSplits:
             self._count = 1 if is_whole else self._dataset.num_shards
         except RuntimeError as error:
             raise InputError(f"cannot divide {label}: {brief(error)}") from None
-        self.can_seek = not any(name.startswith(_BUFFERED) for name in names)
+        self.can_seek = not has_hidden_buffer(dataset)
         self.repeats = any(name.startswith(_REPEATING) for name in names)
 
     def __len__(self) -> int:
@@ -128,25 +125,6 @@ def _is_of_the_network(error: BaseException | None) -> bool:
     is_a_clients = any(kind.__module__.startswith(_CLIENTS) for kind in type(error).__mro__)
     is_plain = isinstance(error, ConnectionError | TimeoutError)
     return is_a_clients or is_plain or _is_of_the_network(error.__cause__)
-
-
-def _is_unseeded(step: Any) -> bool:
-    """Whether its generator was seeded by the system, with more bits than anyone types."""
-    bits = getattr(getattr(step, "generator", None), "bit_generator", None)
-    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
-    if not isinstance(bits, np.random.PCG64) or not isinstance(entropy, int) or entropy < 2**96:
-        return False
-    # Before NumPy 2, a copy of a generator had a new sequence that it never used.
-    return np.random.PCG64(entropy).state["state"]["inc"] == bits.state["state"]["inc"]
-
-
-def _steps(step: Any) -> Iterator[Any]:
-    yield step
-    inner = (
-        [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", ())
-    )
-    for one in inner:
-        yield from _steps(one)
 
 
 def _storable(state: Any) -> Any:
