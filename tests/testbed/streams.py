@@ -52,7 +52,8 @@ def reading(source, place=None, seed=0, notes=None, end=10**9):
     """Yields a function that gives a batch with the place before it. Nothing is left on disk."""
 
     def take(start, stop):
-        place = json.loads(json.dumps(source.reach(start, stop, (end - stop) // (stop - start))))
+        source.reach(start, stop, (end - stop) // (stop - start))
+        place = json.loads(json.dumps(source.place(start)))
         return source.batch(np.arange(start, stop), 0, start), place
 
     note = (notes if notes is not None else []).append

@@ -10,7 +10,7 @@ from trainer.data.streaming.parts import Refused
 from trainer.strategies import StepResult
 from trainer.training.recovery.checkpointer import Checkpointer
 from trainer.training.setup.train_state import TrainState
-from trainer.training.streams import streaming
+from trainer.training.streams import Streams
 from trainer.training.trainer import Trainer
 
 
@@ -42,30 +42,32 @@ def steps(
 ) -> Generator[StepResult, None, None]:
     """Takes the optimizer steps up to `last_step`, and yields the result of each."""
     progress = state.progress
-    for batch in state.step_timer.fetching(_batches(state, last_step, stream_folder)):
-        step = progress.step + 1
-        logged = step == last_step or step % log_every == 0
-        result = state.strategy.step(batch, state.learning_rate(step), logged)
-        progress.step = step
-        progress.samples = batch.stop
-        state.train_loader.trained(batch)
-        yield result
+    streams = Streams(state, last_step)
+    with streams.opened(stream_folder):
+        for batch in state.step_timer.fetching(_batches(state, last_step, streams)):
+            step = progress.step + 1
+            logged = step == last_step or step % log_every == 0
+            result = state.strategy.step(batch, state.learning_rate(step), logged)
+            progress.step = step
+            progress.samples = batch.stop
+            state.train_loader.trained(batch)
+            streams.trained(batch.stop)
+            yield result
 
 
-def _batches(state: TrainState, last_step: int, stream_folder: Path | None) -> Iterator[Batch]:
+def _batches(state: TrainState, last_step: int, streams: Streams) -> Iterator[Batch]:
     """The batches that are still to come, from one stage or jump to the next."""
     progress = state.progress
     loader = state.train_loader
     jumps = [step for step, _ in progress.jumps if step < last_step]
-    with streaming(state, last_step, stream_folder) as reach:
-        for end in [*jumps, last_step]:
-            for stage, count in state.stages.spans(progress.step, end):
-                start = progress.samples + progress.jumped(progress.step, progress.step + 1)
-                size = stage.global_batch
-                if isinstance(loader.source, Mixture):
-                    progress.mixture = loader.source.reweigh(progress.mixture, start, stage.weights)
-                stop = start + count * size
-                batches = loader.batches(start, stop, size)
-                for first in range(start, stop, size):
-                    reach(first, min(stop, first + size * (loader.horizon or 1)))
-                    yield next(batches)
+    for end in [*jumps, last_step]:
+        for stage, count in state.stages.spans(progress.step, end):
+            start = progress.samples + progress.jumped(progress.step, progress.step + 1)
+            size = stage.global_batch
+            if isinstance(loader.source, Mixture):
+                progress.mixture = loader.source.reweigh(progress.mixture, start, stage.weights)
+            stop = start + count * size
+            batches = loader.batches(start, stop, size)
+            for first in range(start, stop, size):
+                streams.reach(first, min(stop, first + size * (loader.horizon or 1)))
+                yield next(batches)

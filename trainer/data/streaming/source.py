@@ -55,7 +55,7 @@ class StreamSource:
         share: Share,
         note: Callable[[str], None],
     ) -> Iterator[None]:
-        """Starts this rank's workers, at the place that `reach` has returned or else the start."""
+        """Starts this rank's workers, at the place that `place` has given, or else the start."""
         anchor = Anchor(0, 0, [Cursor()] * self.plan.lanes)
         if stored:
             position, lent, cursors = stored["anchor"]
@@ -69,12 +69,15 @@ class StreamSource:
                 if self._window is window:
                     self._window = None
 
-    def reach(self, start: int, stop: int, steps_left: int) -> dict[str, Any]:
-        """Waits for the samples `start` to `stop`, and gives a place to resume from, for JSON."""
+    def reach(self, start: int, stop: int, steps_left: int) -> None:
+        """Waits for the samples `start` to `stop`, and forgets those before."""
         assert self._window
-        position, lent, cursors = self._window.reach(
-            start, stop, stop + steps_left * (stop - start)
-        )
+        self._window.reach(start, stop, stop + steps_left * (stop - start))
+
+    def place(self, position: int) -> dict[str, Any]:
+        """From where the stream gets to `position` soonest, for JSON. It has to have reached it."""
+        assert self._window
+        position, lent, cursors = self._window.around(position).anchor
         anchor = [position, lent, [list(cursor) for cursor in cursors]]
         return {"fingerprint": self.fingerprint, "anchor": anchor}
 
@@ -120,7 +123,7 @@ class _Window:
         self._held = [Samples(anchor.position, [], anchor)]
         self._anchors = deque([anchor], _KEPT_STEPS)
 
-    def reach(self, start: int, stop: int, end: int) -> Anchor:
+    def reach(self, start: int, stop: int, end: int) -> None:
         """`end` is about where the run will end."""
         held = self._held
         while held[-1].position + len(held[-1].rows) < stop:
@@ -135,10 +138,12 @@ class _Window:
         self._supply.expect(pools, self._reports.totals()[0] + further)
         self._anchors.append(held[0].anchor)
         self._supply.release(self._anchors[0].cursors)
-        return held[0].anchor
+
+    def around(self, index: int) -> Samples:
+        return self._held[self._find(index)]
 
     def row(self, index: int) -> np.ndarray:
-        samples = self._held[self._find(index)]
+        samples = self.around(index)
         return samples.rows[index - samples.position]
 
     def padded(self, indices: np.ndarray) -> np.ndarray:
