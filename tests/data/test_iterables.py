@@ -1,11 +1,14 @@
 """Users' iterable data sets resume on the samples that plain iteration gives, or are refused."""
 
 import json
+import os
 import random
 import threading
 import time
+import types
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from testbed import iterables
@@ -138,6 +141,61 @@ def test_a_shuffle_of_datasets_without_a_seed_is_found_out_at_the_start():
     rows = datasets.Dataset.from_dict({"number": range(50)}).to_iterable_dataset()
     assert Cursor(rows.shuffle(seed=1), 0, compare=True).can_resume()
     assert not Cursor(rows.shuffle(), 0, compare=True).can_resume()
+
+
+class Noisy(torch.utils.data.IterableDataset):
+    """Its order is fixed, and its samples are objects that `collate` changes in place."""
+
+    def __init__(self, noise=0.0):
+        self.noise = noise
+        self.draw = np.random.default_rng()
+
+    def __iter__(self):
+        for number in range(60):
+            yield types.SimpleNamespace(x=[self.noise * self.draw.normal()], y=[number - 1.0])
+
+    def collate(self, rows):
+        for row in rows:
+            row.y[0] += 1
+        return torch.tensor([row.x for row in rows]), torch.tensor([row.y for row in rows])
+
+
+def test_samples_that_are_objects_are_compared_unless_the_user_vouches_for_their_order(tmp_path):
+    assert train(tmp_path, Noisy(1), "train.stop_at=2") == list(range(20))
+    with pytest.raises(InputError, match=r"only its values vary, set checkpoint\.check_samples"):
+        train(tmp_path, Noisy(1), "train.stop_at=4")
+    unchecked = ("train.stop_at=4", "checkpoint.check_samples=false")
+    assert train(tmp_path, Noisy(1), *unchecked) == list(range(20, 40))
+
+
+def test_the_trial_in_a_fork_moves_no_open_file_and_allows_for_its_single_thread(tmp_path):
+    (tmp_path / "lines").write_text("".join(f"{number:<999}\n" for number in range(100)))
+
+    class Lines(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            file.seek(0)
+            return ((torch.tensor(os.getpid() == parent), sample(int(line))[1]) for line in file)
+
+    parent = os.getpid()
+    with (tmp_path / "lines").open("rb") as file:
+        cursor = Cursor(Lines(), 0, compare=True)
+        assert cursor.can_resume()
+        assert numbers(cursor.take(100)) == list(range(100))
+
+
+@pytest.mark.usefixtures("every_state")
+def test_states_that_are_too_large_for_all_shards_together_are_left_out():
+    def stream():
+        return Stream(Cursor(Stateful(100, ballast=200_000), 0), 0, list(range(512)))
+
+    first, second = stream(), stream()
+    first.begin()
+    first.take(0, 512 * 30, 30)
+    place = first.cursor.place()
+    assert len(json.dumps(place)) < 1000
+    assert "64 MiB" in first.cursor.obstacle
+    assert second.cursor.seek(place)
+    assert numbers(second.cursor.take(1)) == [30]
 
 
 def test_a_slow_state_is_taken_seldom(monkeypatch):

@@ -328,6 +328,19 @@ def test_a_second_start_asks_only_for_the_listing(shards, tmp_path):
     assert sorted(web.requests) == [("/", None), *((f"/{n}.bin", "bytes=0-0") for n in range(3))]
 
 
+def test_a_store_lists_what_a_folder_does(web, monkeypatch):
+    """Apache links a name with a colon as ./name, and quotes nothing in it."""
+    monkeypatch.setattr(stores.urllib.parse, "quote", lambda name: f"./{name}")
+    memory = fsspec.filesystem("memory")
+    for name in ("a.jsonl", "2024-01-01T00:00.jsonl", ".ipynb_checkpoints/a.jsonl"):
+        (web.folder / "d" / name).parent.mkdir(parents=True, exist_ok=True)
+        (web.folder / "d" / name).write_text("{}")
+        memory.pipe(f"/listed/d/{name}", b"{}")
+    for root in (web.folder, web.url, "memory://listed"):
+        found = files.find("data.path", f"{root}/d/**/*.jsonl", (), LoadContext())
+        assert files.names(found) == ["2024-01-01T00:00.jsonl", "a.jsonl"]
+
+
 def test_tar_shards_are_indexed_without_their_images(web, own_cache):
     _, overrides = write_images(web.folder, side=160)
     size = sum(file.stat().st_size for file in web.folder.glob("tars/*"))

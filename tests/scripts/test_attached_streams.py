@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import os
 from unittest import mock
 
@@ -47,6 +48,15 @@ def test_batches_of_a_stream_need_no_supervisor_and_leave_the_generators_alone()
         Stateful(), 80
     )
     assert Generators.capture() == before
+
+
+def test_a_script_that_leaves_out_a_finished_stream_is_refused(tmp_path, capfd):
+    script(tmp_path, "epochs 4").execute(ranks=1)
+    script(tmp_path, "epochs_left 6").execute(ranks=1, code=2)
+    assert "begin with the first loop" in capfd.readouterr().err
+    script(tmp_path, "epochs 6").execute(ranks=1)
+    steps = (tmp_path / "rank0").read_text().splitlines()
+    assert [n for step in steps for n in json.loads(step)] == 2 * plainly(iterables.Plain(), 6)
 
 
 def test_zip_with_a_loader_goes_on_after_a_resume_at_the_end_of_an_epoch(tmp_path):

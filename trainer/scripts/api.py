@@ -47,7 +47,7 @@ def attach(*trainers: Any, **objects: Any) -> "Run":
     run = Run()
     attached = attach_all(objects)
     for one in attached:
-        if supervisor and reads_again(one.object):
+        if supervisor and supervisor.config.checkpoint.check_samples and reads_again(one.object):
             Witness(one.object)
         one.flatten()
     if supervisor:
@@ -152,7 +152,17 @@ class Run:
         seed: int,
     ) -> Iterator[Any]:
         state = self._session.state.stream_state if self._session else None
-        open_stream = functools.partial(shares.open, seed, state)
+
+        def open_stream() -> None:
+            if self._session and state and steps > self.step and state.count > len(self._streams):
+                with self._session.world.sync_errors():
+                    raise InputError(
+                        "the script has left out a finished loop over another iterable data set, "
+                        "so this one's place is not known; begin with the first loop, which "
+                        "run.batches passes over at once"
+                    )
+            shares.open(seed, state)
+
         if not self._enter(steps, global_batch, {"the seed": seed}, open_stream=open_stream):
             return iter(())
         return self._loop(steps, global_batch, lambda: shares.load(global_batch, collate))

@@ -167,8 +167,7 @@ class _Hooks:
         batch = trainer.get_total_train_batch_size(args)
         session.enter(None, batch, data, "the Trainer's batches depend on the number of ranks")
         if not self.is_resuming:
-            with session.checking():
-                self.replay.require_repeatable()
+            session.check_samples(self.replay.require_repeatable)
         session.announce(state.max_steps)
         if self.is_resuming:
             state.log_history = session.world.broadcast_object(state.log_history)
@@ -243,8 +242,7 @@ class _Hooks:
         if self.is_resuming:
             self.is_resuming = False
             given["train_dataloader"].skip_batches = 0
-            with session.checking():
-                self.replay.require_same_batch()
+            session.check_samples(self.replay.require_same_batch)
         elif state.global_step > session.progress.step:
             session.after_step(state.global_step)
         self.position.steps = state.global_step - self._epoch_began_at

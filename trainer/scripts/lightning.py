@@ -196,8 +196,7 @@ class _Hooks:
             data["the loader's length"] = fit.max_batches
         session.enter(None, batch, data, "Lightning's batches depend on the number of ranks")
         if not self.is_resuming:
-            with session.checking():
-                self.replay.require_repeatable()
+            session.check_samples(self.replay.require_repeatable)
         steps = trainer.estimated_stepping_batches
         session.announce(steps if 0 <= steps < math.inf else None)
         if not self.is_resuming:
@@ -230,8 +229,7 @@ class _Hooks:
         self.position.in_epoch = True
         if self._is_unchecked:
             self._is_unchecked = False
-            with session.checking():
-                self.replay.require_same_batch()
+            session.check_samples(self.replay.require_same_batch)
         if self.is_resuming:
             self.is_resuming = False
         elif trainer.global_step > session.progress.step:

@@ -37,7 +37,7 @@ _PARTS = ("sampler", "batch_sampler")
 OTHER_BATCHES = (
     "cannot resume: the loader does not give the batches that it gave before, so some samples "
     "would be repeated and others skipped. If the data has changed, restore it. Otherwise "
-    f"{cursor.SEED_IT}, and start a new run from these weights"
+    f"{cursor.SEED_IT}, and start a new run from these weights. {cursor.ONLY_NOISE}"
 )
 # The generators with which batches were loaded, by their numbers.
 _Loads = dict[int, Generators]

@@ -50,7 +50,7 @@ class Session(Course):
         self.config = config = link.config
         supervision = link.supervision
         world = _join(link, attached)
-        state = ScriptState(attached, world)
+        state = ScriptState(attached, world, config.checkpoint.check_samples)
         self._run_dir = run_dir = RunDir(config.run.dir or "")
         with link.heartbeat.watching(), link.heartbeat.unhurried(), as_an_outage(supervision):
             with world.sync_errors():
@@ -63,7 +63,7 @@ class Session(Course):
             self._salvage.save_if_wanted(self._start)
             with self._salvage.saving_before_a_refusal(self._start):
                 self._load(state)
-            if not supervision.proven:
+            if config.checkpoint.check_samples and not supervision.proven:
                 with world.sync_errors():
                     state.loaders.check()
             if supervision.proven and not supervision.has_trained:
@@ -158,6 +158,12 @@ class Session(Course):
         """Before the first step: one rank's refusal is that of all, and loses no snapshot."""
         with self._saving_before_a_refusal(), self.world.sync_errors():
             yield
+
+    def check_samples(self, check: Callable[[], None]) -> None:
+        """Calls `check` on all ranks, unless the user vouches for the data's order."""
+        if self.config.checkpoint.check_samples:
+            with self.checking():
+                check()
 
     def announce(self, steps: int | None) -> None:
         """Records how far the loop means to go, for `pitstop status`."""

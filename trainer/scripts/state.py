@@ -50,12 +50,12 @@ class _RankView:
 class ScriptState:
     """The `RunState` of a script. All ranks use it together."""
 
-    def __init__(self, attached: list[Attached], world: World) -> None:
+    def __init__(self, attached: list[Attached], world: World, check_samples: bool = True) -> None:
         self.attached = attached
         self.world = world
         self.progress = Progress()
         self.info = DataInfo("")
-        self.stream_state = StreamState(world)
+        self.stream_state = StreamState(world, check_samples)
         self.loaders = OwnLoaders(attached)
         self.aliases = {k: v for one in attached for k, v in one.aliases.items()}
         # What decides the order of the data in the present loop, and what did in the loaded state.

@@ -38,6 +38,13 @@ if way == "batches":
         for inputs, targets in run.batches(dataset, 10, last):
             note(run.step, targets)
             model(inputs).sum().backward()
+elif way in ("epochs", "epochs_left"):
+    run = attach(model=model)
+    for epoch in range(run.step // 3 if way == "epochs_left" else 0, 3):
+        for _, targets in run.batches(iterables.Plain(), 2, min(steps, 3 * epoch + 3)):
+            note(run.step, targets)
+        if steps <= 3 * epoch + 3:
+            break
 elif way == "zip":
     from torchdata.stateful_dataloader import StatefulDataLoader
 

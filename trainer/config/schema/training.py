@@ -265,6 +265,9 @@ class CheckpointConfig:
         "For how long a failing disk, absent data or a stuck callback is tried again.",
         at_least=0,
     )
+    check_samples: bool = option(
+        True, "Refuse an iterable data set that gives a resume other samples than it gave before."
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.every, str) and self.every != "auto" and not self.seconds:

@@ -13,6 +13,7 @@ from torch import Tensor
 from trainer.data import Data
 from trainer.data.batching.collate import PROBE_BATCH_SIZE, collate
 from trainer.data.batching.loader import Batch, Loader
+from trainer.data.iterables.copies import private_copy
 from trainer.data.iterables.cursor import Cursor
 from trainer.data.iterables.stream import Stream
 from trainer.distributed.world import World
@@ -55,7 +56,7 @@ class IterableSource:
         """A batch of the filler sample, repeated, for trial passes."""
         if not self.digests:  # A plan has no ranks to open it with.
             self.filler = self.filler or Cursor(self.dataset, seed).first
-        return self.collate(self.filler * len(indices))
+        return self.collate(list(map(private_copy, self.filler * len(indices))))
 
 
 def require_one_stream(data: Data, what: str) -> None:
@@ -151,7 +152,7 @@ class IterableLoader(Loader):
             local = shared if self.stream.is_shared else list(itertools.islice(own, len(part)))
             # A sample from outside of the batch might use a parameter that the batch does not.
             filler = taken[:1] or self.source.filler
-            rows = local or filler * min(2, self.batch_split.micro_batch)
+            rows = local or list(map(private_copy, filler * min(2, self.batch_split.micro_batch)))
             tensors = self.source.collate(rows)
             micro_batches.append(
                 self.micro_batch(tensors, len(local), len(rows), start + part.start)

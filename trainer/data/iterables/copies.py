@@ -4,10 +4,12 @@ import contextlib
 import io
 import os
 import pickle
+import stat
 import sys
 import types
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -70,24 +72,33 @@ class Blueprint(pickle.Pickler):
         return Reader(io.BytesIO(self._file.getvalue())).load()
 
 
+def private_copy(sample: Any) -> Any:
+    """A copy that a `collate` may change in place, if one can be made."""
+    blueprint = Blueprint(sample)
+    return blueprint.copy() if blueprint.is_whole else sample
+
+
 @contextlib.contextmanager
 def in_a_fork(compute: Callable[[], int]) -> Iterator[Callable[[float], int | None]]:
-    """Calls `compute` in another process, as a restart would, and so leaves even globals alone.
+    """Forks now, so that `compute` can later run as in a restart, and leave even globals alone.
 
-    It yields a function that waits so many seconds for the result. That is None if there is none,
-    as when the data set uses CUDA.
+    It yields a function that has the fork begin, and waits so many seconds for the result. That is
+    None if there is none, as when the data set uses CUDA or a connection of this process.
     """
-    ours, theirs = Pipe(duplex=False)
-    child = Forks().Process(target=_answer, args=(compute, theirs))
+    ours, theirs = Pipe()
+    child = Forks().Process(target=_answer, args=(compute, theirs, ours))
     with theirs:
         child.start()
 
     def result(seconds: float) -> int | None:
-        with contextlib.suppress(EOFError):
+        with contextlib.suppress(EOFError, OSError):
+            ours.send_bytes(b"")
             return int(ours.recv_bytes()) if ours.poll(seconds) else None
         return None
 
     try:
+        with contextlib.suppress(EOFError):
+            ours.recv_bytes()
         yield result
     finally:
         ours.close()
@@ -95,10 +106,30 @@ def in_a_fork(compute: Callable[[], int]) -> Iterator[Callable[[float], int | No
         child.join()
 
 
-def _answer(compute: Callable[[], int], pipe: Connection) -> None:
+def _answer(compute: Callable[[], int], pipe: Connection, parents: Connection) -> None:
     try:
+        parents.close()
         sys.stdout = sys.stderr = io.StringIO()
         torch.set_num_threads(1)  # OpenMP's threads are the parent's.
+        _leave_descriptors_alone(pipe.fileno())
+        pipe.send_bytes(b"")
+        pipe.recv_bytes()
         pipe.send_bytes(str(compute()).encode())
     finally:
         os._exit(0)
+
+
+def _leave_descriptors_alone(kept: int) -> None:
+    """Gives this fork its own position in each file, and none of its parent's sockets or pipes."""
+    for link in list(Path("/proc/self/fd").iterdir()):
+        with contextlib.suppress(OSError):
+            mode = os.fstat(number := int(link.name)).st_mode
+            if stat.S_ISREG(mode):
+                own = os.open(link, os.O_RDONLY)
+                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+            elif (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)) and number != kept:
+                own = os.open(os.devnull, os.O_RDWR)
+            else:
+                continue
+            os.dup2(own, number)
+            os.close(own)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from trainer.data import files
-from trainer.data.iterables.copies import Blueprint, in_a_fork
+from trainer.data.iterables.copies import Blueprint, in_a_fork, private_copy
 from trainer.data.iterables.digests import digest_of
 from trainer.data.iterables.states import (
     Echo,
@@ -35,9 +35,10 @@ SEED_IT = (
     "seed all that it draws at random (in WebDataset, with shuffle(n, seed=0) or detshuffle), or "
     "have its state_dict hold that"
 )
+ONLY_NOISE = "If its order is fixed and only its values vary, set checkpoint.check_samples=false"
 VARIES = (
     "the data set gives other samples each time that it is read, so a resume would repeat some and "
-    f"skip others; {SEED_IT}"
+    f"skip others; {SEED_IT}. {ONLY_NOISE}"
 )
 _END = object()
 
@@ -89,11 +90,13 @@ class Cursor:
         self._dataset = dataset
         self._seed = seed
         self._blueprint = Blueprint(dataset)
-        self._states = States()
+        self.states = States()
         self._has_hidden_buffer = has_hidden_buffer(dataset)
         self._is_reopened = False
         # Called while samples are passed over, which the watchdog would take for a hang.
         self.beat: Callable[[], None] = lambda: None
+        # Otherwise the nearest state is trusted, or the number of samples.
+        self.is_checked = True
         self._varies = False
         self._has_misled = False
         self._first_digests: list[int] = []
@@ -102,33 +105,39 @@ class Cursor:
         self._beginning = Anchor(0, 0, 0, 0, self._take_state(now=True))
         if compare and self._blueprint.is_whole:
             began = time.monotonic()
-            with in_a_fork(self._look_ahead) as result:
+            with in_a_fork(self._look_ahead) as one, in_a_fork(self._look_ahead) as other:
                 digest = self._look_ahead()
-                self._varies = result(_FORK_SECONDS + time.monotonic() - began) not in (
-                    None,
-                    digest,
-                )
+                seconds = _FORK_SECONDS + time.monotonic() - began
+                # A fork has one thread, so its sums may differ from ours, but not from another's.
+                again = one(seconds)
+                self._varies = again not in (None, digest) and other(seconds) not in (None, again)
         else:
             self._look_ahead()
         self._varies |= compare and any(map(is_unseeded, parts_of(dataset)))
 
     def _look_ahead(self) -> int:
-        self._anchors = [self._beginning] if self._beginning.state else []
+        state = self._beginning.state
+        self._anchors = [self._beginning] if state and self.states.fits(state) else []
         while self._count < COMPARED and (sample := self._read(next_epoch=False)) is not _END:
             self._ahead.append(sample)
-        self.first = list(self._ahead)[:1]
+        self.first = list(map(private_copy, list(self._ahead)[:1]))
         self._first_digests = list(map(digest_of, self._ahead))
         self.first_digest = self._digest
         self._start = self.place()
         self._drop_anchor(now=True)
         return self._digest
 
+    def share_room(self, ranks: int) -> None:
+        """Keeps only states that so many ranks can each have in a snapshot."""
+        self.states.ranks = ranks
+        self._anchors = [one for one in self._anchors if self.states.fits(one.state or "")]
+
     @property
     def obstacle(self) -> str:
         """Why a place can be found only by reading from far back, if that is known."""
         if self._has_hidden_buffer:
             return "the shuffle buffer of `datasets` is not in its state"
-        return "its state leads to other samples" if self._has_misled else self._states.obstacle
+        return "its state leads to other samples" if self._has_misled else self.states.obstacle
 
     @property
     def _taken(self) -> int:
@@ -216,7 +225,7 @@ class Cursor:
     def _take_state(self, now: bool) -> str | None:
         if self._offset and self._has_hidden_buffer:
             return None
-        return self._states.take(self._dataset, now)
+        return self.states.take(self._dataset, now)
 
     def _drop_anchor(self, now: bool = False) -> None:
         is_new = not self._anchors or self._anchors[-1].read < self._count
@@ -245,7 +254,8 @@ class Cursor:
         for _ in self._approaches(place.taken, anchors):
             if self._read_up_to(place.taken, checks):
                 self._anchors = sorted({one.read: one for one in self._anchors + anchors}.values())
-                self._checks |= checks
+                self.share_room(self.states.ranks)
+                self._checks |= checks if self.is_checked else {}
                 return True
         return False
 
@@ -283,7 +293,7 @@ class Cursor:
         while True:
             while self._ahead and self._taken < taken:
                 self._ahead.popleft()
-            if checks.get(self._count, self._digest) != self._digest:
+            if self.is_checked and checks.get(self._count, self._digest) != self._digest:
                 return False
             if self._count >= last:
                 return self._count == last
@@ -308,7 +318,7 @@ class Cursor:
 
     def can_resume(self) -> bool:
         """Before the first `take`: false if it is plain by now that no place can be found again."""
-        if not self._varies:
+        if not (self._varies and self.is_checked):
             return True
         if self.obstacle:
             return False

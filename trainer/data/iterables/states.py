@@ -16,6 +16,7 @@ from trainer.utils.nested import Unstorable, describe, rebuild
 
 # The share of the time that taking states may cost.
 _SHARE = 0.02
+_LARGEST_TOGETHER = 64 << 20
 # A longer list is taken to hold data, and so is a list in a list, unless it is a pair or the like.
 _MOST_PARTS = 10_000
 _CONTAINERS = (list, tuple, dict)
@@ -100,8 +101,14 @@ class States:
     def __init__(self) -> None:
         # Why the last call has given none, unless it came too soon.
         self.obstacle = ""
+        # How many ranks have a state of their own. Each snapshot holds those of all.
+        self.ranks = 1
         self._due_at = 0.0
         self._cost = 0.0
+
+    def fits(self, text: str) -> bool:
+        """Whether a state is small enough for each of the ranks to have one like it."""
+        return self.ranks == 1 or self.ranks * len(text) <= _LARGEST_TOGETHER
 
     def take(self, dataset: Any, now: bool = False) -> str | None:
         """A copy of the state, if there is one to be had, and it is due or needed `now`."""
@@ -115,6 +122,8 @@ class States:
         try:
             text = _as_text(dataset.state_dict())
             self.obstacle = ""
+            if not self.fits(text):
+                text, self.obstacle = None, "the states of all ranks together are over 64 MiB"
         except Unstorable as error:
             self.obstacle = f"its state holds {error.what}"
         except Exception as error:  # Some need arguments, or have a state only while they are read.

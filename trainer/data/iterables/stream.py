@@ -4,7 +4,7 @@ import json
 from collections import deque
 from typing import Any
 
-from trainer.data.iterables.cursor import SEED_IT, VARIES, Cursor, Place
+from trainer.data.iterables.cursor import ONLY_NOISE, SEED_IT, VARIES, Cursor, Place
 from trainer.distributed.world import World
 from trainer.utils.errors import InputError
 
@@ -25,6 +25,7 @@ class Stream:
         self._rank = rank
         self._ranks = len(digests)
         self.is_shared = len(set(digests)) == 1
+        cursor.share_room(1 if self.is_shared else self._ranks)
         # Whether several ranks have been seen to read the same.
         self._is_portable = self.is_shared and self._ranks > 1
         # The position in the run's data up to which it has been read.
@@ -33,6 +34,7 @@ class Stream:
         self._trained = (0, cursor.place())
         self._loaded: deque[tuple[int, Place]] = deque()
         self._all: list[tuple[int, Place]] = []
+        self._has_moved = True
 
     @property
     def fixed_by(self) -> str:
@@ -61,17 +63,20 @@ class Stream:
         self.stop = stop
         self._trained = (stop, self.cursor.place())
         self._loaded.clear()
+        self._has_moved = True
 
     def trained(self, stop: int) -> None:
         """Hears that the batches up to the position `stop` have been trained on."""
         while self._loaded and self._loaded[0][0] <= stop:
             self._trained = self._loaded.popleft()
+            self._has_moved = True
 
     def record(self, world: World) -> str:
         """Where all ranks are, as the same text on each. They call it together."""
-        if self.is_shared:
+        has_moved, self._has_moved = self._has_moved, False
+        if has_moved and self.is_shared:
             self._all = [world.broadcast_object(self._trained)]
-        else:
+        elif has_moved:
             by_rank = dict(world.all_gather_object((self._rank, self._trained)))
             self._all = [by_rank[rank] for rank in range(self._ranks)]
         return self._text(self._all)
@@ -111,7 +116,7 @@ class Stream:
             raise InputError(
                 f"cannot resume from step {step}: the data set does not give the samples that it "
                 "gave before, so some would be repeated and others skipped. If it has changed, "
-                f"restore it. Otherwise {SEED_IT}, and {_START_ANEW}"
+                f"restore it. Otherwise {SEED_IT}, and {_START_ANEW}. {ONLY_NOISE}"
             )
         self._is_portable |= record["is_portable"]
         return self._settle(stop)

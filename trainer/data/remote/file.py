@@ -116,21 +116,26 @@ class RangeReader(io.RawIOBase):
         self._position = 0
 
     def readable(self) -> bool:
+        """It always is."""
         return True
 
     def seekable(self) -> bool:
+        """It always is, and a seek takes no request."""
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """Moves the position, and returns it."""
         self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
+        """Fills `buffer`, unless the object ends first."""
         content = self._next(len(buffer))
         buffer[: len(content)] = content
         return len(content)
 
     def readall(self) -> bytes:
+        """The rest of the object, in one request."""
         return self._next(self._file.size)
 
     def _next(self, count: int) -> bytes:

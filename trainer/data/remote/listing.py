@@ -69,7 +69,14 @@ def glob(place: RemoteFile) -> list[RemoteFile] | None:
     root, pattern = parts.groups()
     deep = "/" in pattern or "**" in pattern
     folder = RemoteFile(root + query, place.access)
-    return list(below(folder, lambda names: matching(names, pattern), deep).values())
+
+    def choose(names: list[str]) -> list[str]:
+        """As in a folder, no wildcard stands for a hidden name."""
+        spelt = set(pattern.split("/"))
+        hidden = (n for n in names if any(p[:1] == "." for p in set(n.split("/")) - spelt))
+        return matching(set(names).difference(hidden), pattern)
+
+    return list(below(folder, choose, deep).values())
 
 
 def described(

@@ -149,9 +149,14 @@ class _Web(Store):
     """fsspec's own calls take a 503 for a missing file, and a whole file for the range."""
 
     def _options(self, url: str) -> dict[str, Any]:
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE)
         # Without `encoded`, aiohttp quotes a URL anew, which breaks its signature.
-        proxies = _configured(urls.protocol_of(url), "client_kwargs", {"trust_env": True})
-        return {"encoded": True, "simple_links": False} | proxies
+        client = _configured(
+            urls.protocol_of(url), "client_kwargs", {"trust_env": True, "timeout": timeout}
+        )
+        return {"encoded": True, "simple_links": False} | client
 
     def describe(self, url: str) -> Found | None:
         # A URL that is signed for GET refuses HEAD.
@@ -176,7 +181,8 @@ class _Web(Store):
         found: dict[str, Found | None] = {}
         for link in self.fs.ls(folder + query, detail=False):
             name = link.removeprefix((folder + query).rstrip("/") + "/").removeprefix("./")
-            if not re.fullmatch(r"[^/?#:.][^/?#:]*/?", name):  # Such as a link that sorts the page.
+            # Such as a link that sorts the page.
+            if not re.fullmatch(r"(?!mailto:|javascript:)[^/?#.][^/?#]*/?", name):
                 continue
             if not (name := unquote(name)).endswith("/"):
                 found[name] = None
@@ -195,10 +201,6 @@ class _Web(Store):
         self, url: str, begin: int, end: int, headers: dict[str, str] | None = None
     ) -> tuple[bytes, int, list[Mapping[str, str]]]:
         """A range, the object's size, and the headers of each redirect and of the last reply."""
-        import aiohttp
-
-        options = {"timeout": aiohttp.ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE)}
-        options |= self.fs.kwargs
         ours = {"Range": _range(begin, end), "Accept-Encoding": "identity"}
         sent = dict(self.fs.kwargs.get("headers", {})) | (headers or {}) | ours
 
@@ -206,7 +208,7 @@ class _Web(Store):
             session = await self.fs.set_session()
             address = self.fs.encode_url(_quoted(url))
             # A .gz file may be served as "Content-Encoding: gzip", and is still read as it lies.
-            asked = options | {"headers": sent, "auto_decompress": False}
+            asked = self.fs.kwargs | {"headers": sent, "auto_decompress": False}
             async with session.get(address, **asked) as reply:
                 replies = [one.headers for one in (*reply.history, reply)]
                 if reply.status == 416:  # The object ends before `begin`.

@@ -16,8 +16,9 @@ _LONGEST_VALUE = 1 << 18
 class StreamState:
     """Saves and restores streams by name. All ranks use it together."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, is_checked: bool) -> None:
         self.world = world
+        self._is_checked = is_checked
         self._streams: dict[str, Stream] = {}
         # What has been loaded for streams that are not open yet.
         self._records: dict[str, str] = {}
@@ -66,6 +67,11 @@ class StreamState:
         }
         self._step = saved.progress.step
 
+    @property
+    def count(self) -> int:
+        """How many streams are open or have a record."""
+        return len(self._records | self._streams)
+
     def has(self, name: str) -> bool:
         """Whether a record has been read for that stream."""
         return name in self._records
@@ -75,6 +81,7 @@ class StreamState:
 
         Without a record, one that `is_under_way` has been trained on by an earlier release.
         """
+        stream.cursor.is_checked = self._is_checked
         with self.world.sync_errors():
             if record := self._records.pop(name, None):
                 stream.resume(record, self._step)

@@ -244,7 +244,7 @@ def build_train_state(
         train_loader=train_loader,
         val_loaders=val_loaders,
         callback_state=CallbackState(callbacks or {}, world, setup.notices),
-        stream_state=StreamState(world),
+        stream_state=StreamState(world, config.checkpoint.check_samples),
         progress=Progress(),
         loss_scale=loss_scale,
         step_timer=step_timer,
