@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
-from testbed import documents, plain_loop
+from testbed import documents, plain_loop, streams
 from testbed.helpers import (
     TINY,
     assert_compiled,
@@ -50,6 +50,23 @@ def test_a_deterministic_resume_is_bit_identical(text, new_run):
     resumed = new_run().train(*overrides, "train.stop_at=3").train(*overrides)
     resumed.assert_resumed_at(3)
     assert_identical(resumed, new_run().train(*overrides))
+
+
+@pytest.mark.parametrize("kind", ["records", "iterable"])
+def test_a_stream_resumes_on_cuda_with_the_curve_of_the_cpu(kind, new_run, tmp_path):
+    """Both fork a process that holds a CUDA context."""
+    shards = streams.write_shards(tmp_path / "data", streams.texts(90))
+    records = (*TINY, "data=jsonl", f"data.path={shards}", *streams.SMALL_POOLS)
+    linear = ("model._target_=torch.nn.Linear", "model.in_features=1", "model.out_features=1")
+    iterable = (
+        *linear,
+        "data._target_=testbed.iterables.Stateful",
+        "task._target_=torch.nn.L1Loss",
+    )
+    overrides = records if kind == "records" else iterable
+    overrides += ("train.global_batch=10", "train.steps=10", "train.precision=fp32")
+    run = new_run().train(*overrides, *CUDA, "train.stop_at=4").train(*overrides, *CUDA)
+    assert run.column("loss") == pytest.approx(new_run().train(*overrides).column("loss"), abs=1e-4)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
