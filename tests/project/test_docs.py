@@ -16,7 +16,7 @@ assert len(PAGES) > 1, "docs/ has no pages"
 # These need a cluster, a download, a placeholder filled in, or a minute.
 NOT_QUICK = (
     r"run\.dir=/shared|download=true|HuggingFace|google-bert|community/gpt2|my_code|RUN_DIR|--rehearse"
-    r"|openai/whisper| (/shared/)?runs/(first|tuned|flags|radio)"
+    r"|:CORPUS|openai/whisper| (/shared/)?runs/(first|tuned|flags|radio)"
 )
 
 
