@@ -41,6 +41,8 @@ def train(config: Config, supervision: Supervision) -> bool:
         step = supervision.heartbeat.step
         is_stale = isinstance(error, Stale)
         if not (supervision.proven or step or is_stale):
+            if supervision.stop.raised:  # It has not trained, so there is nothing to save.
+                return False
             raise
         failure = failures.from_exception(int(os.environ["RANK"]), step, error)
         failure = replace(failure, cause="data", exit_code=0, bad_input=not is_stale)

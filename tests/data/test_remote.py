@@ -328,6 +328,16 @@ def test_a_second_start_asks_only_for_the_listing(shards, tmp_path):
     assert sorted(web.requests) == [("/", None), *((f"/{n}.bin", "bytes=0-0") for n in range(3))]
 
 
+@pytest.mark.slow
+def test_a_signal_ends_a_start_that_waits_for_the_store(web, new_run, tmp_path):
+    data = (*TINY, "data=jsonl", f"data.path={web.url}/a.jsonl")
+    line = new_run().arguments(*data, ranks=2)
+    with web.away(503), started(PITSTOP, *line, log=tmp_path / "log") as launch:
+        until(lambda: web.requests)
+        launch.terminate()
+        assert launch.wait(60) == 75
+
+
 def test_a_store_lists_what_a_folder_does(web, monkeypatch):
     """Apache links a name with a colon as ./name, and quotes nothing in it."""
     monkeypatch.setattr(stores.urllib.parse, "quote", lambda name: f"./{name}")

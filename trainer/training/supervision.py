@@ -109,8 +109,7 @@ class SupervisorConnection:
             self.send("reading", vars(self.supervision.heartbeat.read()))
             if order == "stop":
                 self.supervision.stop.raised = True
-                if self.supervision.proven or self.supervision.heartbeat.step:
-                    waiting.ask_to_stop()  # The next round saves without the data.
+                waiting.ask_to_stop()  # The next round saves without the data.
             elif order == "servers":
                 self.supervision.memory.servers = argument
             elif order == "halt":
