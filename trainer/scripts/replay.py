@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.checkpoint.format import checksum
 from trainer.data.iterables import cursor, states
-from trainer.data.iterables.digests import digest_of
+from trainer.data.iterables.digests import bytes_of, digest_of
 from trainer.scripts.generators import Generators
 from trainer.utils.errors import InputError
 
@@ -275,5 +275,4 @@ def _digest(batch: Any) -> list[str]:
     """The checksums of a batch's tensors. transformers wraps its dictionaries."""
     leaves = tree_leaves(getattr(batch, "data", batch) if hasattr(batch, "keys") else batch)
     dense = (one for one in leaves if isinstance(one, Tensor) and one.layout == torch.strided)
-    flat = (one.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for one in dense)
-    return [checksum(one.numpy()) for one in flat]
+    return [checksum(bytes_of(one)) for one in dense]

@@ -191,9 +191,8 @@ def _of_objects(splits: Any, settings: dict[str, Any], load_context: LoadContext
     # Without audio, the rows are features and labels that a script has made itself.
     is_speech = head and head.auto_class == auto_classes.SPEECH and hf.has_audio(splits)
     takes_records = not head or head.auto_class in auto_classes.LABELLED or is_speech
-    if not (takes_records and hf.holds_records(splits)) and (
-        head or not hf.streams_records(splits)
-    ):
+    is_streamed = not head and hf.streams_records(splits)
+    if not (is_streamed or (takes_records and hf.holds_records(splits))):
         return datasets.adapt(splits)
     config = section_from("data", {"name": "hf", "path": "<object>"} | settings)
     if head:

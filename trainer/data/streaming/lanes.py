@@ -106,13 +106,7 @@ class Lane:
         plan.splits.require_unchanged(self._split)
         if row := self._next:
             state = state if row.done else None
-            place = (
-                cursor.epoch,
-                row.split,
-                row.done,
-                digest_of(row.record, self.plan.reader),
-                state,
-            )
+            place = (cursor.epoch, row.split, row.done, digest_of(row.record, plan.reader), state)
             self._rows = rows
         else:
             place = (cursor.epoch + 1, 0, 0, "", None)

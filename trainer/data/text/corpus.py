@@ -19,6 +19,7 @@ from trainer.data.text.documents import Document, DocumentSource, ReadContext
 from trainer.data.text.sequences import PaddedRows, Sequences
 from trainer.data.text.stream import FileArray, Stream
 from trainer.data.text.tokenizers import ByteTokenizer, CharTokenizer, HFTokenizer, Tokenizer
+from trainer.utils import urls
 from trainer.utils.errors import InputError
 
 
@@ -160,7 +161,8 @@ class _Corpus:
         filled = [(folder, summary) for folder, summary in parts if summary["bytes"][writer.TOKENS]]
         if not filled:
             first = next((summary["first"] for _, summary in parts if summary["first"]), None)
-            what = f"{key}={self.config.path}" if key == "data.path" else "the validation data"
+            path = urls.public(self.config.path)
+            what = f"{key}={path}" if key == "data.path" else "the validation data"
             problem = f"has only broken records: {first}" if first else "is empty"
             raise InputError(f"{what} {problem}")
 

@@ -29,6 +29,7 @@ from trainer.data.text.documents import Table
 from trainer.data.text.examples import ExampleBuilder, Fields
 from trainer.data.text.labelled import Example, LabelledSource, Masker, pad_token
 from trainer.data.text.stream import FileArray
+from trainer.utils import urls
 from trainer.utils.errors import InputError
 
 # A part's files, with their types. `edges` has two numbers for each example and for the end:
@@ -109,7 +110,9 @@ def load(
         if names and numbers is not None:  # A table's digest has only the names in its records.
             digests.append(numbers.tolist())
     fingerprint = hashlib.sha256(repr(digests).encode()).hexdigest()
-    train_set = _examples(parts[:cut], style, renumbering[:cut], f"data.path={config.path}")
+    train_set = _examples(
+        parts[:cut], style, renumbering[:cut], f"data.path={urls.public(config.path)}"
+    )
     has_classes = bool(labels) and style != "1 value(s)"
     targets, owners = train_set.targets() if has_classes else (np.zeros(0, np.int64),) * 2
     if val:
