@@ -46,6 +46,18 @@ class RunDir:
         self.health = JsonLines(self.path / "health.jsonl")
         self.ledger = JsonLines(self.path / "ledger.jsonl")
         self.job_file = self.path / "job.json"
+        self.logs = self.path / "logs"
+        self.report = self.path / "report.html"
+        self.tensorboard = self.path / "tensorboard"
+        # The secret by which the run's nodes know each other.
+        self.secret_file = self.path / "secret"
+        # Keeps the user's code for a job that is requeued.
+        self.code_file = self.path / "code.json"
+        # The folder through which the nodes of `pitstop doctor` talk to each other.
+        self.doctor = self.path / "doctor"
+        # Where `pitstop export` puts a Hugging Face model, and LoRA's adapters, by default.
+        self.hf_export = self.path / "hf"
+        self.adapter_export = self.path / "adapter"
         # Files from the Hugging Face hub, for nodes that share no other folder.
         self.hub = self.path / "hub"
         # The small files of a Hugging Face model, and of a tokenizer that is not the model's.
@@ -186,16 +198,6 @@ class RunDir:
             time.sleep(0.1)
         raise InputError(f"{file} holds no time; delete it")
 
-    @property
-    def secret_file(self) -> Path:
-        """The file with the secret by which the run's nodes know each other."""
-        return self.path / "secret"
-
-    @property
-    def code_file(self) -> Path:
-        """The file that keeps the user's code for a job that is requeued."""
-        return self.path / "code.json"
-
     def hub_commits(self) -> dict[str, str]:
         """The commit that the run uses of its model on the Hugging Face hub, by `NAME@REVISION`."""
         return self.identity().get("hub", {}) if self.exists() else {}
@@ -303,11 +305,6 @@ class RunDir:
         kept = before if before.get("id") == job["id"] else {}
         write_atomically(self.job_file, json.dumps(kept | job) + "\n")
 
-    @property
-    def logs(self) -> Path:
-        """The folder of log files."""
-        return self.path / "logs"
-
     def stacks(self, rank: int) -> Path:
         """The file for the stack dump of a hung rank, named for the present time."""
         return self.logs / f"hang_{time.strftime('%Y%m%d-%H%M%S')}_rank{rank}.txt"
@@ -316,34 +313,9 @@ class RunDir:
         """The file for one rank's profiler trace of one step."""
         return self.path / "traces" / f"step{step}_rank{rank}.json"
 
-    @property
-    def report(self) -> Path:
-        """The file of the run's HTML report."""
-        return self.path / "report.html"
-
-    @property
-    def doctor(self) -> Path:
-        """The folder through which the nodes of `pitstop doctor` talk to each other."""
-        return self.path / "doctor"
-
     def log(self, writer: str, attempt: int) -> Path:
         """The log file of one `writer`, such as a rank, in one attempt."""
         return self.logs / f"attempt{attempt}_{writer}.log"
-
-    @property
-    def tensorboard(self) -> Path:
-        """The folder of TensorBoard's event files."""
-        return self.path / "tensorboard"
-
-    @property
-    def hf_export(self) -> Path:
-        """Where `pitstop export` puts a Hugging Face model by default."""
-        return self.path / "hf"
-
-    @property
-    def adapter_export(self) -> Path:
-        """Where `pitstop export --adapter` puts LoRA's adapters by default."""
-        return self.path / "adapter"
 
     def slurm_log(self, job: str) -> Path:
         """The file that takes the output of a Slurm job."""
