@@ -37,20 +37,17 @@ def compose_or_reuse(
 
     A command that names its data is complete, and the stored config plays no part in it.
     """
-    return compose.training_config(_gather(overrides, config_dir, config_name, frozen, launch))
-
-
-def _gather(
-    overrides: Sequence[str],
-    config_dir: str | None,
-    config_name: str | None,
-    frozen: Sequence[str],
-    launch: Launch | None,
-) -> Tree:
     tree = compose.merge_config(overrides, config_dir, config_name, frozen, launch=launch)
     data = tree.get("data")
-    if not isinstance(data, dict) or any(map(data.get, _DATA_KEYS)):
-        return tree
+    if isinstance(data, dict) and not any(map(data.get, _DATA_KEYS)):
+        tree = _reuse(tree, overrides, config_dir, launch)
+    return compose.training_config(tree)
+
+
+def _reuse(
+    tree: Tree, overrides: Sequence[str], config_dir: str | None, launch: Launch | None
+) -> Tree:
+    """The stored config of the run that `tree` names, with the overrides, or else `tree`."""
     run = _stored_run(tree, "run", "dir")
     parent = None if run else _stored_run(tree, "train", "fork_from")
     if not (run := run or parent):
