@@ -95,29 +95,24 @@ def write_safetensors(tensors: dict[str, LazyTensor], path: Path, checkpoint: Ch
 
 def write_in_parts(tensors: dict[str, LazyTensor], path: Path, checkpoint: Checkpoint) -> Path:
     """Writes `path`, or for a large model numbered files and their index, which it then returns."""
-    parts: list[dict[str, LazyTensor]] = [{}]
-    total = filled = 0
-    for name, tensor in tensors.items():
-        size = math.prod(tensor.shape) * tensor.dtype.itemsize
-        if filled and filled + size > _PART:
-            parts.append({})
-            filled = 0
-        parts[-1][name] = tensor
-        filled += size
-        total += size
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: math.prod(tensor.shape) * tensor.dtype.itemsize,
+        filename_pattern=f"{path.stem}{{suffix}}{path.suffix}",
+        max_shard_size=_PART,
+    )
+    files = {path.with_name(file): names for file, names in split.filename_to_tensors.items()}
     index = path.with_name(f"{path.name}.index.json")
-    count = len(parts)
-    files = [path.with_stem(f"{path.stem}-{n + 1:05}-of-{count:05}") for n in range(count)]
-    files = files if count > 1 else [path]
     index.unlink(missing_ok=True)  # An interrupted export must not mix its files with older ones.
-    for file, part in zip(files, parts, strict=True):
-        write_safetensors(part, file, checkpoint)
+    for file, names in files.items():
+        write_safetensors({name: tensors[name] for name in names}, file, checkpoint)
     for stale in {path, *path.parent.glob(f"{path.stem}-?????-of-?????{path.suffix}")} - {*files}:
         stale.unlink(missing_ok=True)
-    if count == 1:
+    if not split.is_sharded:
         return path
-    places = {name: file.name for file, part in zip(files, parts, strict=True) for name in part}
-    content = {"metadata": {"total_size": total}, "weight_map": places}
+    content = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
     write_atomically(index, json.dumps(content, indent=2).encode())
     return index
 
