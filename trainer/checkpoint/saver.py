@@ -232,8 +232,7 @@ class AsyncSaver:
             return None
         name = f"rank{self.world.rank}_{secrets.token_hex(4)}.distcp"
         with self.store.storage.create(f"{place}/{name}") as file:
-            table = writing.write_shards(file, save.shards, self.on_progress)
-            span = writing.write_table(file, table)
+            table, span = writing.write_shards(file, save.shards, self.on_progress)
         for_dcp = self._plan.catalog.count <= MOST_SHARDS_FOR_DCP
         return WrittenFile(name, span, table if for_dcp else None)
 

@@ -57,8 +57,8 @@ class _Sink(io.RawIOBase):
 
 def write_shards(
     file: BinaryIO, shards: list[tuple[PlannedShard, Tensor]], on_chunk: Callable[[], None]
-) -> Table:
-    """Writes each shard's tensor as an archive of its own, and returns where they lie."""
+) -> tuple[Table, Span]:
+    """Writes each shard as an archive of its own, then their table. Returns that, and its span."""
     table = {}
     offset = 0
     for planned, tensor in shards:
@@ -71,14 +71,9 @@ def write_shards(
         record = Record(offset, sink.length, sink.data_offset, checksums)
         table[planned.key, planned.shard.offset] = record
         offset += sink.length
-    return table
-
-
-def write_table(file: BinaryIO, table: Table) -> Span:
-    """Appends the table of a file's shards to that file, and returns where it lies."""
     raw = encode_table(table)
     file.write(raw)
-    return Span(sum(record.length for record in table.values()), len(raw), checksum(raw))
+    return table, Span(offset, len(raw), checksum(raw))
 
 
 def index(catalog: Catalog, files: list[tuple]) -> bytes:
