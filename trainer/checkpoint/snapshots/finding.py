@@ -39,33 +39,12 @@ class _Choice(NamedTuple):
     places: dict[int, list[Place]]
 
 
-class _Slots:
-    """Opens the slots of any node."""
-
-    def __init__(self, memory: NodeMemory, world: World) -> None:
-        self.memory = memory
-        self.world = world
-
-    @contextlib.contextmanager
-    def open(self, place: Place) -> Iterator[Slot]:
-        """Raises `OSError` if the slot's node cannot be reached."""
-        memory = self.memory
-        where = memory.servers[place.node][0] if memory.servers else "this node"
-        title = f"slot {place.slot} in the memory of {where}"
-        if place.node == self.world.node and place.slot < len(memory.descriptors):
-            yield LocalSlot(memory.descriptors[place.slot], title)
-        else:
-            with memory.connect(place.node, self.world) as client:
-                yield Slot(title, functools.partial(client.read_at, place.slot))
-
-
 class SnapshotFinder:
     """Looks through the slots of all nodes, the idle ones too. All ranks use it together."""
 
     def __init__(self, memory: NodeMemory, world: World) -> None:
         self.memory = memory
         self.world = world
-        self._slots = _Slots(memory, world)
         # On rank 0: what is wrong with each slot that is damaged, and the newest snapshot that was
         # given up for lack of a part.
         self.damage: list[str] = []
@@ -94,7 +73,7 @@ class SnapshotFinder:
                 found[name][rank][place] = values
         while choice := world.broadcast_object(self._choose(found) if world.rank == 0 else None):
             if not verify:
-                return Snapshot(choice, self._slots, verified=False)
+                return Snapshot(choice, self, verified=False)
             used = {place for places in choice.places.values() for place in places}
             faults = {p: why for p in used & notes.keys() if (why := self._verify(p, notes[p]))}
             by_rank = world.gather_object(faults)
@@ -102,8 +81,20 @@ class SnapshotFinder:
                 for place, why in its_faults.items():
                     self._reject(found[choice.name], place, why)
             if not world.broadcast_object(any(by_rank)):
-                return Snapshot(choice, self._slots, verified=True)
+                return Snapshot(choice, self, verified=True)
         return None
+
+    @contextlib.contextmanager
+    def open(self, place: Place) -> Iterator[Slot]:
+        """Opens a slot of any node, or raises `OSError` if that node cannot be reached."""
+        memory = self.memory
+        where = memory.servers[place.node][0] if memory.servers else "this node"
+        title = f"slot {place.slot} in the memory of {where}"
+        if place.node == self.world.node and place.slot < len(memory.descriptors):
+            yield LocalSlot(memory.descriptors[place.slot], title)
+        else:
+            with memory.connect(place.node, self.world) as client:
+                yield Slot(title, functools.partial(client.read_at, place.slot))
 
     def _places(self) -> list[Place]:
         """The slots that this rank looks at: some of its node's, and its share of idle nodes'."""
@@ -128,7 +119,7 @@ class SnapshotFinder:
         for place in self._places():
             try:
                 if place.node not in unreachable:
-                    with self._slots.open(place) as slot:
+                    with self.open(place) as slot:
                         if note := slot.note():
                             notes[place] = note
             except Damaged as error:
@@ -140,7 +131,7 @@ class SnapshotFinder:
     def _verify(self, place: Place, note: Note) -> str | None:
         """Reads every byte of a slot before anything relies on it, and returns what is wrong."""
         try:
-            with self._slots.open(place) as slot:
+            with self.open(place) as slot:
                 slot.file.verify(slot.table(note).values())
         except (Damaged, OSError) as error:
             return str(error)
@@ -179,7 +170,7 @@ class SnapshotFinder:
         for place, values in listed:
             try:
                 if values not in infos:
-                    with self._slots.open(place) as slot:
+                    with self.open(place) as slot:
                         note = slot.note()
                         assert note
                         catalog = catalog or slot.file.read(note.catalog)
@@ -198,14 +189,14 @@ class Snapshot(SavedState):
 
     name = "the snapshot in memory"
 
-    def __init__(self, choice: _Choice, slots: _Slots, verified: bool) -> None:
+    def __init__(self, choice: _Choice, finder: SnapshotFinder, verified: bool) -> None:
         self.identity = choice.name
         self._verified = verified
         self.note = choice.info
         catalog = Catalog(json.loads(choice.catalog))
-        super().__init__(self.note.progress, self.note.values or {}, catalog, slots.world)
-        self._slots = slots
-        self._node = slots.world.node
+        super().__init__(self.note.progress, self.note.values or {}, catalog, finder.world)
+        self._finder = finder
+        self._node = finder.world.node
         self._places = {rank: self._nearest(places) for rank, places in choice.places.items()}
 
     def _nearest(self, places: list[Place]) -> Place:
@@ -220,7 +211,7 @@ class Snapshot(SavedState):
     @contextlib.contextmanager
     def _open(self, rank: int) -> Iterator[tuple[ShardFile, Table]]:
         try:
-            with self._slots.open(self._places[rank]) as slot:
+            with self._finder.open(self._places[rank]) as slot:
                 note = slot.note()
                 if not note or note.name != self.identity:
                     raise Damaged(f"{slot.file.name} has changed")
