@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-from trainer.checkpoint.format import Damaged
 from trainer.checkpoint.snapshots.memory import NodeMemory, copy_slots, own_slots, replica_slot
 from trainer.checkpoint.snapshots.slots import LocalSlot, Name, Note, Slot
 from trainer.distributed.world import World
@@ -19,7 +18,7 @@ def sweep_copies(memory: NodeMemory, world: World, keep: Callable[[Note], bool])
     if memory.servers:
         with contextlib.suppress(OSError), memory.connect(world.node, world) as client:
             for number in copy_slots(world.local_rank, world.local_size):
-                note = _sound_note(Slot("a copy", functools.partial(client.read_at, number)))
+                note = Slot("a copy", functools.partial(client.read_at, number)).sound_note()
                 if note and keep(note):
                     held += note.table.offset
                 else:
@@ -39,12 +38,6 @@ def make_room_for_larger_shards(memory: NodeMemory, world: World, kept: Name | N
     replica = [] if world.local_rank else [replica_slot(world.local_size)]
     for number in (*own_slots(world.local_rank), *replica):
         slot = LocalSlot(memory.descriptors[number])
-        if not ((note := _sound_note(slot)) and keep(note)):
+        if not ((note := slot.sound_note()) and keep(note)):
             slot.empty()
     sweep_copies(memory, world, keep)
-
-
-def _sound_note(slot: Slot) -> Note | None:
-    with contextlib.suppress(Damaged):
-        return slot.note()
-    return None

@@ -101,13 +101,16 @@ class Slot:
         info = SnapshotInfo(**fields | {"progress": Progress(**fields["progress"])})
         return Note(info, rank, Span(*table), Span(*catalog))
 
-    def name(self) -> Name | None:
-        """The snapshot that it holds a part of, if any."""
+    def sound_note(self) -> Note | None:
+        """As `note`, but a damaged slot counts as empty."""
         try:
-            note = self.note()
+            return self.note()
         except Damaged:
             return None
-        return note.name if note else None
+
+    def name(self) -> Name | None:
+        """The snapshot that it holds a part of, if any."""
+        return note.name if (note := self.sound_note()) else None
 
     def table(self, note: Note) -> Table:
         """Where each shard lies."""
