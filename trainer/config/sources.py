@@ -121,7 +121,7 @@ class ConfigSources:
         """The groups in the defaults list of the user's primary config."""
         entries = _load(self.primary).get("defaults", []) if self.primary else []
         listed = [str(key) for item in entries if isinstance(item, DictConfig) for key in item]
-        return [_without_leading_slash(key) for key in listed]
+        return [re.sub(r"^(override )?/", r"\1", key) for key in listed]  # `/model` is `model`.
 
     def _defaults(self, choices: dict[str, Any]) -> list[Any]:
         """Hydra's defaults list: our groups, the user's primary config, then the experiment."""
@@ -165,12 +165,6 @@ class _UserSource(FileConfigSource):
 
 def _as_tree(config: DictConfig) -> Any:
     return OmegaConf.to_container(config)
-
-
-def _without_leading_slash(key: str) -> str:
-    """Turns `/model` into `model`, and `override /model` into `override model`."""
-    is_absolute = key[0] == "/" or key.startswith("/", len("override "))
-    return key.replace("/", "", 1) if is_absolute else key
 
 
 def _stems(folder: Path) -> list[str]:
