@@ -132,6 +132,16 @@ def test_a_users_primary_config_may_pick_groups_in_any_of_hydras_ways(tmp_path, 
     assert (config.model.name, config.train.steps) == ("llama", 5)
 
 
+def test_a_nested_group_of_the_primary_config_can_be_picked_anew(tmp_path):
+    files = {
+        "config.yaml": "defaults:\n  - callbacks/stop: early\n  - _self_\n",
+        "callbacks/stop/early.yaml": "_target_: mine.Early\n",
+        "callbacks/stop/late.yaml": "_target_: mine.Late\n",
+    }
+    config = compose(["callbacks/stop=late", DATA], write(tmp_path, files))
+    assert config.callbacks.entries["stop"].target == "mine.Late"
+
+
 def test_a_users_group_file_and_a_recipe_that_extends_ours(tmp_path):
     files = {
         "model/gpt.yaml": "name: gpt\nhidden: 99\n",
