@@ -1,6 +1,5 @@
 """Fixtures for all tests: tiny data, new runs and one fork server."""
 
-import gc
 import gzip
 import itertools
 import os
@@ -8,6 +7,7 @@ import random
 import struct
 from pathlib import Path
 
+import testbed.site.sitecustomize  # isort: skip  It has to come before torch.
 import hypothesis
 import numpy as np
 import pytest
@@ -20,6 +20,8 @@ from trainer.distributed import cpu
 # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 cpu.set_threads(1)
+_PATHS = (os.environ.get("PYTHONPATH"), str(Path(testbed.site.sitecustomize.__file__).parent))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 pytest.register_assert_rewrite(
     "testbed.helpers", "testbed.nodes", "testbed.plain_loop", "testbed.documents"
@@ -52,17 +54,6 @@ def shared_fork_server(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     """The longest first, so that all workers end together."""
     items.sort(key=lambda item: item.path.stem not in _LONGEST)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
-    """Importing the tests makes a million lasting objects, which no collection need look at."""
-    gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def pytest_runtest_setup(item):

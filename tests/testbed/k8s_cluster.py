@@ -120,7 +120,8 @@ class Kubernetes:
                 archive.addfile(entry)
             archive.add("/usr/bin/catatonit", "pause")
         variables = {"PATH": f"{Path(sys.executable).parent}:/usr/bin", "OMP_NUM_THREADS": 1}
-        variables |= {"HOME": "/tmp", "USER": "pitstop", "PYTHONPATH": f"{ROOT}:{ROOT}/tests"}
+        variables |= {"HOME": "/tmp", "USER": "pitstop"}
+        variables["PYTHONPATH"] = f"{ROOT}:{ROOT}/tests:{ROOT}/tests/testbed/site"
         settings = {"Env": [f"{k}={v}" for k, v in variables.items()], "Cmd": ["/pause", "-P"]}
         digest = f"sha256:{hashlib.sha256(layer.getvalue()).hexdigest()}"
         arch = self.control.run("dpkg", "--print-architecture").stdout.strip()

@@ -3,6 +3,8 @@
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
+import testbed.site.sitecustomize  # noqa: F401  This file hides it.
+
 
 class TorchLoader(SourceFileLoader):
     def exec_module(self, module):
