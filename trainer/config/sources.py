@@ -41,6 +41,7 @@ _DEFAULTS = {
     "experiment": None,
 }
 _IN_RECIPES = ("data", "strategy", "optimizer", "cluster")
+_COMPOSED: dict[str, DictConfig] = {}
 
 
 class ConfigSources:
@@ -102,20 +103,14 @@ class ConfigSources:
 
     def _compose(self, defaults: list[Any], choices: dict[str, Any], more: list[str]) -> DictConfig:
         """Runs Hydra on a defaults list, with group choices and `more` overrides."""
-        ConfigStore.instance().store(_HYDRA, _HYDRA_DEFAULTS)
-        ConfigStore.instance().store(_ROOT, {"defaults": [_HYDRA, *defaults, "_self_"]})
-        search_path = create_config_search_path(None)
-        search_path.prepend("pitstop", f"file://{_BUILT_IN}")
-        if self.user:
-            SourcesRegistry.instance().register(_UserSource)
-            search_path.prepend("user", f"{_UserSource.scheme()}://{self.user}")
         picks = [f"~{k}" if choice is None else f"{k}='{choice}'" for k, choice in choices.items()]
-        try:
-            loader = ConfigLoaderImpl(search_path)
-            return loader.load_configuration(_ROOT, [*picks, *more], RunMode.RUN)
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
-            reason = str(error.__cause__ or error).split("Config search path")[0]
-            raise InputError(f"cannot compose the config: {' '.join(reason.split())}") from None
+        if self.user or self.hydra_overrides:
+            return _run_hydra(self.user, defaults, [*picks, *more])
+        # Our own files do not change, and the jobs of a sweep mostly pick the same ones.
+        key = repr((defaults, picks, Path.cwd()))
+        if key not in _COMPOSED:
+            _COMPOSED[key] = _run_hydra(None, defaults, picks)
+        return _COMPOSED[key]
 
     def _listed(self) -> list[str]:
         """The groups in the defaults list of the user's primary config."""
@@ -161,6 +156,21 @@ class _UserSource(FileConfigSource):
         if config_path.startswith("experiment/") or file.parent == Path(self.path):
             header["package"] = header["package"] or "_global_"
         return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+def _run_hydra(user: Path | None, defaults: list[Any], overrides: list[str]) -> DictConfig:
+    ConfigStore.instance().store(_HYDRA, _HYDRA_DEFAULTS)
+    ConfigStore.instance().store(_ROOT, {"defaults": [_HYDRA, *defaults, "_self_"]})
+    search_path = create_config_search_path(None)
+    search_path.prepend("pitstop", f"file://{_BUILT_IN}")
+    if user:
+        SourcesRegistry.instance().register(_UserSource)
+        search_path.prepend("user", f"{_UserSource.scheme()}://{user}")
+    try:
+        return ConfigLoaderImpl(search_path).load_configuration(_ROOT, overrides, RunMode.RUN)
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        reason = str(error.__cause__ or error).split("Config search path")[0]
+        raise InputError(f"cannot compose the config: {' '.join(reason.split())}") from None
 
 
 def _as_tree(config: DictConfig) -> Any:
