@@ -1,6 +1,7 @@
 """Finds a data set's files, in a folder or a store, and opens them, compressed or not."""
 
 import contextlib
+import functools
 import glob
 import gzip
 import io
@@ -8,7 +9,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,26 +51,33 @@ def find(
 
     `place` is a file, a folder, a glob or a range such as `{000..127}`. `patterns` choose among the
     files of a folder, in either letter case. In a folder where they match nothing, those of
-    `otherwise` do. `key` is the config key for messages, and `config` says how a store is read.
+    `otherwise` do. If there are several, each begins with `**/`. `key` is the config key for
+    messages, and `config` says how a store is read.
     """
+
+    def choose(folder: object, names: list[str]) -> list[str]:
+        names = [name for name in names if not any(map(is_stray, name.split("/")))]
+        names.sort(key=lambda name: name.split("/"))
+        if not (chosen := _matching(names, patterns) or _matching(names, otherwise)):
+            raise Unavailable(  # As a mount point looks while nothing is mounted.
+                f"{key}={folder} has no file that matches {' or '.join(patterns + otherwise)}"
+            )
+        others = [name for name in names if name not in chosen]
+        # A narrower pattern says itself what is not wanted.
+        if others and patterns[0].startswith("**/"):
+            load_context.note(f"ignored in {folder}, as files of another kind: {first_few(others)}")
+        return [name for name in names if name in chosen]
+
     if urls.protocol_of(place):
-        root = listing.at(key, place, config or FilesConfig())
         try:
-            return [*_find_remote(key, root, patterns, load_context, otherwise)]
+            return [*_find_remote(key, listing.at(key, place, config or FilesConfig()), choose)]
         except Missing as error:
             raise Missing(f"{key}={error}") from None
     path = Path(urls.as_path(place)).expanduser()
     if os.path.isfile(path):  # noqa: PTH113
         return [path]
     if os.path.isdir(path):  # noqa: PTH112
-        files = _find_in(path, patterns) or _find_in(path, otherwise)
-        if files:
-            others = sorted(set(_walk(path)).difference(files)) if _is_wide(patterns) else []
-            _note_others(place, [str(file.relative_to(path)) for file in others], load_context)
-            return [*files]
-        raise Unavailable(  # As a mount point looks while nothing is mounted.
-            f"{key}={place} has no file that matches {' or '.join(patterns + otherwise)}"
-        )
+        return [path / name for name in choose(place, list(_walk(path, patterns[0])))]
     if numbered := _numbered(key, place):
         return [
             file for name in numbered for file in find(key, name, patterns, load_context, otherwise)
@@ -94,99 +102,49 @@ def _numbered(key: str, place: str) -> list[str]:
     return [place.replace(numbers[0], f"{number:0{len(first)}}", 1) for number in span]
 
 
-def _is_wide(patterns: tuple[str, ...]) -> bool:
-    """Whether other files are worth a note. A narrower pattern says itself what is not wanted."""
-    return all(pattern.startswith("**/") for pattern in patterns)
-
-
-def _note_others(folder: object, others: list[str], load_context: LoadContext) -> None:
-    if others:
-        load_context.note(f"ignored in {folder}, as files of another kind: {first_few(others)}")
+def _matching(names: list[str], patterns: Sequence[str]) -> set[str]:
+    return {name for pattern in patterns for name in listing.matching(names, pattern, re.I)}
 
 
 def _find_remote(
-    key: str,
-    root: RemoteFile,
-    patterns: tuple[str, ...],
-    load_context: LoadContext,
-    otherwise: tuple[str, ...],
+    key: str, root: RemoteFile, choose: Callable[[RemoteFile, list[str]], list[str]]
 ) -> list[RemoteFile]:
-    def choose(names: list[str]) -> set[str]:
-        names = sorted(name for name in names if not any(map(is_stray, name.split("/"))))
-        for choices in (patterns, otherwise):
-            if chosen := {n for one in choices for n in listing.matching(names, one, re.I)}:
-                others = [name for name in names if name not in chosen and _is_wide(patterns)]
-                _note_others(root, others, load_context)
-                return chosen
-        raise Unavailable(
-            f"{key}={root} has no file that matches {' or '.join(patterns + otherwise)}"
-        )
-
-    def further(place: RemoteFile) -> list[RemoteFile]:
-        return _find_remote(key, place, patterns, load_context, otherwise)
-
     if numbered := _numbered(key, root.source):
         places = [RemoteFile(url, root.access) for url in numbered]
         is_plain = not re.search(r"[*?[{]", places[0].url)
         found = listing.described(places) if is_plain else [None] * len(places)
-        pairs = zip(places, found, strict=True)
-        return [one for place, file in pairs for one in ([file] if file else further(place))]
+        return [
+            one
+            for place, file in zip(places, found, strict=True)
+            for one in ([file] if file else _find_remote(key, place, choose))
+        ]
     if (matches := listing.glob(root)) is not None:
         if matches := [file for file in matches if not is_stray(file.name)]:
             return matches
         raise Missing(f"{root} does not exist")
     # A policy may allow what lies below a prefix, and deny the question what that itself is.
     file = None if urls.split_query(root.source)[0].endswith("/") else root.described()
-    return [file] if file else list(listing.below(root, choose).values())
+    return [file] if file else list(listing.below(root, functools.partial(choose, root)).values())
 
 
-def _find_in(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    """The files below `folder` that match any of `patterns`, in name order."""
-    found = {file for pattern in patterns for file in _matching(folder, pattern)}
-    # `**` follows no link to a folder.
-    deep = [pattern for pattern in patterns if "**/" in pattern]
-    for link in _linked_folders(folder) if deep else ():
-        for pattern in deep:
-            head, anywhere, tail = pattern.partition("**/")
-            if any(map(link.is_relative_to, folder.glob(head) if head else [folder])):
-                found.update(_matching(link, anywhere + tail))
-    return sorted(found)
-
-
-def _tree(folder: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Yields each folder once, with its files. It follows the links that lead somewhere new."""
+def _walk(folder: Path, pattern: str) -> Iterator[str]:
+    """The relative names of all files in those folders below `folder` that `pattern` can reach."""
+    steps = pattern.split("/")
     roots = [folder.resolve()]
     for name, folders, files in os.walk(folder, followlinks=True):
         here = Path(name)
-        folders[:] = sorted(child for child in folders if not is_stray(child))
+        parts = here.relative_to(folder).parts
+        is_deep = "**" in steps[: len(parts) + 1]
+        wanted = folders if is_deep else _matching(folders, steps[len(parts) : -1][:1])
+        folders[:] = sorted(child for child in wanted if not is_stray(child))
         for link in [here / child for child in folders if (here / child).is_symlink()]:
             target = link.resolve()
-            if any(target.is_relative_to(root) or root.is_relative_to(target) for root in roots):
+            is_met = any(target.is_relative_to(one) or one.is_relative_to(target) for one in roots)
+            if is_deep and is_met:  # `**` follows only the links that lead somewhere new.
                 folders.remove(link.name)
             else:
                 roots.append(target)
-        yield here, files
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    return (here / name for here, files in _tree(folder) for name in files if not is_stray(name))
-
-
-def _linked_folders(folder: Path) -> list[Path]:
-    return [here for here, _ in _tree(folder) if here != folder and here.is_symlink()]
-
-
-def _matching(folder: Path, pattern: str) -> list[Path]:
-    any_case = re.sub(
-        r"\[[^]]*]|([a-zA-Z])", lambda m: f"[{m[1]}{m[1].swapcase()}]" if m[1] else m[0], pattern
-    )
-    try:
-        found = list(folder.glob(any_case))
-    except (ValueError, NotImplementedError):
-        raise InputError(f"data.pattern={pattern} is not a relative file pattern") from None
-    return [
-        f for f in found if not f.is_dir() and not any(map(is_stray, f.relative_to(folder).parts))
-    ]
+        yield from ("/".join((*parts, file)) for file in files)
 
 
 def splits(

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from trainer.config.schema.data import TextConfig
 from trainer.data import Data, LoadContext, files
@@ -30,7 +31,11 @@ def load(config: TextConfig, load_context: LoadContext) -> Data:
             for name, file in zip(files.names(paths), paths, strict=True)
         ]
 
-    train, val = files.splits(config, load_context, (config.pattern,))
+    pattern = Path(config.pattern)
+    is_valid = pattern.parts and all(part == "**" or "**" not in part for part in pattern.parts)
+    if pattern.is_absolute() or not is_valid:
+        raise InputError(f"data.pattern={config.pattern} is not a relative file pattern")
+    train, val = files.splits(config, load_context, (str(pattern),))
     return corpus.load(config, load_context, sources(train), sources(val))
 
 
