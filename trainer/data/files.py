@@ -234,7 +234,8 @@ def open_binary(file: File, buffer: int = BUFFER) -> Iterator[io.BufferedReader]
     """Opens a file for reading and seeking. Each thread needs a reader of its own.
 
     Of a remote file it fetches what is read and at most `buffer` bytes more, and each request
-    raises `Stale` if the object has changed. A local file is checked as the block ends.
+    raises `Stale` if the object has changed. A local file is checked as the block ends. A read that
+    fails raises `Unavailable`.
     """
     if isinstance(file, RemoteFile):
         ranges: Any = RangeReader(file)
@@ -242,14 +243,15 @@ def open_binary(file: File, buffer: int = BUFFER) -> Iterator[io.BufferedReader]
             yield reader
         return
     try:
-        raw = file.open("rb")
+        with file.open("rb") as raw:
+            modified = os.fstat(raw.fileno()).st_mtime_ns
+            yield raw
+            if not raw.closed and os.fstat(raw.fileno()).st_mtime_ns != modified:
+                raise Stale(f"{file} has changed while it was read")
     except OSError as error:
+        if not error.errno:  # gzip and Arrow raise one without a number for a damaged file.
+            raise
         raise Unavailable(f"cannot read {file}: {error.strerror}") from None
-    with raw:
-        modified = os.fstat(raw.fileno()).st_mtime_ns
-        yield raw
-        if not raw.closed and os.fstat(raw.fileno()).st_mtime_ns != modified:
-            raise Stale(f"{file} has changed while it was read")
 
 
 @contextlib.contextmanager
@@ -280,5 +282,3 @@ def open_text(
         raise InputError(f"{file} is cut short or damaged: {error}") from None
     except UnicodeError:
         raise InputError(f"{file} is not valid {encoding} text; save it as UTF-8") from None
-    except OSError as error:
-        raise Unavailable(f"cannot read {file}: {error.strerror}") from None

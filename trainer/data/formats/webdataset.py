@@ -17,7 +17,7 @@ from trainer.data.files import File
 from trainer.data.images import encoded
 from trainer.data.images.encoded import ROW, SUFFIXES, ImageIndex
 from trainer.data.remote import RemoteFile
-from trainer.utils.errors import InputError, Unavailable
+from trainer.utils.errors import InputError
 
 _LONGEST_LABEL = 1 << 20
 # One request takes in a small label and the headers around it, with their PAX records.
@@ -127,8 +127,6 @@ def _samples(
         raise InputError(
             f"{shard} is cut short, damaged or compressed ({error}); shards are plain tar files"
         ) from None
-    except OSError as error:
-        raise Unavailable(f"cannot read {shard}: {error.strerror}") from None
 
 
 def _grouped(members: list[tarfile.TarInfo]) -> list[tuple[str, dict[str, tarfile.TarInfo]]]:

@@ -18,7 +18,6 @@ from trainer.data.broken import BrokenRecord
 from trainer.data.files import File
 from trainer.data.images import decoding
 from trainer.utils import extras, urls
-from trainer.utils.errors import Unavailable
 
 IMAGE = "image"
 AUDIO = "audio"
@@ -123,8 +122,6 @@ def _opened(kind: str, item: Item) -> Iterator[Any]:
     try:
         with _stream(kind, item) as stream:
             yield stream
-    except OSError as error:
-        raise Unavailable(f"cannot read {name(kind, item)}: {error.strerror}") from None
     except BrokenRecord as error:
         raise BrokenRecord(f"{name(kind, item)} is broken: {error}") from None
 

@@ -53,8 +53,6 @@ def examine(path: File, dtype: str = "auto", listed: Mapping[str, File] = {}) ->
                 found, offset, count = _llmc(start, size) or _headerless(start, size, dtype)
     except _Damaged as damage:
         raise InputError(f"{path} {damage}") from None
-    except OSError as error:
-        raise Unavailable(f"cannot read {error.filename or path}: {error.strerror}") from None
     if (expected := offset + count * np.dtype(found).itemsize) != size:
         raise InputError(
             f"{path} is cut short or damaged: it has {size:,} bytes, "
@@ -119,7 +117,7 @@ def _numpy(file: BinaryIO) -> tuple[str, int, int]:
     try:
         with warnings.catch_warnings(action="ignore"):
             shape, fortran, dtype = readers[formats.read_magic(file)](file)
-    except OSError:
+    except (OSError, Unavailable):
         raise
     except Exception:  # NumPy hands the header to Python's parser, which has many errors.
         raise _Damaged("has a damaged NumPy header") from None
