@@ -101,13 +101,13 @@ def build(
         with ProgressBar(title, sum(sizes[number] for number in missing), beat) as progress:
             while missing:
                 for number in list(missing):
-                    done = progress.done
+                    on_progress = progress.section()
                     summaries[number] = _ready(parts[number], small, beat) or _try_build(
                         number, parts, watches, write, progress
                     )
                     if summaries[number]:
                         missing.remove(number)
-                        progress.advance(done + sizes[number] - progress.done)
+                        on_progress(sizes[number])
                 if missing:
                     progress.advance(0)
                     pause = min(1.2 * pause, 2)

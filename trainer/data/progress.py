@@ -35,6 +35,11 @@ class ProgressBar(contextlib.ExitStack):
             with contextlib.suppress(OSError):
                 self._show()
 
+    def section(self) -> Callable[[int], None]:
+        """A function that takes how much of the work that begins now has been done so far."""
+        start = self.done
+        return lambda done: self.advance(start + done - self.done)
+
     def _show(self) -> None:
         if not self._is_terminal:
             print(f"{self.title}: {self.done / self.total:.0%}", file=sys.stderr, flush=True)

@@ -10,7 +10,6 @@ from trainer.data.broken import BrokenRecord, SkipReport
 from trainer.data.media.items import AUDIO, IMAGE
 from trainer.data.media.processor import MARKS, Processor
 from trainer.data.text import forms
-from trainer.data.text.documents import ReadContext
 from trainer.data.text.fields import Record, field, is_empty, segments, typed
 from trainer.data.text.forms import DocumentBuilder, Form
 from trainer.data.text.tokenizers import MarkedTexts
@@ -59,9 +58,8 @@ class ChatBuilder:
         self.processor = processor
         self.report = report
         self._forms = [one for one in forms.candidates(config) if one.kind in ("chat", "pairs")]
-        context = ReadContext(processor, report, lambda _: None)
         self._builder = functools.cache(
-            lambda *names: DocumentBuilder(Form("chat", [*names]), context)
+            lambda *names: DocumentBuilder(Form("chat", [*names]), processor, report)
         )
 
     def __call__(self, record: Record, media: dict[str, list[Any]]) -> MarkedTexts:

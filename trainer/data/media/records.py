@@ -115,23 +115,13 @@ def _write(
     """Writes one part of the cache for each table."""
 
     def write(number: int, folder: Path, progress: ProgressBar) -> dict[str, Any]:
-        table = tables[number]
         report = SkipReport(config.skip_broken)
         places, _ = located[number]
         reader = _Reader(config, load_context, processor, report, places)
-        start = progress.done
         with contextlib.ExitStack() as stack:
             writer = Writer(folder, stack, places.folders[0])
-            for line, record in table.rows(
-                None, lambda done: progress.advance(start + done - progress.done)
-            ):
-                load_context.beat()
-                try:
-                    if isinstance(record, BrokenRecord):
-                        raise record
-                    writer.add(line, *reader(record))
-                except BrokenRecord as error:
-                    report.add(f"{table.place} {line}", error)
+            for line, stored in tables[number].convert(reader, report, progress.section()):
+                writer.add(line, *stored)
         return vars(report) | {"digest": writer.digest.hexdigest()}
 
     names = (config.records, config.text, config.prompt, config.response, config.messages)
@@ -156,12 +146,14 @@ class _Reader:
     ) -> None:
         self.config = config
         self.head = load_context.head
+        self.beat = load_context.beat
         self.processor = processor
         self.places = places
         self._chat = forms.ChatBuilder(config, processor, report)
         self._transcript = functools.partial(forms.transcript, config=config, report=report)
 
     def __call__(self, record: Record) -> tuple[MarkedTexts, dict[str, list[Item]], Sizes]:
+        self.beat()
         # Arrow gives each object the keys of all the others, with null.
         if not isinstance(self.config, JsonlConfig) and not isinstance(record, Cells):
             record = without_nulls(record)

@@ -69,11 +69,8 @@ def _surveyed(
     """Reads all records, since the first with an image may come late."""
 
     def write(number: int, folder: Path, progress: ProgressBar) -> dict[str, Any]:
-        start = progress.done
         paths: set[str | None] = set()
-        for _, record in tables[number].rows(
-            None, lambda done: progress.advance(start + done - progress.done)
-        ):
+        for _, record in tables[number].rows(None, progress.section()):
             for given in forms.media_in(record).values() if isinstance(record, dict) else ():
                 paths.update(map(items.path_in, given))
         (folder / _PATHS).write_text(json.dumps(sorted(filter(None, paths))))

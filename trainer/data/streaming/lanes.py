@@ -1,7 +1,7 @@
 """Reads a lane's records part by part, from any cursor, and tokenises them."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,8 +13,7 @@ from trainer.data.broken import BrokenRecord, SkipReport
 from trainer.data.streaming import Reading, Splits, parts
 from trainer.data.streaming.parts import Cursor, Part
 from trainer.data.text import tokenizers, writer
-from trainer.data.text.documents import Document, ReadContext
-from trainer.data.text.forms import DocumentBuilder
+from trainer.data.text.documents import Document
 from trainer.data.text.records import RecordReader
 from trainer.utils.errors import InputError, Unavailable
 from trainer.utils.seeds import derive_seed
@@ -91,15 +90,13 @@ class Lane:
         plan = self.plan
         cursor = self.cursor
         report = SkipReport(plan.skip_broken)
-        make = DocumentBuilder(
-            plan.reader.form, ReadContext(plan.tokenizer, report, lambda _: None)
-        )
+        make = plan.reader.builder(plan.tokenizer, report)
         left = plan.pool_size // plan.lanes >> max(0, _RAMP - cursor.part) or 1
         documents = []
         state = None
         while left > 0 and (row := self._next):
             if not row.is_held_out:
-                documents.append(self._document(row, make))
+                documents.append(_document(row, make, report))
                 left -= _RECORD_SIZE + sum(len(content) for content, _ in documents[-1])
             state = self._reading.tell() if left <= 0 else None
             self._next = next(rows, None)
@@ -127,17 +124,6 @@ class Lane:
             cut=earlier.cut + cut,
         )
         return Part(tokens, after, batch.report.first, batch.report.ignored)
-
-    def _document(self, row: _Row, make: DocumentBuilder) -> Document:
-        try:
-            return self.plan.reader.document(row.record, make)
-        except BrokenRecord as error:
-            if not self.plan.skip_broken:  # A file that is mended now is another stream.
-                raise InputError(
-                    f"{row.where}: {error}; set data.skip_broken=true to go on without it"
-                ) from None
-            make.skip_report.add(row.where, error)
-            return []
 
     def _seek(self) -> Iterator[_Row]:
         """Opens the rows at the cursor, and checks that they go on as they did."""
@@ -183,6 +169,20 @@ class Lane:
             splits.require_unchanged(self._split)
             self._reading.tell = lambda: None
             yield f"the rest of {splits.name(self._split)}", BrokenRecord(str(error))
+
+
+def _document(row: _Row, make: Callable[[Any], Document], report: SkipReport) -> Document:
+    try:
+        if isinstance(row.record, BrokenRecord):
+            raise row.record
+        return make(row.record)
+    except BrokenRecord as error:
+        if not report.skip:  # A file that is mended now is another stream.
+            raise InputError(
+                f"{row.where}: {error}; set data.skip_broken=true to go on without it"
+            ) from None
+        report.add(row.where, error)
+        return []
 
 
 def digest_of(record: Any, reader: RecordReader) -> str:

@@ -1,7 +1,6 @@
 """Tokenises documents into the cache, and makes samples of the cached tokens."""
 
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -99,20 +98,6 @@ class _Corpus:
         stamps = [[source.name, source.stamp] for source in sources]
         return cache.entry(self.config.cache, what, [stamps, self.kind, self.skip, *more])
 
-    def _documents(
-        self,
-        source: DocumentSource,
-        tokenizer: Tokenizer,
-        skip_report: SkipReport,
-        progress: ProgressBar,
-    ) -> Iterator[Document]:
-        start = progress.done
-        return source.read(
-            ReadContext(
-                tokenizer, skip_report, lambda n: progress.advance(start + n - progress.done)
-            )
-        )
-
     def _char_tokenizer(self, sources: list[DocumentSource]) -> Tokenizer:
         """Builds a tokenizer of all the characters in the documents."""
         if self.kind == "tokens":
@@ -121,8 +106,8 @@ class _Corpus:
         def write(_: int, __: Path, progress: ProgressBar) -> dict[str, Any]:
             found = {"\n"}
             for source in sources:
-                skip_report = SkipReport(self.skip)
-                for document in self._documents(source, ByteTokenizer(), skip_report, progress):
+                context = ReadContext(ByteTokenizer(), SkipReport(self.skip), progress.section())
+                for document in source.read(context):
                     for text, _learn in document:
                         found.update(text)
             return {"characters": "".join(sorted(found))}
@@ -138,18 +123,18 @@ class _Corpus:
         groups = _grouped(sources, 1 << 26 if isinstance(self.tokenizer, HFTokenizer) else 1 << 30)
 
         def write(number: int, folder: Path, progress: ProgressBar) -> dict[str, Any]:
-            skip_report = SkipReport(self.skip)
+            report = SkipReport(self.skip)
             digests = {source.name: xxhash.xxh3_64() for source in groups[number]}
             documents = (
                 _digested(document, digests[source.name])
                 for source in groups[number]
-                for document in self._documents(source, self.tokenizer, skip_report, progress)
+                for document in source.read(ReadContext(self.tokenizer, report, progress.section()))
             )
             return {
                 "digest": writer.write(folder, documents, self.tokenizer, self.kind),
                 "edges": xxhash.xxh3_64_hexdigest((folder / writer.EDGES).read_bytes()),
                 "files": {name: digest.hexdigest() for name, digest in digests.items()},
-            } | vars(skip_report)
+            } | vars(report)
 
         sizes = [sum(source.size for source in group) for group in groups]
         identity = self.tokenizer.identity()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.broken import SkipReport
+from trainer.data.broken import BrokenRecord, SkipReport
 from trainer.data.files import File
 from trainer.data.text.tokenizers import Tokenizer
 
@@ -53,3 +53,19 @@ class Table:
     class_names: dict[str, list[str]] = field(default_factory=dict)
     # Where the relative paths of its media begin.
     folder: File = Path()
+
+    def convert(
+        self,
+        make: Callable[[Any], Any],
+        report: SkipReport,
+        on_progress: Callable[[int], None],
+        fields: list[str] | None = None,
+    ) -> Iterator[tuple[int, Any]]:
+        """Yields each record's number and what `make` makes of it. Broken ones go to `report`."""
+        for number, record in self.rows(fields, on_progress):
+            try:
+                if isinstance(record, BrokenRecord):
+                    raise record
+                yield number, make(record)
+            except BrokenRecord as error:
+                report.add(f"{self.place} {number}", error)

@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.config.schema.data import RecordsConfig
 from trainer.data import IGNORE, HeadFacts, auto_classes
-from trainer.data.broken import BrokenRecord
+from trainer.data.broken import BrokenRecord, SkipReport
 from trainer.data.text.fields import LIMIT, TOO_LONG, Cells, Record, field, segments, typed
 from trainer.data.text.labelled import Example
 
@@ -75,11 +75,14 @@ def candidates(config: RecordsConfig, auto_class: str) -> list[Fields]:
 class ExampleBuilder:
     """Makes examples of one table's records, and keeps track of the labels that it has met."""
 
-    def __init__(self, fields: Fields, head: HeadFacts, tokenizer: Any, context: int) -> None:
+    def __init__(
+        self, fields: Fields, head: HeadFacts, tokenizer: Any, context: int, report: SkipReport
+    ) -> None:
         self.fields = fields
         self.head = head
         self.tokenizer = tokenizer
         self.context = context
+        self.report = report
         # Each class that was given by its name, with the number that stands for it here.
         self.names: dict[str, int] = {}
         # How the first record gave its labels: as "numbers", "names" or so many "values".
@@ -119,6 +122,8 @@ class ExampleBuilder:
         )
         if auto_class != auto_classes.SEQUENCES:
             labels = labels[: self.context]
+        for name in sorted(record.keys() - self.fields.used()):
+            self.report.ignore(f"the field {name}")
         return Example(tokens[: self.context], types[: self.context], labels)
 
     def _tokenised(self, record: Record) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

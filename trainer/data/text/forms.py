@@ -7,11 +7,12 @@ import numpy as np
 
 from trainer.config.schema.data import RecordsConfig
 from trainer.data import IGNORE, auto_classes
-from trainer.data.broken import BrokenRecord
+from trainer.data.broken import BrokenRecord, SkipReport
 from trainer.data.text.chats import ChatWriter
-from trainer.data.text.documents import Document, ReadContext
+from trainer.data.text.documents import Document
 from trainer.data.text.fields import LIMIT, TOO_LONG, Record, field, is_empty, segments, typed
 from trainer.data.text.messages import CHAT_FIELDS, chat_of
+from trainer.data.text.tokenizers import Tokenizer
 
 # TRL's and others' ways to say which tokens are learnt.
 _TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -88,11 +89,11 @@ def candidates(config: RecordsConfig) -> list[Form]:
 class DocumentBuilder:
     """Makes documents of one file's records. Each field is used, refused or reported as ignored."""
 
-    def __init__(self, form: Form, read_context: ReadContext) -> None:
+    def __init__(self, form: Form, tokenizer: Tokenizer, skip_report: SkipReport) -> None:
         self.form = form
-        self.tokenizer = read_context.tokenizer
-        self.skip_report = read_context.skip_report
-        self._chats = ChatWriter(read_context.tokenizer, read_context.skip_report)
+        self.tokenizer = tokenizer
+        self.skip_report = skip_report
+        self._chats = ChatWriter(tokenizer, skip_report)
         self._used = form.used()
         self._make = getattr(self, f"_{form.kind}")
 

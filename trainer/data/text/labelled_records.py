@@ -213,28 +213,15 @@ def _tokenise(
     assert head
 
     def write(number: int, folder: Path, progress: ProgressBar) -> dict[str, Any]:
-        table = tables[number]
-        build = ExampleBuilder(fields, head, tokenizer, load_context.context)
         report = SkipReport(config.skip_broken)
+        build = ExampleBuilder(fields, head, tokenizer, load_context.context, report)
         digest = xxhash.xxh3_128()
         edges = np.zeros(2, np.int64)
         summary: dict[str, Any] = {"has_types": False, "largest": 0}
-        start = progress.done
         with contextlib.ExitStack() as stack:
             files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
             files["edges"].write(edges.data)
-            for line, record in table.rows(
-                None, lambda n: progress.advance(start + n - progress.done)
-            ):
-                try:
-                    if isinstance(record, BrokenRecord):
-                        raise record
-                    example = build(record)
-                except BrokenRecord as error:
-                    report.add(f"{table.place} {line}", error)
-                    continue
-                for name in sorted(record.keys() - fields.used()):
-                    report.ignore(f"the field {name}")
+            for _, example in tables[number].convert(build, report, progress.section()):
                 edges += (len(example.tokens), len(example.labels))
                 for name, values in (example._asdict() | {"edges": edges}).items():
                     files[name].write(content := values.astype(_FILES[name]).tobytes())

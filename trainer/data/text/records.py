@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from trainer.config.schema.data import HFDataConfig, ParquetConfig, RecordsConfig
 from trainer.data import Data, LoadContext
-from trainer.data.broken import BrokenRecord
+from trainer.data.broken import BrokenRecord, SkipReport
 from trainer.data.text import corpus, examples, forms, tokenizers
 from trainer.data.text.documents import Document, DocumentSource, ReadContext, Table
 from trainer.data.text.fields import Record
@@ -54,12 +54,15 @@ class RecordReader:
         """Other columns cannot change what plain text teaches, so they need not be read."""
         return self.form.fields if self.form.kind == "text" else None
 
-    def document(self, record: Record | BrokenRecord, make: forms.DocumentBuilder) -> Document:
-        """The record as a document. It raises `BrokenRecord`."""
-        if isinstance(record, BrokenRecord):
-            raise record
-        # Arrow gives each object the keys of all the others, with null.
-        return make(without_nulls(record) if self.form.kind == "chat" and self.is_arrow else record)
+    def builder(
+        self, tokenizer: tokenizers.Tokenizer, report: SkipReport
+    ) -> Callable[[Record], Document]:
+        """A function that makes a document of a record, or raises `BrokenRecord`."""
+        make = forms.DocumentBuilder(self.form, tokenizer, report)
+        if self.form.kind == "chat" and self.is_arrow:
+            # Arrow gives each object the keys of all the others, with null.
+            return lambda record: make(without_nulls(record))
+        return make
 
     def load(
         self,
@@ -79,18 +82,14 @@ class RecordReader:
         return DocumentSource(table.name, [table.stamp, self.form.fields], table.size, read)
 
     def _documents(self, table: Table, read_context: ReadContext) -> Iterator[Document]:
-        make = forms.DocumentBuilder(self.form, read_context)
+        report = read_context.skip_report
         if self.columns and self.is_arrow:
             for _, first in itertools.islice(table.rows(None, lambda _: None), 1):
                 for name in sorted(first.keys() - self.form.used()):
-                    read_context.skip_report.ignore(f"the field {name}")
-        for number, record in table.rows(self.columns, read_context.on_progress):
-            try:
-                document = self.document(record, make)
-            except BrokenRecord as error:
-                read_context.skip_report.add(f"{table.place} {number}", error)
-            else:
-                yield document
+                    report.ignore(f"the field {name}")
+        make = self.builder(read_context.tokenizer, report)
+        for _, document in table.convert(make, report, read_context.on_progress, self.columns):
+            yield document
 
 
 def _detect_form(config: RecordsConfig, load_context: LoadContext, tables: list[Table]) -> Form:
