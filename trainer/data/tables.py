@@ -30,27 +30,6 @@ def load(
     return data
 
 
-def load_files(
-    config: RecordsConfig,
-    load_context: LoadContext,
-    splits: list[list[File]],
-    unit: str,
-    rows: Any,
-    parsing: Sequence[Any] = (),
-    class_names: Callable[[File], dict[str, list[str]]] = lambda file: {},
-) -> Data:
-    """Loads the training and validation files in `splits`, each as one table.
-
-    `rows` is like `Table.rows`, with the file as its first argument. `unit` is what messages call a
-    record, such as "line". `parsing` has the settings that change what is read from a file.
-    """
-    train, val = (
-        of_files(paths, unit, rows, parsing, class_names if load_context.head else None)
-        for paths in splits
-    )
-    return load(config, load_context, train, val)
-
-
 def of_files(
     paths: list[File],
     unit: str,
@@ -58,7 +37,11 @@ def of_files(
     parsing: Sequence[Any] = (),
     class_names: Callable[[File], dict[str, list[str]]] | None = None,
 ) -> list[Table]:
-    """One table for each file. The arguments are those of `load_files`."""
+    """One table for each file.
+
+    `rows` is like `Table.rows`, with the file as its first argument. `unit` is what messages call a
+    record, such as "line". `parsing` has the settings that change what is read from a file.
+    """
     return [
         Table(
             name,

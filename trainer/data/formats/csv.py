@@ -37,7 +37,8 @@ def load(config: CsvConfig, load_context: LoadContext) -> Data:
             load_context.note(f"ignored in {file}, as a title above the header: {title[0]:.60}")
     parsing = [config.delimiter, config.quoted, config.columns, config.encoding, sorted(fields)]
     rows = functools.partial(_rows, config, fields)
-    return tables.load_files(config, load_context, splits, "line", rows, parsing)
+    train, val = (tables.of_files(paths, "line", rows, parsing) for paths in splits)
+    return tables.load(config, load_context, train, val)
 
 
 def _rows(

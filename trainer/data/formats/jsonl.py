@@ -29,10 +29,10 @@ _NOT_SPACE = re.compile(r"\S")
 def load(config: JsonlConfig, load_context: LoadContext) -> Data:
     """Loads the records of the JSON Lines or JSON files that the config names."""
     # Beside JSON Lines, a .json file is more often a description of them.
-    splits = files.splits(config, load_context, _PATTERNS, otherwise=("**/*.json",))
+    train, val = files.splits(config, load_context, _PATTERNS, otherwise=("**/*.json",))
+    as_tables = functools.partial(tables.of_files, unit="line", rows=_rows)
     if not config.streaming:
-        return tables.load_files(config, load_context, splits, "line", _rows)
-    train, val = splits
+        return tables.load(config, load_context, as_tables(train), as_tables(val))
     size = max(1, (config.shuffle_kib << 10) // config.lanes)
 
     def counts(sizes: list[int]) -> list[int]:
@@ -40,7 +40,7 @@ def load(config: JsonlConfig, load_context: LoadContext) -> Data:
         return [1 if file.suffix.lower() in _PACKED else -(-its // size) for file, its in pairs]
 
     stream = FileSplits(train, counts, _split_rows, load_context)
-    return head.load(config, load_context, stream, tables.of_files(val, "line", _rows))
+    return head.load(config, load_context, stream, as_tables(val))
 
 
 def _split_rows(file: File, split: int, count: int, reading: Reading) -> Iterator[tuple[str, Any]]:

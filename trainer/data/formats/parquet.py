@@ -23,10 +23,11 @@ _LARGEST_SPLIT = 1 << 28
 
 def load(config: ParquetConfig, load_context: LoadContext) -> Data:
     """Loads the records of the Parquet files that the config names."""
-    splits = files.splits(config, load_context, ("**/*.parquet", "**/*.pq"))
+    train, val = files.splits(config, load_context, ("**/*.parquet", "**/*.pq"))
+    class_names = _class_names if load_context.head else None
+    as_tables = functools.partial(tables.of_files, unit="row", rows=_rows, class_names=class_names)
     if not config.streaming:
-        return tables.load_files(config, load_context, splits, "row", _rows, (), _class_names)
-    train, val = splits
+        return tables.load(config, load_context, as_tables(train), as_tables(val))
 
     def counts(sizes: list[int]) -> list[int]:
         # Each split has to read its file's footer, so a large data set gets large ones.
@@ -39,7 +40,7 @@ def load(config: ParquetConfig, load_context: LoadContext) -> Data:
         return list(map(min, wanted, groups))
 
     stream = FileSplits(train, counts, _split_rows, load_context)
-    return head.load(config, load_context, stream, tables.of_files(val, "row", _rows))
+    return head.load(config, load_context, stream, as_tables(val))
 
 
 def _split_rows(file: File, split: int, count: int, reading: Reading) -> Iterator[tuple[str, Any]]:
