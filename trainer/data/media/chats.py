@@ -17,7 +17,6 @@ from trainer.data.media.items import AUDIO, IMAGE
 from trainer.data.media.processor import MARKS, Processor
 from trainer.data.media.stored import Example, Examples, naming
 from trainer.data.remote import ahead
-from trainer.data.text.chats import TODAY
 
 # The size of a blank image that stands in for a real one.
 _BLANK = (64, 64)
@@ -83,7 +82,7 @@ class ChatSource:
             lacking = sorted(kind for kind in kinds if not any(one.get(kind) for one in media))
             if lacking or not examples:
                 question = {"role": "user", "content": "".join(MARKS[kind] for kind in lacking)}
-                texts.append(self.processor.chat([question], True, {}, TODAY))
+                texts.append(self.processor.chat([question], True, {}))
                 sizes = {IMAGE: _BLANK, AUDIO: (self.processor.rate,)}
                 media.append({kind: [items.blank(kind, sizes[kind])] for kind in lacking})
                 if limit:  # The blank media must stay whole too.

@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -67,12 +66,10 @@ class Processor(HFTokenizer):
         """A cache key that also covers the processor's settings."""
         return json.dumps([super().identity(), self.whole.to_dict(), self.options], default=str)
 
-    def chat(
-        self, messages: list[dict[str, Any]], answer_next: bool, options: Any, now: datetime
-    ) -> str:
+    def chat(self, messages: list[dict[str, Any]], answer_next: bool, options: Any) -> str:
         """Renders messages whose contents have `MARKS`, as lists of typed parts."""
         typed = [message | {"content": _parts(message["content"])} for message in messages]
-        text = super().chat(typed, answer_next, options, now)
+        text = super().chat(typed, answer_next, options)
         for kind, placeholder in self.placeholders.items():
             given = sum(message["content"].count(MARKS[kind]) for message in messages)
             if (found := text.count(placeholder)) != given:

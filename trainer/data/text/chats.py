@@ -1,6 +1,5 @@
 """Writes a chat out with the tokenizer's template, and finds its answers in the result."""
 
-import datetime
 from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
@@ -14,9 +13,6 @@ from trainer.data.text.messages import Chat, with_arguments
 from trainer.data.text.tokenizers import Tokenizer
 from trainer.utils.errors import InputError
 
-# Some templates print today's date, and a run has to read the same tokens on any day. This is the
-# one that Llama 3's own templates fall back on.
-TODAY = datetime.datetime(2024, 7, 26)
 # A private-use character. It is appended to a text to see where the template puts that text.
 _MARK = "\U000f0001"
 
@@ -66,7 +62,7 @@ class ChatWriter:
             return chat, self._render(chat)
 
     def _render(self, chat: Chat, upto: int | None = None, answer_next: bool = False) -> str:
-        return self.tokenizer.chat(chat.messages[:upto], answer_next, chat.options, TODAY)
+        return self.tokenizer.chat(chat.messages[:upto], answer_next, chat.options)
 
     def _check_nothing_dropped(self, chat: Chat, rendered: str) -> None:
         """Refuses or reports whatever the template leaves out of the chat.
@@ -160,7 +156,7 @@ def question(tokenizer: Tokenizer, text: str) -> str:
 
     def render(words: str, as_parts: bool) -> str:
         content = [{"type": "text", "text": words}] if as_parts else words
-        return tokenizer.chat([{"role": "user", "content": content}], True, {}, TODAY)
+        return tokenizer.chat([{"role": "user", "content": content}], True, {})
 
     reason = "it leaves the text out"
     # The template of a model that also sees may read only a list of parts.

@@ -21,6 +21,9 @@ MarkedTexts = list[tuple[str, bool]]
 _RENDERED_OPTIONS = ("tools", "documents")
 # Options that are refused, because they would let a record change how it is written out.
 _FORBIDDEN_OPTIONS = {"chat_template", "continue_final_message", "return_assistant_tokens_mask"}
+# Some templates print today's date, and a run has to read the same tokens on any day. This is the
+# one that Llama 3's own templates fall back on.
+_TODAY = datetime(2024, 7, 26)
 
 
 class Tokenizer:
@@ -68,13 +71,10 @@ class Tokenizer:
     def require_embeddings(self, text: str) -> None:
         """Raises `BrokenRecord` if `text` has a token that the model has no embedding for."""
 
-    def chat(
-        self, messages: list[dict[str, Any]], answer_next: bool, options: Any, now: datetime
-    ) -> str:
+    def chat(self, messages: list[dict[str, Any]], answer_next: bool, options: Any) -> str:
         """Renders the messages as one text, which with `answer_next` ends in an answer's header.
 
-        `options` are the template's other arguments. `now` is the time that a template prints, if
-        it prints one.
+        `options` are the template's other arguments.
         """
         lines = [
             f"{key}: {json.dumps(options[key])}" for key in _RENDERED_OPTIONS if key in options
@@ -258,9 +258,7 @@ class HFTokenizer(Tokenizer):
                 "(resize_token_embeddings gives the model one, and then save it again)"
             )
 
-    def chat(
-        self, messages: list[dict[str, Any]], answer_next: bool, options: Any, now: datetime
-    ) -> str:
+    def chat(self, messages: list[dict[str, Any]], answer_next: bool, options: Any) -> str:
         """Renders the messages with the tokenizer's own chat template."""
         if not self.has_chat_template:
             raise InputError(
@@ -269,7 +267,7 @@ class HFTokenizer(Tokenizer):
             )
         if taken := options.keys() & _FORBIDDEN_OPTIONS:
             raise BrokenRecord(f"chat_template_kwargs cannot set {min(taken)}")
-        template = _at_time(self.library.get_chat_template(tools=options.get("tools")), now)
+        template = _with_fixed_date(self.library.get_chat_template(tools=options.get("tools")))
         return self.library.apply_chat_template(
             messages,
             chat_template=template,
@@ -296,15 +294,15 @@ class HFTokenizer(Tokenizer):
 
 
 @functools.lru_cache(4)
-def _at_time(template: str, now: datetime) -> str:
-    """Makes a template's `strftime_now` print `now`.
+def _with_fixed_date(template: str) -> str:
+    """Makes a template's `strftime_now` print `_TODAY`.
 
     It has to be a macro, since the library passes in no functions.
     """
     if "strftime_now" not in template:
         return template
     codes = [*(f"%{letter}" for letter in "aAbBcdeFHIjmMpSTxXyYzZ"), "%-d", "%-m"]
-    filters = "".join(f" | replace('{code}', '{now.strftime(code)}')" for code in codes)
+    filters = "".join(f" | replace('{code}', '{_TODAY.strftime(code)}')" for code in codes)
     return f"{{% macro strftime_now(text) %}}{{{{ text{filters} }}}}{{% endmacro %}}\n{template}"
 
 
