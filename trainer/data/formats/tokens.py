@@ -125,13 +125,14 @@ def _checked(
         )
         return [value for value, _ in findings]
 
-    def layout(number: int) -> tuple[str, int]:
-        shard = token_files.examine(paths[number], config.dtype, listed)
-        return shard.dtype.str, shard.offset
-
     # As one digest, because it goes into the key of each part.
     indexes = _hashed([files.stamp(file) for file in found if file.suffix.lower() == ".idx"])
-    layouts = of_each(layout, "headers", config.dtype, indexes)
+    layouts = of_each(
+        lambda n: token_files.examine(paths[n], config.dtype, listed),
+        "headers",
+        config.dtype,
+        indexes,
+    )
     shards = [FileArray.of(path, *one) for path, one in zip(paths, layouts, strict=True)]
     total = sum(shard.length for shard in shards)
     digests = of_each(

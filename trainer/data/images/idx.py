@@ -16,9 +16,7 @@ _MAX_BYTES = 1 << 30
 
 
 def read_split(root: Path, dataset: str, split: str) -> tuple[np.ndarray, np.ndarray]:
-    """Reads one split as images `[n, height, width]` and labels `[n]`, both uint8."""
-    if split not in _PREFIXES:
-        raise InputError(f"{dataset} has the splits train and test, not {split}")
+    """Reads `train` or `test` as images `[n, height, width]` and labels `[n]`, both uint8."""
     images = _read(_find(root, dataset, f"{_PREFIXES[split]}-images-idx3-ubyte"), dimensions=3)
     labels = _read(_find(root, dataset, f"{_PREFIXES[split]}-labels-idx1-ubyte"), dimensions=1)
     if len(images) != len(labels) or not len(images):

@@ -12,7 +12,6 @@ import numpy as np
 from trainer.data import files
 from trainer.data.files import File
 from trainer.data.remote import listing
-from trainer.data.text.stream import FileArray
 from trainer.utils.errors import InputError, Unavailable
 
 _START = 4096
@@ -35,8 +34,8 @@ class _Damaged(Exception):
     """Says what is wrong with a token file. `examine` adds the file's name."""
 
 
-def examine(path: File, dtype: str = "auto", listed: Mapping[str, File] = {}) -> FileArray:
-    """Detects a token file's format and checks its size, from its headers alone.
+def examine(path: File, dtype: str = "auto", listed: Mapping[str, File] = {}) -> tuple[str, int]:
+    """The dtype and the offset of a file's tokens. It reads only headers, and checks the size.
 
     `dtype` is that of a file which has no header. `listed` has the files that are known, by URL.
     """
@@ -60,7 +59,7 @@ def examine(path: File, dtype: str = "auto", listed: Mapping[str, File] = {}) ->
         )
     if not count:
         raise InputError(f"{path} is empty")
-    return FileArray.of(path, found, offset)
+    return np.dtype(found).str, offset
 
 
 def data_file(path: File, listed: Mapping[str, File]) -> File:

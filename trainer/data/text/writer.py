@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -92,23 +91,17 @@ def _encode_apart(batch: list[_Segment], tokenizer: Tokenizer) -> _Encoded:
 
 def _encode_joined(batch: list[_Segment], tokenizer: Tokenizer) -> _Encoded:
     """Encodes each run of text segments within a document as one text."""
-    runs: list[list[tuple[Any, bool]]] = []
-    run_is_text = []
-    run_ends_document: list[bool] = []
-    can_extend = False
+    # Each with whether it is text, and whether it ends its document.
+    runs: list[tuple[list[tuple[Any, bool]], bool, bool]] = []
     for _, content, learn, ends_document in batch:
         is_text = isinstance(content, str)
-        if is_text and can_extend:
-            runs[-1].append((content, learn))
-            run_ends_document[-1] = ends_document
-        else:
-            runs.append([(content, learn)])
-            run_is_text.append(is_text)
-            run_ends_document.append(ends_document)
-        can_extend = is_text and not ends_document
-    encoded = iter(tokenizer.encode_joined(list(itertools.compress(runs, run_is_text))))
+        can_extend = is_text and runs and runs[-1][1:] == (True, False)
+        run = runs.pop()[0] if can_extend else []
+        run.append((content, learn))
+        runs.append((run, is_text, ends_document))
+    encoded = iter(tokenizer.encode_joined([run for run, is_text, _ in runs if is_text]))
     segments: list[_Segment] = []
-    for run, is_text, ends_document in zip(runs, run_is_text, run_ends_document, strict=True):
+    for run, is_text, ends_document in runs:
         parts = next(encoded) if is_text else run
         for number, (tokens, learn) in enumerate(parts, start=1):
             segments.append(("", tokens, learn, ends_document and number == len(parts)))
