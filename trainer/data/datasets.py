@@ -22,14 +22,11 @@ from trainer.utils.seeds import derive_seed, seed_all
 class MapSource:
     """Presents a map-style data set as a `Source`."""
 
+    remote_ranges = ahead.forwarded("dataset")
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.collate = functools.partial(collate, dataset)
-
-    @property
-    def remote_ranges(self) -> ahead.RangesOf | None:
-        """What `batch` reads of a store, if anything."""
-        return ahead.ranges_of(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -32,10 +32,7 @@ class ChatSource:
     # The kinds of media that the split has.
     kinds: frozenset[str]
 
-    @property
-    def remote_ranges(self) -> ahead.RangesOf | None:
-        """What `batch` reads of a store, if anything."""
-        return ahead.ranges_of(self.examples)
+    remote_ranges = ahead.forwarded("examples")
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -31,10 +31,7 @@ class SpeechSource:
     context: int
     start_token: int | None
 
-    @property
-    def remote_ranges(self) -> ahead.RangesOf | None:
-        """What `batch` reads of a store, if anything."""
-        return ahead.ranges_of(self.examples)
+    remote_ranges = ahead.forwarded("examples")
 
     def __len__(self) -> int:
         return len(self.examples)

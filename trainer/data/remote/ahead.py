@@ -35,6 +35,11 @@ def ranges_of(source: Any) -> RangesOf | None:
     return getattr(source, "remote_ranges", None)
 
 
+def forwarded(name: str) -> Any:
+    """The `remote_ranges` of a class that reads all its samples from its attribute `name`."""
+    return property(lambda self: ranges_of(getattr(self, name)))
+
+
 def request(ranges: Iterable[Range]) -> Requests:
     """Begins to fetch the ranges, in their order."""
     requests: Requests = {wanted: Future() for wanted in ranges}

@@ -80,10 +80,7 @@ class LabelledSource:
     with_token_types: bool = False
     masker: Masker | None = None
 
-    @property
-    def remote_ranges(self) -> ahead.RangesOf | None:
-        """What `batch` reads of a store, if anything."""
-        return ahead.ranges_of(self.examples)
+    remote_ranges = ahead.forwarded("examples")
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -150,10 +147,7 @@ class _Windows:
 
     sequences: Any
 
-    @property
-    def remote_ranges(self) -> ahead.RangesOf | None:
-        """What `batch` reads of a store, if anything."""
-        return ahead.ranges_of(self.sequences)
+    remote_ranges = ahead.forwarded("sequences")
 
     def __len__(self) -> int:
         return len(self.sequences)
