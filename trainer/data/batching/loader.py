@@ -25,6 +25,9 @@ from trainer.utils.signals import heed_only_the_parent
 
 _LARGEST_BY_VALUE = 1 << 20
 
+# For each group of samples that a rank loads: their indices, and whatever else its loader needs.
+Plan = list[tuple[Any, ...]]
+
 
 class NormGroups(NamedTuple):
     """Each `size` consecutive samples go through the model together, on a `team` of ranks."""
@@ -186,23 +189,21 @@ class Loader:
             batches = (replace(b, micro_batches=list(map(cut, b.micro_batches))) for b in batches)
         return _prefetch(batches, self.device) if self.device.type == "cuda" else batches
 
-    def batch(self, start: int, stop: int) -> Batch:
+    def batch(self, start: int, stop: int, plan: Plan | None = None) -> Batch:
         """Loads this rank's share of the samples at stream positions `start` to `stop`."""
-        micro_batches = list(itertools.starmap(self.load, self._parts(start, stop)))
+        micro_batches = list(itertools.starmap(self.load, plan or self.plan(start, stop)))
         total = self.targets_per_sample and (stop - start) * self.targets_per_sample
         return Batch(micro_batches, total, stop)
 
-    def _parts(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, int, int]]:
-        """The arguments of `load` for each micro-batch."""
+    def plan(self, start: int, stop: int) -> Plan:
+        """The arguments of `load` for each of this rank's micro-batches."""
+        plan: Plan = []
         for part in self.batch_split.ranges(stop - start):
             # A filler has two samples where it can, because batch norm refuses one.
             rows = part or range(min(2, stop - start, self.batch_split.micro_batch))
             first = start + rows.start
-            yield self.indices(first, start + rows.stop), len(part), first
-
-    def own_indices(self, start: int, stop: int) -> list[np.ndarray]:
-        """The samples that `batch` loads on this rank, for each micro-batch."""
-        return [indices for indices, _, _ in self._parts(start, stop)]
+            plan.append((self.indices(first, start + rows.stop), len(part), first))
+        return plan
 
     def indices(self, start: int, stop: int) -> np.ndarray:
         """The source's samples at stream positions `start` to `stop`."""
@@ -260,6 +261,8 @@ class _BatchDataset(torch.utils.data.Dataset[Batch | bytes | InputError]):
         self.starts = starts
         self._ranges_of = ahead.ranges_of(loader.source)
         self._window = ahead.Window(self._ranges)
+        # Those of the batches whose ranges have been requested.
+        self._plans: dict[int, Plan] = {}
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -271,7 +274,7 @@ class _BatchDataset(torch.utils.data.Dataset[Batch | bytes | InputError]):
             # DataLoader deals the batches out to its workers in turn.
             mine = range(index, len(self), self.loader.workers or 1)[: self.loader.horizon]
             with ahead.using(self._window.advance(mine)):
-                batch = self.loader.batch(*self._span(index))
+                batch = self.loader.batch(*self._span(index), self._plans.pop(index))
         except InputError as error:  # DataLoader would put a traceback into its message.
             return error
         # To get a tensor in shared memory, the rank talks to the worker, whose requests keep it
@@ -287,7 +290,8 @@ class _BatchDataset(torch.utils.data.Dataset[Batch | bytes | InputError]):
 
     def _ranges(self, index: int) -> list[Range]:
         assert self._ranges_of
-        parts = filter(len, self.loader.own_indices(*self._span(index)))
+        plan = self._plans[index] = self.loader.plan(*self._span(index))
+        parts = (indices for indices, *_ in plan if len(indices))
         return [one for indices in parts for one in self._ranges_of(indices, self.loader.seed)]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from trainer.data import IGNORE, TokenSource
 from trainer.data.batching import balance
 from trainer.data.batching.boundaries import Boundaries
-from trainer.data.batching.loader import Batch, Loader, MicroBatch
+from trainer.data.batching.loader import Batch, Loader, MicroBatch, Plan
 from trainer.utils.seeds import derive_seed
 
 # A rank's share of an evaluation's batch. With few samples there is little to balance.
@@ -47,28 +47,23 @@ class BalancedLoader(Loader, abc.ABC):
         larger = size if split.passes else max(size, _EVAL_SAMPLES * split.ranks)
         return super().eval_batches(most, larger)
 
-    def batch(self, start: int, stop: int) -> Batch:
+    def batch(self, start: int, stop: int, plan: Plan | None = None) -> Batch:
         """Loads this rank's share of the samples at stream positions `start` to `stop`."""
-        split = self.batch_split
-        indices = self.indices(start, stop)
+        rank = self.batch_split.rank
         micro_batches: list[MicroBatch] = []
-        for group in self._plan(indices):
-            for micro in self.passes(indices[group], start + np.array(group, np.int64)):
-                seed = derive_seed(self.seed, "dropout", start, split.rank, len(micro_batches))
+        for indices, positions in plan or self.plan(start, stop):
+            for micro in self.passes(indices, positions):
+                seed = derive_seed(self.seed, "dropout", start, rank, len(micro_batches))
                 micro_batches.append(replace(micro, seed=seed))
         return Batch(micro_batches, None, stop)
 
-    def own_indices(self, start: int, stop: int) -> list[np.ndarray]:
-        """The samples that `batch` loads on this rank, for each group of the plan."""
-        indices = self.indices(start, stop)
-        return [indices[group] for group in self._plan(indices)]
-
-    def _plan(self, indices: np.ndarray) -> list[list[int]]:
-        """This rank's groups of samples, by their places in the global batch."""
+    def plan(self, start: int, stop: int) -> Plan:
+        """The arguments of `passes` for each of this rank's groups of samples."""
         split = self.batch_split
+        indices = self.indices(start, stop)
         lengths = self.source.lengths(indices, self.seed)
-        plan = balance.plan(lengths, split.ranks, self.limits, split.passes, self.as_rows)
-        return plan[split.rank]
+        groups = balance.plan(lengths, split.ranks, self.limits, split.passes, self.as_rows)
+        return [(indices[one], start + np.array(one, np.int64)) for one in groups[split.rank]]
 
     @abc.abstractmethod
     def passes(self, indices: np.ndarray, positions: np.ndarray) -> list[MicroBatch]:
@@ -172,11 +167,11 @@ class MediaLoader(BalancedLoader):
     # The kinds of media that the next pass has to make up for.
     _wanted: frozenset[str] = frozenset()
 
-    def batch(self, start: int, stop: int) -> Batch:
+    def batch(self, start: int, stop: int, plan: Plan | None = None) -> Batch:
         """Loads this rank's share. Rank 0 makes up for what the whole batch lacks."""
         if self.batch_split.rank == 0:
             self._wanted = self.source.kinds - self.source.sure_kinds(self.indices(start, stop))
-        return super().batch(start, stop)
+        return super().batch(start, stop, plan)
 
     def passes(self, indices: np.ndarray, positions: np.ndarray) -> list[MicroBatch]:
         """Loads the samples, padded to their longest. A filler is a question without an answer."""
