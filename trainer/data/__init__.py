@@ -64,6 +64,8 @@ class LoadContext:
     head: HeadFacts | None = None
     # Takes the entries of `Data.versions`.
     versions: dict[str, str] = field(default_factory=dict)
+    # All the files at a URL, if that has been listed already.
+    listed: dict[str, list[Any]] = field(default_factory=dict)
 
     @property
     def known_classes(self) -> History:

@@ -69,8 +69,13 @@ def find(
         return [name for name in names if name in chosen]
 
     if urls.protocol_of(place):
+        root = listing.at(key, place, config or FilesConfig())
+        listed = load_context.listed.get(place, ())
+        below = {name: file for file in listed if (name := file.url.partition(f"{root}/")[2])}
+        if below:  # It is a folder, and no file or pattern.
+            return [below[name] for name in choose(root, list(below))]
         try:
-            return [*_find_remote(key, listing.at(key, place, config or FilesConfig()), choose)]
+            return [*_find_remote(key, root, choose)]
         except Missing as error:
             raise Missing(f"{key}={error}") from None
     path = Path(urls.as_path(place)).expanduser()

@@ -75,6 +75,7 @@ def _of_remote_files(config: HFDataConfig, load_context: LoadContext) -> Data:
     if config.streaming and "streaming" not in keys:
         raise InputError("data.streaming reads no CSV files from a store; save them as Parquet")
     module = importlib.import_module(f"trainer.data.formats.{name}")
+    load_context = replace(load_context, listed={config.path: found})
     return module.load(section_from("data", values), load_context)
 
 
