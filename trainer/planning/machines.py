@@ -3,7 +3,7 @@
 import functools
 import importlib.resources
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -32,9 +32,9 @@ _UNKNOWN_GPU = {
 }
 
 
-@dataclass(frozen=True)
-class Machine:
-    """The figures of one device, in the units of the config section `cluster`."""
+@dataclass(kw_only=True)
+class Machine(HardwareConfig):
+    """The config section `cluster`, with a value for each key that an estimate cannot lack."""
 
     gpu: str
     tflops: float
@@ -45,13 +45,6 @@ class Machine:
     link_speed: float
     fabric_speed: float
     storage_speed: float
-    host_memory_gib: float | None = None
-    watts: float | None = None
-    rated_watts: float | None = None
-    power_limit: float | None = None
-    hours_to_failure: float | None = None
-    price: float | None = None
-    energy_price: float | None = None
     # Whether its speed is a mere guess.
     guessed: bool = False
 
@@ -89,10 +82,7 @@ def describe(cluster: HardwareConfig) -> Machine:
     )
     given = {key: value for key, value in vars(cluster).items() if value is not None}
     figures: Any = (_CPU if name == "CPU" else _UNKNOWN_GPU) | built_in | given
-    values: Any = {
-        field.name: figures[field.name] for field in fields(Machine) if field.name in figures
-    }
-    return Machine(**values | {"gpu": name, "guessed": "tflops" not in built_in | given})
+    return Machine(**figures | {"gpu": name}, guessed="tflops" not in built_in | given)
 
 
 @functools.cache
