@@ -78,7 +78,7 @@ class _Samples:
 
 def rehearse(request: PlanRequest, layout: Layout) -> Rehearsal:
     """Rehearses a step of the rank that is estimated to hold the most memory."""
-    if layout.zero or (layout.offload and layout.job.machine.is_gpu):
+    if layout.zero or not layout.on_device:
         raise InputError("a rehearsal covers strategy=ddp and fsdp, without offload")
     stage = max(layout.stages, key=partial(memory.peak, layout))
     rank = stage.rank * layout.job.ranks // layout.pp

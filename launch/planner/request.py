@@ -15,6 +15,7 @@ from trainer.config.tree import Tree, declared, flatten, schema_of
 from trainer.distributed.rank_counts import check_ranks
 from trainer.planning import jobs, machines
 from trainer.planning.layouts import Job
+from trainer.planning.profile import Profiler, of_decoder
 from trainer.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -91,7 +92,8 @@ class PlanRequest:
         model = self.config.model
         own_task = isinstance(config.task, Custom)
         if isinstance(model, DecoderConfig) and not own_task and (vocabulary := self._vocabulary()):
-            profile = jobs.decoder_profiler(model, vocabulary, config.context or model.context)
+            tokens = config.context or model.context
+            profile: Profiler = functools.partial(of_decoder, model, vocabulary, tokens)
             splits = splits_by_config(config)
         else:
             example = self._model_inputs()
@@ -122,27 +124,22 @@ class PlanRequest:
         named = getattr(model, "vocab_size", None) or getattr(data, "vocab_size", None)
         return named or (256 if getattr(data, "tokenizer", None) == "byte" else None)
 
-    def _is_causal(self) -> bool:
-        from trainer.data import History
-        from trainer.data.formats import registry
-
-        model: Any = self.config.model
-        return not registry.head_facts(model, History())
-
     @functools.cached_property
     def sample(self) -> tuple[Any, Any, Any]:
         """The data's `DataInfo`, and a batch of inputs and of targets."""
         import numpy as np
         import torch
 
-        from trainer.data import DataInfo
+        from trainer.data import DataInfo, History
+        from trainer.data.formats.registry import head_facts
 
         config = self.config
-        data = self.config.data
+        data = config.data
+        model: Any = config.model
         vocabulary = self._vocabulary()
-        classes = getattr(config.model, "classes", None)
-        is_hf = isinstance(config.model, HFModelConfig)
-        is_causal = self._is_causal() if is_hf else bool(vocabulary)
+        classes = getattr(model, "classes", None)
+        is_hf = isinstance(model, HFModelConfig)
+        is_causal = not head_facts(model, History()) if is_hf else bool(vocabulary)
         if isinstance(data, SequenceConfig | MixtureConfig) and is_causal:
             tokens = torch.zeros(2, config.context or 1, dtype=torch.long)
             return DataInfo("", vocabulary, shape=[tokens.shape[1]]), tokens, tokens

@@ -37,7 +37,7 @@ class HostMemory:
         has_twin = replicas > 1 and replicas * ranks_of_a_replica > job.per_node
         return cls(
             job.per_node * _of_a_rank(layout),
-            distinct * max(memory.saved(layout, stage) for stage in layout.stages),
+            distinct * layout.largest(memory.saved),
             is_holder=job.ranks > job.per_node and not has_twin,
         )
 
@@ -60,11 +60,10 @@ def _of_a_rank(layout: Layout) -> float:
     job = layout.job
     workers = job.config.loader.workers
     if not job.machine.is_gpu:
-        tensors = max(memory.peak(layout, stage) for stage in layout.stages)
-        return _CPU_RANK + _LOADER * (workers or 0) + tensors
+        return _CPU_RANK + _LOADER * (workers or 0) + layout.largest(memory.peak)
     offloaded = 0.0
     if layout.offload:
         strategy: Any = layout.strategy
         plain = Layout(job, replace(strategy, offload=False), layout.micro_batch, layout.recompute)
-        offloaded = max(memory.state(plain, stage) for stage in plain.stages)
+        offloaded = plain.largest(memory.state)
     return _GPU_RANK + _LOADER * (_USUAL_LOADERS if workers is None else workers) + offloaded

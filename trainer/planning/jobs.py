@@ -1,7 +1,6 @@
 """Builds the planner's `Job` from a config, with a profile of its model."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +11,11 @@ from trainer.config.support import DEGREES, Splits
 from trainer.config.tree import flatten, to_tree
 from trainer.planning.layouts import KEYS, Job
 from trainer.planning.machines import Machine
-from trainer.planning.profile import Profile, of_decoder
+from trainer.planning.profile import Profiler, of_decoder
 from trainer.utils.errors import InputError
 
 if TYPE_CHECKING:
     from torch import nn
-
-# Gives a model's profile for the bytes of a number in a matmul, and in the residual stream.
-Profiler = Callable[[int, int], Profile]
 
 
 def job(
@@ -39,18 +35,12 @@ def job(
     return Job(config, machine, ranks, per_node, cached, moments, elementwise, fixed, splits)
 
 
-def decoder_profiler(config: DecoderConfig, vocabulary: int, tokens: int) -> Profiler:
-    """Returns the profiler of a built-in decoder, which needs only its config."""
-    return functools.partial(of_decoder, config, vocabulary, tokens)
-
-
 def model_profiler(config: ModelConfig, model: "nn.Module", example: Any) -> Profiler:
     """Returns the profiler of a built model: formulas for a built-in decoder, else a trace."""
     # A task that calls the model itself gives a tuple as the example.
     if isinstance(config, DecoderConfig) and not isinstance(example, tuple):
-        return decoder_profiler(
-            config, len(model.get_parameter("embed.tokens.weight")), len(example[0])
-        )
+        vocabulary = len(model.get_parameter("embed.tokens.weight"))
+        return functools.partial(of_decoder, config, vocabulary, len(example[0]))
     from trainer.models.spec import spec_of
     from trainer.planning import traced
 

@@ -11,24 +11,15 @@ from typing import Any, NamedTuple
 from trainer.config import deepspeed_json
 from trainer.config.schema import Config
 from trainer.config.schema.custom import Custom
-from trainer.config.schema.strategy import (
-    DDPConfig,
-    DeepSpeedConfig,
-    FSDPConfig,
-    StrategyConfig,
-)
+from trainer.config.schema.strategy import DDPConfig, DeepSpeedConfig, FSDPConfig, StrategyConfig
 from trainer.config.support import Splits, uses_muon, why_not
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.planning.machines import Machine
-from trainer.planning.profile import Part, Profile
+from trainer.planning.profile import Part, Profile, Profiler
 from trainer.utils.errors import InputError
 
 _RECOMPUTE = "train.activation_checkpointing"
-_STRATEGY_CONFIGS: dict[str, Any] = {
-    "ddp": DDPConfig,
-    "fsdp": FSDPConfig,
-    "deepspeed": DeepSpeedConfig,
-}
+_STRATEGY_CONFIGS: dict[str, Any] = {c.name: c for c in (DDPConfig, FSDPConfig, DeepSpeedConfig)}
 # Context parallelism is tried from this length on, or if a batch has too few samples for the ranks.
 _LONG_CONTEXT = 16_384
 # The keys that the planner sets, unless the user has.
@@ -51,8 +42,7 @@ class Job:
     machine: Machine
     ranks: int
     per_node: int
-    # Gives the model's profile for the bytes of a number in a matmul, and in the residual stream.
-    profile: Callable[[int, int], Profile]
+    profile: Profiler
     # The optimizer's numbers for each weight, and whether it can work on parts of one.
     moments: float
     elementwise: bool
@@ -100,6 +90,8 @@ class Layout:
         self.fsdp = isinstance(strategy, FSDPConfig)
         self.zero = getattr(strategy, "zero", 0)
         self.offload = getattr(strategy, "offload", False)
+        # Whether the optimizer's state is on the device. On a CPU, offload moves nothing.
+        self.on_device = not (self.offload and job.machine.is_gpu)
         # Whether FSDP keeps all weights gathered through a step, as it does in any pipeline.
         self.keeps_gathered = self.fsdp and (self.pp > 1 or vars(strategy)["keep_gathered"])
         self.schedule = getattr(strategy, "schedule", "1f1b") if self.pp > 1 else None
@@ -128,17 +120,18 @@ class Layout:
         profile = self.profile
         count = self.pp * self.stages_per_rank
         each, extra = divmod(profile.blocks, count)
+        owners = ((0, profile.before), (self.pp - 1, profile.after))
         stages = []
         for rank in sorted({0, self.pp - 1}):
             # The first `extra` stages have one block more.
             blocks = sum(each + (stage < extra) for stage in range(rank, count, self.pp))
-            ends = []
-            if rank == 0:
-                ends.append(profile.before)
-            if rank == self.pp - 1:
-                ends.append(profile.after)
+            ends = [part for owner, part in owners if owner == rank]
             stages.append(Stage(rank, blocks, ends))
         return stages
+
+    def largest(self, amount: Callable[["Layout", Stage], float]) -> float:
+        """Returns the `amount`, such as `memory.peak`, of the rank that has the most of it."""
+        return max(amount(self, stage) for stage in self.stages)
 
     def tp_at_end(self, part: Part) -> int:
         """Returns over how many tensor-parallel ranks the embedding or the head is split.
@@ -180,8 +173,7 @@ class Layout:
     def applied(self) -> Config:
         """Returns the job's config with this layout filled in."""
         config = self.job.config
-        recompute = self.recompute
-        changes: Any = {"micro_batch": self.micro_batch, "activation_checkpointing": recompute}
+        changes: Any = {"micro_batch": self.micro_batch, "activation_checkpointing": self.recompute}
         return replace(config, strategy=self.strategy, train=replace(config.train, **changes))
 
     def overrides(self) -> list[str]:

@@ -22,9 +22,8 @@ def reserved(layout: Layout, stage: Stage) -> float:
     largest = max([block, *(part.weights / layout.tp_at_end(part) for part in stage.ends)])
     gathers = layout.shards > 1 and (layout.fsdp or layout.zero == 3)
     widened = 4 if layout.zero == 3 and layout.weight_size < 4 else 0  # To be reduced in fp32.
-    return (1 + _GAPS) * peak(layout, stage) + (
-        2 * layout.weight_size + widened
-    ) * largest * gathers
+    buffers = (2 * layout.weight_size + widened) * largest * gathers
+    return (1 + _GAPS) * peak(layout, stage) + buffers
 
 
 def state(layout: Layout, stage: Stage) -> float:
@@ -39,15 +38,14 @@ def weights(layout: Layout, stage: Stage) -> float:
     """Returns the bytes of the weights that the model computes with, and of ZeRO's fp32 masters."""
     count = layout.weights(stage)
     size = layout.weight_size
-    on_device = not (layout.offload and layout.job.machine.is_gpu)
     if not layout.zero:
         frozen = _base_share(layout)
         base_size: float = layout.job.size
         if getattr(layout.job.config.model, "quantize", None):  # Only the blocks are packed.
             packed = stage.blocks * layout.block_weights / count
             base_size += packed * (_NF4_SIZE - base_size)
-        return (4 * (1 - frozen) + base_size * frozen) * count / layout.shards * on_device
-    has_masters = on_device and (layout.zero < 3 or size < 4 or layout.offload)
+        return (4 * (1 - frozen) + base_size * frozen) * count / layout.shards * layout.on_device
+    has_masters = layout.on_device and (layout.zero < 3 or size < 4 or layout.offload)
     masters = 4 * _trained(layout, stage) if has_masters else 0
     return size * count / (layout.shards if layout.zero == 3 else 1) + masters
 
@@ -77,9 +75,8 @@ def _trained(layout: Layout, stage: Stage) -> float:
 
 def _persistent(layout: Layout, stage: Stage) -> float:
     """Returns the bytes of the weights and the optimizer's state, which stay between steps."""
-    on_device = not (layout.offload and layout.job.machine.is_gpu)
     kept = _kept_per_weight(layout, stage)
-    return weights(layout, stage) + 4 * kept * _trained(layout, stage) * on_device
+    return weights(layout, stage) + 4 * kept * _trained(layout, stage) * layout.on_device
 
 
 def _kept_per_weight(layout: Layout, stage: Stage) -> float:
@@ -96,13 +93,10 @@ def _accumulated_size(layout: Layout) -> int:
 
 
 def _gradients(layout: Layout, stage: Stage) -> float:
-    if layout.offload and layout.job.machine.is_gpu:
-        return 0
     # ZeRO-1 and 2 keep the reduced gradient beside its flat copy in fp32.
     reduced = _accumulated_size(layout) if layout.zero else 0
     fp32 = 4 if layout.zero < 3 else 0
-    size = reduced + fp32
-    return size * _trained(layout, stage)
+    return (reduced + fp32) * _trained(layout, stage) * layout.on_device
 
 
 def peak(layout: Layout, stage: Stage) -> float:

@@ -1,6 +1,7 @@
 """Describes a model's costs to the planner. All amounts are for one sample of the whole model."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from trainer.config.schema.model import DecoderConfig, LlamaConfig
@@ -98,6 +99,10 @@ class Profile:
             (2 + self.trainable_share) * part.matmul + 6 * attended * part.attention
             for part in parts
         )
+
+
+# Gives a model's profile for the bytes of a number in a matmul, and in the residual stream.
+Profiler = Callable[[int, int], Profile]
 
 
 def of_decoder(

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from trainer.config.schema.model import DecoderConfig, ModelConfig
 from trainer.models.spec import experts_of, spec_of
 from trainer.planning import jobs, traced
-from trainer.planning.profile import Activations, Part, Profile
+from trainer.planning.profile import Activations, Part, Profile, Profiler
 from trainer.strategies.blocks import find_blocks
 
 log = logging.getLogger(__name__)
 
 
-def profiler(config: ModelConfig, model: nn.Module, example: Any, size: int) -> jobs.Profiler:
+def profiler(config: ModelConfig, model: nn.Module, example: Any, size: int) -> Profiler:
     """Returns a profiler that always gives the model's profile for numbers of `size` bytes.
 
     That profile has no FLOPs if the model cannot be traced.

@@ -1,6 +1,7 @@
 """Ranks a job's layouts, and estimates what the whole run would take with each."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 
 from trainer.checkpoint.cadence import save_interval
@@ -40,29 +41,22 @@ class Estimate:
 
 def peak_gib(layout: Layout) -> float:
     """Returns the memory that the layout's fullest rank reserves, in GiB."""
-    return max(memory.reserved(layout, stage) for stage in layout.stages) / 2**30
+    return layout.largest(memory.reserved) / 2**30
 
 
 def ranked(job: Job, limit_gib: float | None = None) -> list[Layout]:
     """Returns the best layout of each strategy that fits in memory, the fastest first."""
-
-    def fits(layout: Layout) -> bool:
-        return _fits(layout) and (not limit_gib or peak_gib(layout) <= limit_gib)
-
+    limit = min(job.machine.usable_gib, limit_gib or math.inf)
     best = []
     for strategy in strategies(job):
         fitting = [
             layout
             for sizes in variants(job, strategy)
-            for layout in itertools.takewhile(fits, sizes)
+            for layout in itertools.takewhile(lambda layout: peak_gib(layout) <= limit, sizes)
         ]
         if fitting:
             best.append(min(fitting, key=speed.step_seconds))
     return sorted(best, key=speed.step_seconds)
-
-
-def _fits(layout: Layout) -> bool:
-    return peak_gib(layout) <= layout.job.machine.usable_gib
 
 
 def leanest(job: Job) -> Layout | None:
@@ -78,7 +72,7 @@ def ranks_needed(job: Job, per_node: int) -> int | None:
         if ranks > per_node:  # Round up to whole nodes.
             ranks = per_node * -(-ranks // per_node)
         layout = leanest(replace(job, ranks=ranks, per_node=min(ranks, per_node)))
-        if layout and _fits(layout):
+        if layout and peak_gib(layout) <= job.machine.usable_gib:
             return ranks
     return None
 
@@ -133,7 +127,7 @@ def estimate_run(layout: Layout) -> Estimate:
         survives = node.copies_kept(usable, job.config.launch.snapshot_gib) == node.copies_wanted
     return Estimate(
         memory_gib=peak_gib(layout),
-        state_gib=max(memory.state(layout, stage) for stage in layout.stages) / 2**30,
+        state_gib=layout.largest(memory.state) / 2**30,
         snapshot_gib=node.shards / 2**30,
         host_gib=node.gib_for(node.copies_wanted),
         survives_lost_node=survives,

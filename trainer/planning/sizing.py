@@ -75,8 +75,7 @@ def _require_room_for_weights(job: Job, device_bytes: int, host_bytes: int) -> N
     if getattr(strategy, "offload", False):
         strategy = replace(strategy, offload=False)
         room = host_bytes
-    layout = Layout(job, strategy, 1, False)
-    needed = max(memory.weights(layout, stage) for stage in layout.stages)
+    needed = Layout(job, strategy, 1, False).largest(memory.weights)
     if needed > room:
         raise InputError(
             f"{_error_subject(job.config.model)} {job.base_profile.parameters:,.0f} parameters, "

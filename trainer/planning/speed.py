@@ -26,7 +26,7 @@ _BUBBLE = {None: 0, "gpipe": 1, "1f1b": 1, "interleaved": 1 / 2, "zero_bubble": 
 def step_seconds(layout: Layout) -> float:
     """Returns the estimated seconds of one optimizer step."""
     passes = layout.passes + (layout.pp - 1) * _BUBBLE[layout.schedule]
-    one_pass = max(_pass(layout, stage) for stage in layout.stages)
+    one_pass = layout.largest(_pass)
     closing = max(_closing(layout, stage, one_pass) for stage in layout.stages)
     waits = _HOST_WAITS if layout.zero and layout.job.machine.is_gpu else 0
     return (passes * one_pass + closing) * (1 + waits)
