@@ -172,10 +172,7 @@ def _without_values() -> Iterator[None]:
 
     changes = [
         (fsdp, "require_same_groups", real(fsdp.require_same_groups)),
-        *(
-            (Mesh, n, real(getattr(Mesh, n)))
-            for n in ("__init__", "data_group", "stage_group", "pipeline_ends")
-        ),
+        (Mesh, "__init__", real(Mesh.__init__)),
         # It would print its whole schedule beside an error.
         (logging.getLogger(pipelining.schedules.__name__), "disabled", True),
         # Everything is in its place, and torch cannot move a fake weight.

@@ -32,7 +32,8 @@ def faking() -> Iterator[None]:
         return F.layer_norm(x, shape, weight)
 
     def without_dropout(*arguments: Any, **options: Any) -> Tensor:
-        return attention(*arguments[:4], **_keywords(arguments) | options | {"dropout_p": 0.0})
+        named = dict(zip(("dropout_p", "is_causal"), arguments[4:], strict=False))
+        return attention(*arguments[:4], **named | options | {"dropout_p": 0.0})
 
     def by_one_expert(rows: Tensor, weights: Tensor, **_: Any) -> Tensor:
         """Does the work of a grouped product, for which fake tensors take only bf16."""
@@ -47,10 +48,6 @@ def faking() -> Iterator[None]:
         mock.patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True),
     ):
         yield
-
-
-def _keywords(arguments: tuple) -> dict[str, Any]:
-    return dict(zip(("dropout_p", "is_causal"), arguments[4:], strict=False))
 
 
 def batch(example: Any, samples: int, dtype: torch.dtype | None = None) -> Any:
