@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launch.commands.arguments import config_parser, split_command
 from launch.drill import settings
-from launch.drill.node import STEPS_APART, NodeDrill, causes, meet
+from launch.drill.node import NodeDrill, fewest_steps, meet
 from launch.drill.records import FAULTS, Fault
 from launch.drill.verdict import Curves, Verdict, judge
 from launch.schedulers import allocation
@@ -63,8 +63,7 @@ def check_options(arguments: argparse.Namespace, launch: LaunchConfig, is_comman
     """Refuses flags that do not apply, or that leave no room for the faults."""
     if (arguments.steps if is_command else arguments.seconds) is not None:
         raise InputError("--steps is for training, and --seconds for a command after --")
-    fewest = STEPS_APART * (len(causes(launch)) + 1)
-    if arguments.steps is not None and arguments.steps < fewest:
+    if arguments.steps is not None and arguments.steps < (fewest := fewest_steps(launch)):
         raise InputError(f"--steps={arguments.steps} leaves no room for the faults; use {fewest}")
     if arguments.seconds is not None and not arguments.seconds > 0:
         raise InputError("--seconds must be above 0")
@@ -140,8 +139,7 @@ def _config(arguments: argparse.Namespace, command: list[str] | None) -> Placeme
         config = settings.moved(config, settings.drills_folder(config.run.dir))
     else:
         whole = with_one_time(compose, agree=None)
-        steps = arguments.steps or STEPS_APART * (len(causes(whole.launch)) + 1)
-        config = settings.shortened(whole, steps)
+        config = settings.shortened(whole, arguments.steps or fewest_steps(whole.launch))
     require_writable("the drill's folder", Path(config.run.dir or "").expanduser())
     return config
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import secrets
 import signal
 import socket
 import sys
@@ -11,21 +10,21 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
 from launch.doctor.file_rendezvous import FileRendezvous
 from launch.drill import records, settings
 from launch.drill.records import FAULTS, DrillFolder, Fault
-from launch.drill.supervisor import Supervise, Supervisor
+from launch.drill.supervisor import Supervisor
 from launch.schedulers.stopping import ask_to_stop
 from launch.supervisor.fork_server import Lazy
 from launch.workloads import training
-from trainer.config.schema import CommandConfig, Config
+from trainer.config.schema import Config
 from trainer.config.schema.placement import LaunchConfig, PlacementConfig
 from trainer.distributed.rank_counts import node_counts
-from trainer.run.directory import RunDir
+from trainer.run.directory import RunDir, new_name
 from trainer.run.lease import looks_alive
 from trainer.run.records import Row
 from trainer.utils.errors import FatalError
@@ -33,7 +32,7 @@ from trainer.utils.signals import StopFlag
 
 T = TypeVar("T")
 # The fewest steps before each fault and after the last: to a snapshot, and on until it is copied.
-STEPS_APART = 4
+_STEPS_APART = 4
 _PACED_RANK = Lazy("launch.drill.pacing:train")
 # How often a node looks at the shared files, and how often while it times a recovery.
 _POLL_SECONDS = 0.1
@@ -45,6 +44,11 @@ _NOTICE_SECONDS = 300.0
 def causes(launch: LaunchConfig) -> list[str]:
     """The faults of a drill on these nodes, in their order."""
     return [cause for cause in FAULTS if cause != "node_lost" or not launch.single_node]
+
+
+def fewest_steps(launch: LaunchConfig) -> int:
+    """The steps of the shortest run that has room for those faults."""
+    return _STEPS_APART * (len(causes(launch)) + 1)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def meet(config: PlacementConfig) -> Party:
     """Waits for the other nodes, and agrees with them on a new folder inside `run.dir`."""
     drills = RunDir(config.run.dir or "")
     launch = config.launch
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    name = Path(new_name()).name
     if launch.single_node:
         return Party(DrillFolder(drills.path / name), socket.gethostname(), 1, True)
     _say(f"waiting for {launch.all_nodes} nodes in {drills.path}")
@@ -100,6 +104,8 @@ class NodeDrill:
         self.causes = causes(config.launch)
         # Whether the calm run has ended well on all nodes.
         self.has_reference = False
+        # What the ranks of a training run call. It is paced once the faults are planned.
+        self._rank: Callable[..., bool] = training.TRAIN
         self.folder.create()
         self.supervisor = Supervisor(self.folder.nodes / f"{party.node}.log")
 
@@ -121,7 +127,7 @@ class NodeDrill:
     def _calm_run(self) -> None:
         run = self.folder.calm
         _say(f"the calm run begins in {run.path}")
-        self._start(run, self._supervise())
+        self._start(run)
         self._finish(run, self.seconds)
         if self.party.is_leader:
             records.remove_weights(run)
@@ -130,39 +136,29 @@ class NodeDrill:
         run = self.folder.faulted
         steps = records.logged_steps(self.folder.calm)
         parts = len(self.causes) + 1
-        if 0 < len(steps) < STEPS_APART * parts:
+        if 0 < len(steps) < (fewest := fewest_steps(self.config.launch)):
             raise FatalError(
-                f"the calm run has logged {len(steps)} step(s), and the faults need "
-                f"{STEPS_APART * parts}"
+                f"the calm run has logged {len(steps)} step(s), and the faults need {fewest}"
             )
         numbered = enumerate(self.causes, start=1) if steps else ()
         plan = {steps[len(steps) * n // parts - 1]: cause for n, cause in numbered}
-        supervise = self._supervise(
-            functools.partial(_PACED_RANK, self.folder, plan, len(steps) // parts)
-        )
+        self._rank = functools.partial(_PACED_RANK, self.folder, plan, len(steps) // parts)
         seconds = _training_seconds(self.folder.calm)
         _say(f"the run with faults begins in {run.path}")
-        self._start(run, supervise)
+        self._start(run)
         for cause in self.causes:
             # Each restart repeats some of a command's time, so these end well before the command.
             step = next((step for step in plan if plan[step] == cause), None)
-            is_due = (
-                self._has_logged(run, step) if step else self._has_run(run, seconds / (parts + 1))
-            )
-            self._await_fault(cause, is_due, supervise)
+            self._await_fault(cause, _has_reached(run, step, seconds / (parts + 1)))
         self._finish(run, seconds, steps[-1] if steps else None)
 
-    def _supervise(self, rank: Callable[..., bool] = training.TRAIN) -> Supervise:
-        if self.command:
-            return functools.partial(_supervise_command, self.command)
-        return functools.partial(_supervise_training, rank)
-
-    def _start(self, run: RunDir, supervise: Supervise) -> None:
+    def _start(self, run: RunDir) -> None:
+        supervise = functools.partial(_supervise, self.command, self._rank)
         self.supervisor.start(supervise, settings.moved(self.config, str(run.path)))
 
     def _finish(self, run: RunDir, seconds: float, step: int | None = None) -> None:
         """Waits until the run has ended on all nodes. A command is stopped at `step` or by time."""
-        is_enough = self._has_logged(run, step) if step else self._has_run(run, seconds)
+        is_enough = _has_reached(run, step, seconds)
         if self.command and self._while_running(lambda: is_enough() and self._own(run, 0)):
             with contextlib.redirect_stdout(io.StringIO()):
                 ask_to_stop(run, wait=False)
@@ -181,14 +177,6 @@ class NodeDrill:
                     )
                 alive_at = time.monotonic()
 
-    def _has_logged(self, run: RunDir, step: int) -> Callable[[], bool]:
-        return lambda: run.metrics.last().get("step", 0) >= step
-
-    def _has_run(self, run: RunDir, seconds: float) -> Callable[[], bool]:
-        """A condition: that `seconds` have passed since it first found the run's ranks."""
-        deadline = functools.cache(lambda: time.monotonic() + seconds)
-        return lambda: bool(records.workers(run)) and time.monotonic() > deadline()
-
     def _own(self, run: RunDir, rank: int) -> psutil.Process | None:
         """The process of a rank, if this node's supervisor has started it."""
         workers = records.workers(run)
@@ -196,7 +184,7 @@ class NodeDrill:
             return None
         return self.supervisor.processes().get(workers[rank]["pid"])
 
-    def _await_fault(self, cause: str, is_due: Callable[[], bool], supervise: Supervise) -> None:
+    def _await_fault(self, cause: str, is_due: Callable[[], bool]) -> None:
         """Returns once the run has recovered from a fault, on whichever node that was caused."""
 
         def is_over() -> bool:
@@ -205,12 +193,12 @@ class NodeDrill:
             # Rank 0 writes the run's files, and its node is as a rule the coordinator.
             rank = -1 if cause == "crash" else 0
             if victim := is_due() and self._own(self.folder.faulted, rank):
-                self._cause(cause, rank, victim, supervise)
+                self._cause(cause, rank, victim)
             return False
 
         self._while_running(is_over)
 
-    def _cause(self, cause: str, rank: int, victim: psutil.Process, supervise: Supervise) -> None:
+    def _cause(self, cause: str, rank: int, victim: psutil.Process) -> None:
         """Causes a fault, and times its recovery on this node's clock alone."""
         run = self.folder.faulted
         workers = records.workers(run)
@@ -242,7 +230,7 @@ class NodeDrill:
             self.supervisor.close()
         if fault.then == "replaced":
             self.supervisor = Supervisor(self.supervisor.log)
-            self._start(run, supervise)
+            self._start(run)
         if not (row := self._follow(lambda: _back_at_work(run, fault, offset))):
             raise FatalError(f"the run has ended without training again after {fault}")
         fault.recovered_seconds = time.monotonic() - began
@@ -263,9 +251,7 @@ class NodeDrill:
             own = self.supervisor.processes()
             ranks = sum(w["pid"] in own and w["host"] == socket.gethostname() for w in workers)
             fewest = node_counts(config, ranks)[0]
-        elif sizes := self.folder.faulted.restarts().get(
-            "sizes"
-        ):  # A script has said what suits it.
+        elif sizes := self.folder.faulted.restarts().get("sizes"):  # What suits a script.
             ranks = len(workers) // self.party.size
             fewest = min(n for n in range(fewest, self.party.size + 1) if n * ranks in sizes)
         return "shrunk" if fewest < self.party.size else "replaced"
@@ -305,14 +291,20 @@ class NodeDrill:
             raise error
 
 
-def _supervise_training(rank: Callable[..., bool], config: PlacementConfig, stop: StopFlag) -> int:
-    assert isinstance(config, Config)
+def _supervise(
+    command: list[str] | None, rank: Callable[..., bool], config: Any, stop: StopFlag
+) -> int:
+    if command:
+        return training.run_command(config, command, stop)
     return training.run(config, time.time(), stop, rank)
 
 
-def _supervise_command(command: list[str], config: PlacementConfig, stop: StopFlag) -> int:
-    assert isinstance(config, CommandConfig)
-    return training.run_command(config, command, stop)
+def _has_reached(run: RunDir, step: int | None, seconds: float) -> Callable[[], bool]:
+    """A condition: that `step` is logged, or without one that the ranks have run for `seconds`."""
+    if step:
+        return lambda: run.metrics.last().get("step", 0) >= step
+    deadline = functools.cache(lambda: time.monotonic() + seconds)
+    return lambda: bool(records.workers(run)) and time.monotonic() > deadline()
 
 
 def _back_at_work(run: RunDir, fault: Fault, offset: int) -> Row | None:
