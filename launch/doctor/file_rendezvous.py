@@ -52,11 +52,7 @@ class FileRendezvous:
             names = self.run.doctor_nodes()
             self.publish(seen=names)
             cards = {name: self.card(name) for name in names}
-            for card in cards.values():
-                if self.node_id in card.get("members", ()):
-                    self.members = card["members"]
-                    self.publish(members=self.members)
-                    return
+            settled = [c["members"] for c in cards.values() if self.node_id in c.get("members", ())]
             free = [
                 n
                 for n, c in cards.items()
@@ -64,11 +60,10 @@ class FileRendezvous:
             ]
             present = sorted({self.node_id, *free})
             late = time.monotonic() - deadline
-            if (
-                present[0] == self.node_id and (len(present) >= count or late > 0)
-            ) or late > seconds:
-                self.members = present
-                self.publish(members=present)
+            leads = present[0] == self.node_id and (len(present) >= count or late > 0)
+            if settled or leads or late > seconds:
+                self.members = settled[0] if settled else present
+                self.publish(members=self.members)
                 return
             time.sleep(0.1 + len(names) / 100)
 

@@ -26,18 +26,17 @@ def facts(folder: Path, quick: bool) -> dict[str, Any]:
     shm = shutil.disk_usage("/dev/shm").free / 2**30 if Path("/dev/shm").is_dir() else None
     _, hard_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft_locked_bytes, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    ports = network.ports()
     return {
         "host": socket.gethostname(),
         "versions": {k: v for k, v in environment.versions().items() if k != "platform"},
-        "ports": [vars(port) for port in network.ports()],
+        "ports": [vars(port) for port in ports],
         "shm_gib": shm,
         # The ranks raise the soft limit on files, but NCCL does not raise that on locked memory.
         "open_files": _limit(hard_open_files),
         "locked_bytes": _limit(soft_locked_bytes),
         "storage": _storage(folder, quick),
-        "site": site.problems(
-            folder, [p.name for p in network.ports() if p.state == "ACTIVE"], quick
-        ),
+        "site": site.problems(folder, [p.name for p in ports if p.state == "ACTIVE"], quick),
     }
 
 

@@ -71,10 +71,7 @@ def _error(finding: Finding, nodes: list[Node], ranks_per_node: int) -> Exceptio
     )
     for number, node in enumerate(nodes):
         differs = veterans and node["versions"] != veterans[0]["versions"]
-        if (
-            error.rank is None
-            and not node["has_trained"]
-            and (differs or "error" in node["storage"])
-        ):
+        if not node["has_trained"] and (differs or "error" in node["storage"]):
             error.rank = number * ranks_per_node
+            break
     return error
