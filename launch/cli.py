@@ -46,17 +46,14 @@ def main(argv: list[str] | None = None) -> int:
         code = importlib.import_module(f"launch.commands.{name}").main(rest)
         sys.stdout.flush()
         return code
-    except FatalError as error:
-        from trainer.config.secrets import scrub
-
-        return error.report(scrub)
     except BrokenPipeError:  # As after `| head`. Python would fail once more, flushing at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except OSError as error:  # Outside the ranks, this is a storage fault and not a bug.
+    # Outside the ranks, an OSError is a storage fault and not a bug.
+    except (FatalError, OSError) as error:
         from trainer.config.secrets import scrub
 
-        return FatalError(error).report(scrub)
+        return (error if isinstance(error, FatalError) else FatalError(error)).report(scrub)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

@@ -64,7 +64,9 @@ def split_command(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, 
                 f"{key} does not apply to a command of your own, "
                 f"which takes only the keys of {', '.join(COMMAND_SECTIONS)}"
             )
-    return arguments, argv[argv.index("--") + 1 :]
+    if not (command := argv[argv.index("--") + 1 :]):
+        raise InputError("no command follows --")
+    return arguments, command
 
 
 def inference_parser(command: str, description: str) -> Parser:

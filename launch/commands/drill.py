@@ -129,8 +129,6 @@ def _config(arguments: argparse.Namespace, command: list[str] | None) -> Placeme
         check_options(arguments, config.launch, is_command=False)
         return settings.moved(config, settings.drills_folder(config.run.dir or unnamed))
 
-    if command == []:
-        raise InputError("no command follows --")
     config: PlacementConfig
     if command:
         require_program(command[0])

@@ -9,7 +9,6 @@ from launch.supervisor import fork_server
 from launch.workloads.curves import rounding_tolerance
 from trainer.config.arguments import config_sources
 from trainer.config.compose import compose
-from trainer.config.schema import Config
 from trainer.run.records import to_json
 from trainer.utils.errors import InputError
 
@@ -30,16 +29,17 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     if arguments.steps < 1 or not 0 <= (arguments.tolerance or 0) < math.inf:
         raise InputError("--steps must be at least 1, and --tolerance 0 or more")
-    config = _comparable(compose(arguments.overrides, *config_sources(arguments)))
+    config = compose(arguments.overrides, *config_sources(arguments))
+    if config.train.precision == "auto":
+        config = replace(config, train=replace(config.train, precision="fp32"))
     tolerance = arguments.tolerance
     if tolerance is None:
         tolerance = rounding_tolerance(config.train.precision == "fp32")
-    steps = arguments.steps
 
     fork_server.start(*fork_server.needs(config))
     from launch.workloads.parity import compare  # It imports torch, beside the fork server.
 
-    single, layout, ranks, gaps = compare(config, steps)
+    single, layout, ranks, gaps = compare(config, arguments.steps)
     parted = next((step for step, gap in enumerate(gaps, start=1) if gap > tolerance), None)
     if arguments.json:
         verdict = {"ok": not parted, "parted_at": parted, "tolerance": tolerance}
@@ -53,13 +53,6 @@ def main(argv: list[str]) -> int:
         if ranks == 1:
             print("both ran on one rank; set launch.nproc to compare several")
     return 1 if parted else 0
-
-
-def _comparable(config: Config) -> Config:
-    """Returns the config in fp32, unless the user names a precision."""
-    if config.train.precision == "auto":
-        return replace(config, train=replace(config.train, precision="fp32"))
-    return config
 
 
 def _print_table(single: "Trial", layout: "Trial", gaps: list[float]) -> None:

@@ -33,10 +33,8 @@ def prepare(name: str, tree: Tree, command: list[str] | None, doctor: bool) -> S
     That is training, or else the user's `command` or the doctor.
     """
     scheduler = SCHEDULERS[name]
-    if doctor and command is not None:
+    if doctor and command:
         raise InputError("--doctor takes no command")
-    if command == []:
-        raise InputError("no command follows --")
     if not isinstance(run := tree.get("run"), dict) or not run.get("dir"):
         Override("run.dir", new_name()).apply(tree)
 
@@ -64,11 +62,9 @@ def prepare(name: str, tree: Tree, command: list[str] | None, doctor: bool) -> S
     if command:
         words = ["exec", *frozen, "--", *command]
     elif doctor:
-        words = ["doctor", *frozen]
+        words = ["doctor", *frozen, *(["train.device=cuda"] if scheduler.gpus(config) else [])]
     else:
         words = ["train", *frozen]
-    if doctor and scheduler.gpus(config):
-        words.append("train.device=cuda")
     if sum(map(len, words)) > _LONGEST_COMMAND:
         raise InputError(
             f"the config is longer than {_LONGEST_COMMAND:,} characters, a job's limit"
@@ -138,11 +134,10 @@ def require_files(config: PlacementConfig, command: list[str] | None) -> None:
     mixed = isinstance(config.data, MixtureConfig) and mixture_sources(config.data)
     sources = [source for source, _ in mixed.values()] if mixed else [config.data]
     for data in sources:
-        if isinstance(data, Custom | MixtureConfig | HFDataConfig) or getattr(
-            data, "download", False
-        ):
+        if isinstance(data, Custom | MixtureConfig | HFDataConfig):
             continue
-        if urls.protocol_of(data.path):  # The nodes may have credentials that this machine lacks.
+        # The nodes may have credentials that this machine lacks.
+        if getattr(data, "download", False) or urls.protocol_of(data.path):
             continue
         # Patterns and `${…}` are for the job to resolve. Megatron names a pair by its prefix.
         paths = [Path(urls.as_path(data.path) + suffix).expanduser() for suffix in ("", ".idx")]

@@ -40,7 +40,6 @@ def compare(config: Config, steps: int) -> Comparison:
 
 
 def _run_trial(config: Config, ranks: int, steps: int) -> Trial:
-
     results = run_ranks(ranks, trial.run, config, steps)
     if not isinstance(results, Failure):
         return results[0]
