@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from multiprocessing.process import BaseProcess
@@ -128,7 +129,7 @@ class _Node:
         self.participant = stack.enter_context(
             contextlib.closing(Participant(self.spec, standing, report, self.secret))
         )
-        self._printed: list[Any] = []
+        self._printed: deque[str] = deque(maxlen=10)
         # How many nodes there were in the latest round.
         self._node_count = 0
         self._unsaved: tuple[str, str] | None = None
@@ -174,6 +175,7 @@ class _Node:
             if not plan.round and self._gives_up(plan, clock() - complete_at, clock() - working_at):
                 return EXIT_INTERRUPTED
             if not (plan.round or self.launch.single_node) and self._had_finished():
+                _print_notice(f"{self.run_dir.path} has finished; nothing to train")
                 return 0
         if plan.message and not plan.exit_code:
             _print_notice(plan.message)
@@ -240,16 +242,11 @@ class _Node:
         last = {}
         with contextlib.suppress(OSError):
             last = self.run_dir.events.last()
-        if last.get("event") != "finish":
+        if last.get("event") != "finish" or not isinstance(config, Config):
             return False
-        done = False
-        if isinstance(config, Config):
-            train = config.train
-            # Only the ranks know at which step `train.epochs` ends, and it may have been raised.
-            done = not (train.epochs and not train.stop_at) and last["step"] >= train.last_step
-        if done:
-            _print_notice(f"{self.run_dir.path} has finished; nothing to train")
-        return done
+        train = config.train
+        # Only the ranks know at which step `train.epochs` ends, and it may have been raised.
+        return not (train.epochs and not train.stop_at) and last["step"] >= train.last_step
 
     def _stranded(self, plan: Plan, idle: float) -> bool:
         """Whether too few nodes are left of an allocation that cannot grow."""
@@ -280,7 +277,7 @@ class _Node:
 
     def _print_once(self, key: str, line: str) -> None:
         if key not in self._printed:
-            self._printed = [*self._printed[-9:], key]
+            self._printed.append(key)
             _print_notice(line)
 
     def _join_round(self, plan: Plan) -> None:

@@ -96,13 +96,10 @@ class CoordinatorClient:
         # Called again and again while an answer is late.
         self.while_late: Callable[[], object] = lambda: None
         self.channel = Channel.connect(*address.split(endpoint), secret, timeout)
-        self._greeting: str | None = token
+        self.channel.send(token)
 
     def exchange(self, report: Report) -> Plan:
         """Sends a report, and returns the plan that answers it."""
-        if self._greeting is not None:
-            self.channel.send(self._greeting)
-            self._greeting = None
         self.channel.send(vars(report))
         self._wait_for_answer()
         try:
