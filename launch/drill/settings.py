@@ -3,18 +3,28 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from trainer.config.overrides import Override
-from trainer.config.schema import CommandConfig, Config
-from trainer.config.schema.placement import PlacementConfig, RunConfig
-from trainer.config.tree import Tree, from_tree, to_tree
+from trainer.config.schema import Config
+from trainer.config.schema.placement import PlacementConfig
+from trainer.config.tree import Tree, part_from_tree, to_tree
 from trainer.run.directory import RunDir, new_name
 
 C = TypeVar("C", bound=PlacementConfig)
 _SUFFIX = ".drill"
 # Keys that name what a real run of the same config may be using.
 _SHARED_WITH_THE_RUN = ("checkpoint.dir", "log.prometheus_port", "slurm.name", "k8s.name")
+# A drill's runs log every step, keep one checkpoint, and use no tracker or port of the real run.
+_IN_A_DRILL: dict[str, Any] = dict.fromkeys(_SHARED_WITH_THE_RUN) | {
+    "launch.endpoint": None,
+    "wandb.mode": "disabled",
+    "log.every": 1,
+    "log.profile_steps": [],
+    "checkpoint.keep": 1,
+    "checkpoint.keep_every": 0,
+    "checkpoint.keep_best": 0,
+}
 
 
 def drills_folder(run_dir: str | None) -> str:
@@ -36,24 +46,14 @@ def set_job_apart(tree: Tree) -> None:
 
 
 def moved(config: C, run_dir: str) -> C:
-    """`config` with all its outputs in `run_dir`, and no tracker or port of the real run."""
-    if isinstance(config, Config):
-        given = [path.rstrip("/") for path in (config.run.dir, config.checkpoint.dir) if path]
-        old = [spelling(path) for path in given for spelling in (str, _absolute, os.path.relpath)]
-        tree = _redirected(to_tree(config), old, run_dir)
-        for key in _SHARED_WITH_THE_RUN:
-            Override(key, None).apply(tree)
-        Override("wandb.mode", "disabled").apply(tree)
-        config = cast(C, from_tree(tree))
-    elif isinstance(config, CommandConfig):
-        apart = replace(
-            config,
-            log=replace(config.log, every=1, prometheus_port=None, profile_steps=[]),
-            checkpoint=replace(config.checkpoint, dir=None, keep=1, keep_every=0, keep_best=0),
-            wandb=replace(config.wandb, mode="disabled"),
-        )
-        config = cast(C, apart)
-    return replace(config, run=RunConfig(run_dir), launch=replace(config.launch, endpoint=None))
+    """`config` for a run of a drill, with all its outputs in `run_dir`."""
+    tree = to_tree(config)
+    given = [path.rstrip("/") for path in (config.run.dir, tree["checkpoint"]["dir"]) if path]
+    old = [spelling(path) for path in given for spelling in (str, _absolute, os.path.relpath)]
+    tree = _redirected(tree, old, run_dir)
+    for key, value in (_IN_A_DRILL | {"run.dir": run_dir}).items():
+        Override(key, value).apply(tree)
+    return part_from_tree(tree, type(config))
 
 
 def _absolute(path: str) -> str:
@@ -75,7 +75,7 @@ def _redirected(value: Any, old: list[str], new: str, is_output: bool = False) -
 
 
 def shortened(config: Config, steps: int) -> Config:
-    """`config` for only its first `steps` steps, each of which is logged."""
+    """`config` for only its first `steps` steps."""
     train = config.train
     if train.fork_from:
         from trainer.checkpoint.locate import locate  # It imports torch.
@@ -94,7 +94,6 @@ def shortened(config: Config, steps: int) -> Config:
     return replace(
         config,
         train=replace(train, steps=max(train.steps, steps), stop_at=steps),
-        log=replace(config.log, every=1, profile_steps=[]),
         eval=replace(config.eval, samples=samples, patience=None, prompts=[]),
-        checkpoint=replace(config.checkpoint, every=every, keep=1, keep_every=0, keep_best=0),
+        checkpoint=replace(config.checkpoint, every=every),
     )
