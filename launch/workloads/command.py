@@ -9,6 +9,7 @@ import socket
 import subprocess
 import threading
 import time
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -127,22 +128,17 @@ def _record(
     return attempt
 
 
+@dataclass
 class _Watch:
     """Looks after the command until it ends, or has to be killed."""
 
-    def __init__(
-        self,
-        config: CommandConfig,
-        child: Child,
-        group: int,
-        relay: Relay,
-        supervision: Supervision,
-    ) -> None:
-        self.config = config
-        self.child = child
-        self.group = group
-        self.relay = relay
-        self.supervision = supervision
+    config: CommandConfig
+    child: Child
+    group: int
+    relay: Relay
+    supervision: Supervision
+
+    def __post_init__(self) -> None:
         self._was_in_loop = False
         self.is_halted = False
         self.is_over = threading.Event()

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -41,23 +41,17 @@ class PitstopLauncher(Launcher):
         return [self._run_job(list(overrides)) for overrides in job_overrides]
 
 
+@dataclass
 class PluginSweep:
     """Trains each job that the plugin asks for, and answers with its best score."""
 
-    def __init__(
-        self,
-        hydra_config: DictConfig,
-        compose_job: Callable[[list[str], int], Config],
-        folder: str,
-        stop: StopFlag,
-    ) -> None:
-        """`compose_job` takes a job's swept overrides and its number."""
-        self.hydra_config = hydra_config
-        self.compose_job = compose_job
-        self.folder = folder
-        self.stop = stop
-        self._number = -1
-        self._worst = 0
+    hydra_config: DictConfig
+    # Takes a job's swept overrides and its number.
+    compose_job: Callable[[list[str], int], Config]
+    folder: str
+    stop: StopFlag
+    _number: int = -1
+    _worst: int = 0
 
     def run(self, swept: list[str]) -> int:
         """Lets the plugin sweep over the `swept` overrides, and returns the worst exit code."""
