@@ -1,7 +1,6 @@
 """Runs a model on torch's fake tensors, which have shapes and no values, as a GPU would."""
 
 import contextlib
-import copy as copying
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from trainer.config.targets import describe_user_error
 from trainer.models import experts
+from trainer.models.copies import copy_with
 from trainer.utils.errors import InputError
 
 
@@ -65,7 +65,7 @@ def copy(
             _like(parameter, parameter.shape, dtype), parameter.requires_grad
         )
     with fake_tensor.unset_fake_temporarily():
-        fake = copying.deepcopy(model, fakes)
+        fake = copy_with(model, fakes)
     return fake, batch(example, samples, dtype)
 
 
