@@ -126,6 +126,7 @@ def _step(
     task = components.build_task(config, None, world.device)
     count = max(1, task.count(sample_targets) // 2)
     task.whole_batch = False  # The other ranks' outputs do not exist.
+    task._checked = True  # Every fake loss reads as 1, so a sum would be refused as a mean.
     task.count = lambda targets: count  # type: ignore[method-assign]
     data = Data(_Samples((sample_inputs, sample_targets)), None, info, shuffle=False)
     with (
