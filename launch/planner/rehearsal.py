@@ -78,7 +78,7 @@ class _Samples:
 
 def rehearse(request: PlanRequest, layout: Layout) -> Rehearsal:
     """Rehearses a step of the rank that is estimated to hold the most memory."""
-    if layout.zero or (layout.offload and layout.job.machine.is_gpu):
+    if layout.zero or not layout.on_device:
         raise InputError("a rehearsal covers strategy=ddp and fsdp, without offload")
     stage = max(layout.stages, key=partial(memory.peak, layout))
     rank = stage.rank * layout.job.ranks // layout.pp
@@ -126,6 +126,7 @@ def _step(
     task = components.build_task(config, None, world.device)
     count = max(1, task.count(sample_targets) // 2)
     task.whole_batch = False  # The other ranks' outputs do not exist.
+    task._checked = True  # Every fake loss reads as 1, so a sum would be refused as a mean.
     task.count = lambda targets: count  # type: ignore[method-assign]
     data = Data(_Samples((sample_inputs, sample_targets)), None, info, shuffle=False)
     with (
@@ -172,10 +173,7 @@ def _without_values() -> Iterator[None]:
 
     changes = [
         (fsdp, "require_same_groups", real(fsdp.require_same_groups)),
-        *(
-            (Mesh, n, real(getattr(Mesh, n)))
-            for n in ("__init__", "data_group", "stage_group", "pipeline_ends")
-        ),
+        (Mesh, "__init__", real(Mesh.__init__)),
         # It would print its whole schedule beside an error.
         (logging.getLogger(pipelining.schedules.__name__), "disabled", True),
         # Everything is in its place, and torch cannot move a fake weight.

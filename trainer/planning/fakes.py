@@ -1,7 +1,6 @@
 """Runs a model on torch's fake tensors, which have shapes and no values, as a GPU would."""
 
 import contextlib
-import copy as copying
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from trainer.config.targets import describe_user_error
 from trainer.models import experts
+from trainer.models.copies import copy_with
 from trainer.utils.errors import InputError
 
 
@@ -32,7 +32,8 @@ def faking() -> Iterator[None]:
         return F.layer_norm(x, shape, weight)
 
     def without_dropout(*arguments: Any, **options: Any) -> Tensor:
-        return attention(*arguments[:4], **_keywords(arguments) | options | {"dropout_p": 0.0})
+        named = dict(zip(("dropout_p", "is_causal"), arguments[4:], strict=False))
+        return attention(*arguments[:4], **named | options | {"dropout_p": 0.0})
 
     def by_one_expert(rows: Tensor, weights: Tensor, **_: Any) -> Tensor:
         """Does the work of a grouped product, for which fake tensors take only bf16."""
@@ -47,10 +48,6 @@ def faking() -> Iterator[None]:
         mock.patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True),
     ):
         yield
-
-
-def _keywords(arguments: tuple) -> dict[str, Any]:
-    return dict(zip(("dropout_p", "is_causal"), arguments[4:], strict=False))
 
 
 def batch(example: Any, samples: int, dtype: torch.dtype | None = None) -> Any:
@@ -68,7 +65,7 @@ def copy(
             _like(parameter, parameter.shape, dtype), parameter.requires_grad
         )
     with fake_tensor.unset_fake_temporarily():
-        fake = copying.deepcopy(model, fakes)
+        fake = copy_with(model, fakes)
     return fake, batch(example, samples, dtype)
 
 
