@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from trainer.checkpoint.owner import Owner
 from trainer.checkpoint.store import folder_name, open_store
 from trainer.distributed import cpu, devices
 from trainer.distributed.world import World, control_group
@@ -54,20 +53,18 @@ class Session(Course):
         self._run_dir = run_dir = RunDir(config.run.dir or "")
         with link.heartbeat.watching(), link.heartbeat.unhurried(), as_an_outage(supervision):
             with world.sync_errors():
-                self._store = store = open_store(config.checkpoint, run_dir)
+                store = open_store(config.checkpoint, run_dir)
             on_host = world.device.type == "cpu"
-            self._start = NewestState(
-                config.checkpoint, run_dir, store, supervision, world, on_host
-            )
-            self._salvage = Salvage(run_dir, store, supervision, world)
-            self._salvage.save_if_wanted(self._start)
-            with self._salvage.saving_before_a_refusal(self._start):
-                self._load(state)
+            start = NewestState(config.checkpoint, run_dir, store, supervision, world, on_host)
+            self._start = start
+            self._salvage = Salvage(start)
+            self._salvage.save_if_wanted()
+            with self._salvage.saving_before_a_refusal():
+                start.load_own(state)
             if config.checkpoint.check_samples and not supervision.proven:
                 with world.sync_errors():
                     state.loaders.check()
-            if supervision.proven and not supervision.has_trained:
-                CompileCaches(supervision.memory, world).fetch()
+            CompileCaches(supervision, world).fetch()
         self._salvage.prepare(config, state)
         self._stack = contextlib.ExitStack()
         reporter = self._open_reporter(world)
@@ -90,13 +87,6 @@ class Session(Course):
         register_optimizer_step_post_hook(lambda *_: setattr(self, "_has_stepped", True))
         atexit.register(self._close)
 
-    def _load(self, state: ScriptState) -> None:
-        self._start.load_own(state.load)
-        # A stop by the script holds for the launch in which it came, and a new one goes on.
-        launched_at = state.world.broadcast_object(self.link.supervision.launched_at)
-        if (state.progress.stopped_at or 0) < launched_at:
-            state.progress.stopped_at = None
-
     def _open_reporter(self, world: World) -> Reporter:
         config = self.config
         run_dir = self._run_dir
@@ -106,11 +96,8 @@ class Session(Course):
         self._stack.enter_context(logging_to(run_dir.log(f"rank{world.rank}", number)))
         if world.rank:
             return Reporter()
-        with using_storage(self._store.url):
-            self._store.storage.take_over(fence)
-        self._stack.callback(self._store.storage.leave)
+        self._start.take_over_store(self._stack)
         with using_storage(run_dir.path):
-            self._store.owner = Owner.of(run_dir) if config.checkpoint.dir else None
             followers = trackers.Trackers(names, run_dir, number)
         return LeadReporter(run_dir, fence, MessageConsole(), followers, config.log.tracker_timeout)
 
@@ -151,7 +138,7 @@ class Session(Course):
     def _saving_before_a_refusal(self) -> contextlib.AbstractContextManager[None]:
         if self._steps_taken:  # An earlier loop has ended with a save.
             return contextlib.nullcontext()
-        return self._salvage.saving_before_a_refusal(self._start)
+        return self._salvage.saving_before_a_refusal()
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -171,7 +158,6 @@ class Session(Course):
 
     def _resume(self, data: dict[str, Any]) -> None:
         state = self.state
-        start = self._start
         if (before := state.loaded_data) is not None:
             with self.checking():
                 for name in filter(lambda name: data.get(name) != before.get(name), data | before):
@@ -181,18 +167,11 @@ class Session(Course):
                     )
             # What the script does between its loops, or to load weights, has been done again.
             if state.is_overwritten() or self._has_passed_a_loop:
-                self._load(state)
+                self._start.load_own(state)
         else:  # A framework may have loaded a checkpoint of its own.
             self.save_requested = bool(self.progress.step)
-        self._checkpointer = Checkpointer(
-            self.config,
-            self,
-            self._run_dir,
-            self._store,
-            start,
-            self.link.supervision,
-            needs_best=bool(self.config.checkpoint.keep_best),
-        )
+        needs_best = bool(self.config.checkpoint.keep_best)
+        self._checkpointer = Checkpointer(self.config, self, self._start, needs_best)
 
     def _tell_sizes(self) -> None:
         """Tells the supervisor with which numbers of ranks the run can go on."""
@@ -286,7 +265,7 @@ class Session(Course):
         """After the loop's last save."""
         step = self.progress.step
         if self._steps_taken:
-            self.reporter.say(f"saved step {step} in {self._store.url}/{folder_name(step)}")
+            self.reporter.say(f"saved step {step} in {self._start.store.url}/{folder_name(step)}")
         self.wait_for_records(self.config.checkpoint.retry_seconds)
         self.reporter.ledger(self.accounts.row(None, closed=True))
         self.link.supervision.tell("step", step)

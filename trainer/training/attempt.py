@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.checkpoint.export import kept
-from trainer.checkpoint.owner import Owner
-from trainer.checkpoint.store import CheckpointStore, folder_name
+from trainer.checkpoint.store import folder_name
 from trainer.config.schema import Config
 from trainer.data import Data
 from trainer.health.monitor import HealthMonitor
@@ -34,7 +33,6 @@ from trainer.training.recovery.resume import ResumePoint
 from trainer.training.recovery.rollback import Rollbacks
 from trainer.training.recovery.snapshotter import Snapshotter
 from trainer.training.setup.train_state import TrainState
-from trainer.training.supervision import Supervision
 from trainer.training.trainer import Trainer
 from trainer.utils.errors import Corrupted, Diverged, FatalError, using_storage
 
@@ -44,9 +42,6 @@ class PreparedAttempt:
     """An attempt that has passed every check, and has not yet written anything."""
 
     config: Config
-    run_dir: RunDir
-    store: CheckpointStore
-    supervision: Supervision
     start: ResumePoint
     state: TrainState
     data: Data
@@ -65,20 +60,13 @@ class PreparedAttempt:
             stack.callback(self.state.strategy.setup.attention.close)
             trainer = self._open(stack)
             config = self.config
-            checkpointer = Checkpointer(
-                config,
-                trainer,
-                self.run_dir,
-                self.store,
-                self.start,
-                self.supervision,
-                needs_best=bool(config.checkpoint.keep_best or config.eval.patience),
-            )
+            needs_best = bool(config.checkpoint.keep_best or config.eval.patience)
+            checkpointer = Checkpointer(config, trainer, self.start, needs_best)
             self._allow_rescue(checkpointer.snapshotter)
             # A fork must not depend on its parent keeping that checkpoint.
             trainer.save_requested = self.start.is_new_fork
             self._start_callbacks(trainer, checkpointer, stack)
-            _train_with_rollbacks(trainer, checkpointer, self.run_dir)
+            _train_with_rollbacks(trainer, checkpointer, self.start.run_dir)
             return self._finish(trainer, checkpointer)
 
     def _allow_rescue(self, snapshotter: Snapshotter) -> None:
@@ -86,15 +74,16 @@ class PreparedAttempt:
         strategy = state.strategy
         # After a failure in mid-step, nothing says whether these belong to the replica's step.
         if snapshotter.snapshots and not (state.callback_state.callbacks or strategy.average):
-            self.supervision.rescue = lambda: snapshotter.rescue(strategy.replica(), state.distance)
+            supervision = self.start.supervision
+            supervision.rescue = lambda: snapshotter.rescue(strategy.replica(), state.distance)
 
     def _open(self, stack: contextlib.ExitStack) -> Trainer:
         """Records the attempt, and opens the logs, the console and the trackers."""
         config = self.config
         state = self.state
         world = state.world
-        run_dir = self.run_dir
-        supervision = self.supervision
+        run_dir = self.start.run_dir
+        supervision = self.start.supervision
         workers = world.all_gather_object(
             {"rank": world.rank, "pid": os.getpid(), "host": socket.gethostname()}
         )
@@ -104,9 +93,7 @@ class PreparedAttempt:
         previous_config: dict[str, Any] = {}
         previous_code: dict[str, str] = {}
         if world.rank == 0:
-            with using_storage(self.store.url):
-                self.store.storage.take_over(supervision.fence)
-            stack.callback(self.store.storage.leave)
+            self.start.take_over_store(stack)
             environment = announce.describe_environment(state, workers, run_dir)
             peak_flops = environment["hardware"]["peak_flops_per_rank"]
             with using_storage(run_dir.path):
@@ -152,20 +139,18 @@ class PreparedAttempt:
     @property
     def _config_may_be_new(self) -> bool:
         """False in a restart, which need not spend its time on reading and writing YAML."""
-        return bool(self.planned) or not self.supervision.has_trained
+        return bool(self.planned) or not self.start.supervision.has_trained
 
     def _record(self, environment: dict[str, Any]) -> Attempt:
         """On rank 0: counts the attempt in the run directory."""
         start = self.start
-        launch = self.supervision.fence.holder.token
-        config = self.config if self._config_may_be_new or not self.run_dir.has_config() else None
-        attempt = self.run_dir.begin_attempt(
+        launch = start.supervision.fence.holder.token
+        config = self.config if self._config_may_be_new or not start.run_dir.has_config() else None
+        attempt = start.run_dir.begin_attempt(
             config, environment, launch, start.inherited, start.parent, self.hub_commits
         )
         if config:
-            kept.keep(self.run_dir, config.model, self.data.info)
-        if self.config.checkpoint.dir:
-            self.store.owner = Owner.of(self.run_dir)
+            kept.keep(start.run_dir, config.model, self.data.info)
         return attempt
 
     def _start_callbacks(
@@ -174,8 +159,8 @@ class PreparedAttempt:
         """Sets up the callbacks, in the order in which they are called."""
         config = self.config
         requests = Requests()
-        trainer.run = Run(trainer, self.run_dir.path, requests)
-        monitoring = Monitoring(trainer, config.health, config.log, self.run_dir)
+        trainer.run = Run(trainer, self.start.run_dir.path, requests)
+        monitoring = Monitoring(trainer, config.health, config.log, self.start.run_dir)
         stack.callback(monitoring.close)
         step_metrics = StepMetrics(trainer)
         evaluator = Evaluator(trainer, config.eval, checkpointer)
@@ -224,8 +209,8 @@ class PreparedAttempt:
     def _rows_written(self) -> tuple[bool, bool]:
         """Whether the restored step's training row, and its evaluation, need not be written."""
         step = self.state.progress.step
-        with using_storage(self.run_dir.path):
-            rows = self.run_dir.metrics.recent()
+        with using_storage(self.start.run_dir.path):
+            rows = self.start.run_dir.metrics.recent()
         if rows and rows[-1]["step"] > step:
             return True, True
         rows = [row for row in rows if row["step"] == step]
@@ -244,13 +229,13 @@ class PreparedAttempt:
         else:
             reporter.event("interrupted", step=step)
         if step:
-            reporter.say(f"saved step {step} in {self.store.url}/{folder_name(step)}")
+            reporter.say(f"saved step {step} in {self.start.store.url}/{folder_name(step)}")
         if ended:
             trainer.wait_for_records(self.config.checkpoint.retry_seconds)
         reporter.ledger(trainer.accounts.row(trainer.monitor.joules, closed=True))
         trainer.world.barrier()
         if step == self.config.train.steps and trainer.world.rank == 0:
-            shutil.rmtree(self.run_dir.stream, ignore_errors=True)
+            shutil.rmtree(self.start.run_dir.stream, ignore_errors=True)
         return dict(trainer.metrics) if ended else None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from trainer.checkpoint.format import Progress
+from trainer.checkpoint.saved import SavedState
 from trainer.data import DataInfo
 from trainer.distributed.world import World
 from trainer.run.directory import Attempt, RunDir
@@ -46,6 +47,9 @@ class RunState(Protocol):
 
     def saved_progress(self) -> Progress:
         """The progress as a checkpoint has it."""
+
+    def load(self, saved: SavedState) -> None:
+        """Restores it and the progress. All ranks call it together."""
 
 
 class Course:

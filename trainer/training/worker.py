@@ -4,15 +4,15 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from trainer.checkpoint.compatibility import check_samples, looking_for_base
-from trainer.checkpoint.store import CheckpointStore, open_store
+from trainer.checkpoint.compatibility import looking_for_base
+from trainer.checkpoint.store import open_store
 from trainer.config.arguments import HUB_COMMIT, launched
 from trainer.config.schema import Config
 from trainer.config.schema.model import HFModelConfig
@@ -35,7 +35,7 @@ from trainer.training.generation import TextGenerator
 from trainer.training.recovery.compile_caches import CompileCaches
 from trainer.training.recovery.out_of_memory import MemoryFit
 from trainer.training.recovery.resume import ResumePoint
-from trainer.training.recovery.salvage import Salvage
+from trainer.training.recovery.salvage import Salvage, noting_failures
 from trainer.training.result import Result, template_of, with_model
 from trainer.training.setup import preflight
 from trainer.training.setup.agreement import require_same_code
@@ -75,116 +75,85 @@ def run(
         config = replace(config, checkpoint=replace(config.checkpoint, dir=checkpoint_dir))
     with world.sync_errors(), as_an_outage(supervision):
         store = open_store(config.checkpoint, run_dir)
-    if supervision:
-        with Salvage(run_dir, store, supervision, world).noting_failures():
-            return _attempt(config, given, world, run_dir, store, supervision)
-    with _unsupervised(config, run_dir, world, stop or StopFlag()) as own_supervision:
-        own_supervision.launched_at = launched_at or own_supervision.launched_at
-        return _attempt(config, given, world, run_dir, store, own_supervision)
-
-
-@contextlib.contextmanager
-def _unsupervised(
-    config: Config, run_dir: RunDir, world: World, stop: StopFlag
-) -> Iterator[Supervision]:
-    """Takes the run's lease and handles signals and hangs, for a rank without a supervisor."""
     with contextlib.ExitStack() as stack:
-        fence: Any = None
-        with world.sync_errors():
-            if world.rank == 0:
-                lease = Lease.take(run_dir.path, config.launch.node_timeout)
-                stack.callback(lease.release)
-                fence = lease.fence
-        supervision = Supervision(
-            world.broadcast_object(fence), Heartbeat(config.launch.fixed_hang_timeout), stop
-        )
-        stack.enter_context(supervision.stop.raised_by_signals(impatient=not launched()))
-        if launched():
-            stack.enter_context(ending_on_a_hang(supervision.heartbeat, run_dir.stacks(world.rank)))
+        if supervision:
+            stack.enter_context(noting_failures(supervision, world.rank))
         else:
-            stack.enter_context(each_tick(supervision.heartbeat.running))
-        yield supervision
+            supervision = _supervise_itself(config, run_dir, world, stop or StopFlag(), stack)
+            supervision.launched_at = launched_at or supervision.launched_at
+        # A new launch writes nothing until every check has passed on every rank.
+        tracker_names = trackers.enabled_trackers(config.log, config.wandb)
+        with as_an_outage(supervision), supervision.heartbeat.unhurried():
+            start = ResumePoint(config, run_dir, store, supervision, world)
+        return _attempt(start, given, tracker_names)
 
 
-def _attempt(
-    config: Config,
-    given: UserObjects,
-    world: World,
-    run_dir: RunDir,
-    store: CheckpointStore,
-    supervision: Supervision,
-) -> Result | None:
+def _supervise_itself(
+    config: Config, run_dir: RunDir, world: World, stop: StopFlag, stack: contextlib.ExitStack
+) -> Supervision:
+    """Takes the run's lease and handles signals and hangs, until `stack` is closed."""
+    fence: Any = None
+    with world.sync_errors():
+        if world.rank == 0:
+            lease = Lease.take(run_dir.path, config.launch.node_timeout)
+            stack.callback(lease.release)
+            fence = lease.fence
+    heartbeat = Heartbeat(config.launch.fixed_hang_timeout)
+    supervision = Supervision(world.broadcast_object(fence), heartbeat, stop)
+    stack.enter_context(stop.raised_by_signals(impatient=not launched()))
+    if launched():
+        stack.enter_context(ending_on_a_hang(heartbeat, run_dir.stacks(world.rank)))
+    else:
+        stack.enter_context(each_tick(heartbeat.running))
+    return supervision
+
+
+def _attempt(start: ResumePoint, given: UserObjects, tracker_names: list[str]) -> Result | None:
     """Builds everything, loads the newest state, and trains until the end or a stop."""
-    # A new launch writes nothing until every check has passed on every rank.
-    tracker_names = trackers.enabled_trackers(config.log, config.wandb)
-    with as_an_outage(supervision), supervision.heartbeat.unhurried():
-        start = ResumePoint(config, run_dir, store, supervision, world)
-    salvage = Salvage(run_dir, store, supervision, world)
-    salvage.save_if_wanted(start)
-    with salvage.saving_before_a_refusal(start):
-        hub_commits = _find_model(start, world, run_dir)
-        components = _checked_components(start, given, world, supervision)
+    world = start.world
+    supervision = start.supervision
+    salvage = Salvage(start)
+    salvage.save_if_wanted()
+    with salvage.saving_before_a_refusal():
+        with looking_for_base(start.saved):
+            hub_commits = _pin_hub_model(start.config, start.run_dir, world)
+        start.require_base_files()
+        components = build_components(
+            start.config,
+            world,
+            given,
+            supervision.scratch,
+            supervision.heartbeat.beat_if_starting,
+            start.history,
+            supervision.has_trained,
+        )
+        start.check(components)
     data = components.data
     config = with_steps(start.config, data, start.parent)
     fit = MemoryFit(config, world, supervision)
     config = fit.choose_layout(config, components)
     callbacks, text_generator = _checked_extras(config, given, components, world)
     build = _model_builder(config, given, data.info)
-    state = _build_state(config, components, callbacks, fit, start, supervision)
+    state = _build_state(config, components, callbacks, fit, start)
     config = replace(config, train=state.train)
     code = user_code.digests(user_code.loaded())
     require_same_code(code, world, supervision.has_trained)
-    with salvage.saving_before_a_refusal(start):
-        _load(start, state, supervision)
+    with salvage.saving_before_a_refusal():
+        with supervision.heartbeat.unhurried():
+            start.load(state)
+        state.callback_state.collect()  # A state that cannot be stored is refused before training.
     salvage.prepare(config, state)
     metrics: dict[str, Any] | None = {}
-    if _has_work_left(config, start, run_dir, world):
+    if _has_work_left(config.train.last_step, start):
+        planned = fit.choice.overrides
         metrics = PreparedAttempt(
-            config,
-            run_dir,
-            store,
-            supervision,
-            start,
-            state,
-            data,
-            tracker_names,
-            fit.choice.overrides,
-            text_generator,
-            hub_commits,
-            code,
+            config, start, state, data, tracker_names, planned, text_generator, hub_commits, code
         ).train()
     elif world.rank == 0:
-        print(f"{run_dir.path} is already at step {state.progress.step}; nothing to train")
+        print(f"{start.run_dir.path} is already at step {state.progress.step}; nothing to train")
     if metrics is None:
         return None
-    return with_model(Result(run_dir.path, state.progress.step, metrics), build, store)
-
-
-def _find_model(start: ResumePoint, world: World, run_dir: RunDir) -> dict[str, str]:
-    """Finds the pretrained model that goes with the state, and returns its commit on the hub."""
-    with looking_for_base(start.saved):
-        hub_commits = _pin_hub_model(start.config, run_dir, world)
-    start.require_base_files()
-    return hub_commits
-
-
-def _checked_components(
-    start: ResumePoint, given: UserObjects, world: World, supervision: Supervision
-) -> Components:
-    components = build_components(
-        start.config,
-        world,
-        given,
-        supervision.scratch,
-        supervision.heartbeat.beat_if_starting,
-        start.history,
-        supervision.has_trained,
-    )
-    if snapshot := start.snapshot:
-        with world.sync_errors():  # So that all ranks can save before they give up.
-            check_samples(snapshot.progress.step, snapshot.note.fingerprint, components.data.info)
-    start.check(components)
-    return components
+    return with_model(Result(start.run_dir.path, state.progress.step, metrics), build, start.store)
 
 
 def _checked_extras(
@@ -213,17 +182,14 @@ def _build_state(
     callbacks: dict[str, Any],
     fit: MemoryFit,
     start: ResumePoint,
-    supervision: Supervision,
 ) -> TrainState:
-    world = start.finder.world
-    if supervision.proven and not supervision.has_trained:
-        CompileCaches(supervision.memory, world).fetch()
+    CompileCaches(start.supervision, start.world).fetch()
     state = build_train_state(
         config,
-        world,
+        start.world,
         components,
-        start.has_state,
-        supervision.proven,
+        will_load=start.saved is not None,
+        skip_preflight=start.supervision.proven,
         callbacks=callbacks,
         continues=start.continues,
         planned_micro_batch=fit.is_open,
@@ -233,20 +199,11 @@ def _build_state(
     return state
 
 
-def _load(start: ResumePoint, state: TrainState, supervision: Supervision) -> None:
-    with supervision.heartbeat.unhurried():
-        start.load(state)
-    state.callback_state.collect()  # A state that cannot be stored is refused before training.
-    # A callback's stop holds for the launch in which it came, and a new one goes on.
-    if (state.progress.stopped_at or 0) < state.world.broadcast_object(supervision.launched_at):
-        state.progress.stopped_at = None
-
-
-def _has_work_left(config: Config, start: ResumePoint, run_dir: RunDir, world: World) -> bool:
+def _has_work_left(last_step: int, start: ResumePoint) -> bool:
     """The last step is saved before it is evaluated, so an attempt may have ended in between."""
-    if start.saved_age.step != config.train.last_step:
-        return start.saved_age.step < config.train.last_step
-    return world.broadcast_object(world.rank == 0 and run_dir.has_not_finished())
+    if start.saved_age.step != last_step:
+        return start.saved_age.step < last_step
+    return start.world.broadcast_object(start.world.rank == 0 and start.run_dir.has_not_finished())
 
 
 def _pin_hub_model(config: Config, run_dir: RunDir, world: World) -> dict[str, str]:

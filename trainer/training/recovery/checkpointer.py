@@ -6,12 +6,11 @@ from typing import NoReturn
 
 from trainer.checkpoint import cadence
 from trainer.checkpoint.format import Age, Manifest
+from trainer.checkpoint.owner import Owner
 from trainer.checkpoint.saver import AsyncSaver
-from trainer.checkpoint.store import CheckpointStore
 from trainer.config.schema import CommandConfig, Config
 from trainer.config.secrets import public_tree
 from trainer.run.best import Score, ranked_scores
-from trainer.run.directory import RunDir
 from trainer.run.records import Row, has_evaluation
 from trainer.training.course import Course
 from trainer.training.recovery.best import BestSteps
@@ -20,7 +19,6 @@ from trainer.training.recovery.control import ControlFlags, ControlSync
 from trainer.training.recovery.newest import NewestState
 from trainer.training.recovery.outage import Outage
 from trainer.training.recovery.snapshotter import OwedSave, Snapshotter
-from trainer.training.supervision import Supervision
 from trainer.utils.errors import InputError, SaveError, SaveGivenUp, lost_steps, using_storage
 
 _STOP_CHECK_SECONDS = 0.5
@@ -50,32 +48,29 @@ class Checkpointer:
         self,
         whole_config: Config | CommandConfig,
         course: Course,
-        run: RunDir,
-        store: CheckpointStore,
         start: NewestState,
-        supervision: Supervision,
         needs_best: bool,
     ) -> None:
         """`start` has been loaded. With `needs_best`, `checkpoint.best_metric` has to exist."""
         self.needs_best = needs_best
         self.stored_config = public_tree(whole_config)
         self.course = course
-        self.run = run
+        self.run = run = start.run_dir
+        self.supervision = supervision = start.supervision
         snapshot = start.snapshot
         resumed = snapshot.identity if snapshot else None
         snapshotter = Snapshotter(course, supervision, whole_config.launch.snapshot_gib, resumed)
         self.snapshotter = snapshotter
-        self.supervision = supervision
         self.state = course.state
         self.config = config = whole_config.checkpoint
         world = self.state.world
         heartbeat = supervision.heartbeat
         self.clock = heartbeat.running
         self.saver = AsyncSaver(
-            store, config, world, self._on_save_done, heartbeat.beat_if_saving, self.clock
+            start.store, config, world, self._on_save_done, heartbeat.beat_if_saving, self.clock
         )
         self._outage = Outage(config.retry_seconds, self.clock, course.reporter)
-        self._compile_caches = CompileCaches(supervision.memory, world)
+        self._compile_caches = CompileCaches(supervision, world)
         snapshotter.unsaved_seconds = lambda: self.clock() - self._saved_at
         # The flags that ended training, once it has ended.
         self.flags = ControlFlags()
@@ -87,6 +82,8 @@ class Checkpointer:
         self._saving = False
         note = snapshot.note if snapshot else None
         with using_storage(run.path):
+            if config.dir and world.rank == 0:
+                start.store.owner = Owner.of(run)
             unsaved_seconds = note.unsaved_seconds if note else 0.0
             self.begin(start.saved_age, unsaved_seconds, start.scores, note.owed if note else None)
 

@@ -6,15 +6,16 @@ import threading
 
 import torch
 
-from trainer.checkpoint.snapshots.memory import NodeMemory
 from trainer.distributed.world import World
+from trainer.training.supervision import Supervision
 
 
 class CompileCaches:
     """Keeps a copy of this rank's compilation caches on the node that holds its snapshots."""
 
-    def __init__(self, memory: NodeMemory, world: World) -> None:
-        self.memory = memory
+    def __init__(self, supervision: Supervision, world: World) -> None:
+        self.memory = supervision.memory
+        self._is_newcomer = supervision.proven and not supervision.has_trained
         self.world = world
         # The same local rank compiles for the same device index, which is in the caches' keys.
         self._name = f"compiled/{world.local_rank}"
@@ -40,12 +41,12 @@ class CompileCaches:
             client.put(self._name, artifacts)
 
     def fetch(self) -> None:
-        """Fills this node's caches. They hold code, so they come only in signed messages.
+        """Fills a newcomer's caches. They hold code, so they come only in signed messages.
 
         A newcomer has the place of the node that it replaces, and so the same holder. The spare of
         a lone node was that holder itself.
         """
-        if not self.memory.servers:
+        if not (self._is_newcomer and self.memory.servers):
             return
         world = self.world
         node = (world.node + 1) % (world.size // world.local_size)

@@ -1,11 +1,10 @@
 """Finds and loads a run's own newest state: a replica or snapshot, a checkpoint, or none."""
 
-from collections.abc import Callable
+import contextlib
 
 from trainer.checkpoint.compatibility import CheckpointFinder
 from trainer.checkpoint.format import Age, Damaged
 from trainer.checkpoint.owner import Owner, refuse_a_copy
-from trainer.checkpoint.saved import SavedState
 from trainer.checkpoint.snapshots.finding import SnapshotFinder
 from trainer.checkpoint.snapshots.freeing import make_room_for_larger_shards
 from trainer.checkpoint.store import CheckpointStore
@@ -13,12 +12,13 @@ from trainer.config.schema.training import CheckpointConfig
 from trainer.distributed.world import World
 from trainer.run.directory import RunDir
 from trainer.telemetry.reporter import Reporter
+from trainer.training.course import RunState
 from trainer.training.supervision import Supervision
 from trainer.utils.errors import InputError, using_storage
 
 
 class NewestState:
-    """All ranks use it together. It writes nothing before `announce`."""
+    """All ranks use it together. It writes nothing before `take_over_store`."""
 
     def __init__(
         self,
@@ -31,6 +31,10 @@ class NewestState:
     ) -> None:
         """`on_host` says that the ranks train in the memory that the snapshots share."""
         self.checkpoint_config = config
+        self.run_dir = run
+        self.store = store
+        self.supervision = supervision
+        self.world = world
         self.finder = CheckpointFinder(store, world)
         saved_age = Age()
         with world.sync_errors(), using_storage(store.url):
@@ -57,16 +61,28 @@ class NewestState:
                 if world.rank == 0:
                     _refuse_lost_checkpoints(run, store)
 
-    def load_own(self, load: Callable[[SavedState], None]) -> None:
-        """Calls `load` with the state, if there is one. What is damaged gives way to the next."""
+    def load_own(self, state: RunState) -> None:
+        """Loads it into `state`, if there is one. What is damaged gives way to the next."""
         while self.snapshot:
             try:
-                return load(self.snapshot)
+                state.load(self.snapshot)
+                break
             except Damaged:
                 self.snapshot = self.snapshot_finder.newest(self.saved_age, verify=True)
-        self.finder.load(load)
-        checkpoint = self.finder.newest()
-        self.saved_age = checkpoint.progress.age if checkpoint else Age()
+        else:
+            self.finder.load(state.load)
+            checkpoint = self.finder.newest()
+            self.saved_age = checkpoint.progress.age if checkpoint else Age()
+        # A stop by the user's code holds for the launch in which it came, and a new one goes on.
+        launched_at = self.world.broadcast_object(self.supervision.launched_at)
+        if (state.progress.stopped_at or 0) < launched_at:
+            state.progress.stopped_at = None
+
+    def take_over_store(self, stack: contextlib.ExitStack) -> None:
+        """On rank 0: makes this attempt the store's only writer, until `stack` is closed."""
+        with using_storage(self.store.url):
+            self.store.storage.take_over(self.supervision.fence)
+        stack.callback(self.store.storage.leave)
 
     @property
     def scores(self) -> dict[str, float]:

@@ -40,7 +40,6 @@ class ResumePoint(NewestState):
         on_host = world.device.type != "cuda" or getattr(config.strategy, "offload", False)
         super().__init__(config.checkpoint, run, store, supervision, world, on_host)
         self.config = config
-        self._supervision = supervision
         # On rank 0: the id and the launches that a new run directory takes from its checkpoints.
         self.inherited: tuple[str, list[str]] | None = None
         self._init_from: Checkpoint | None = None
@@ -83,11 +82,6 @@ class ResumePoint(NewestState):
         self.config = compatibility.with_choices(self.config, progress)
 
     @property
-    def has_state(self) -> bool:
-        """Whether there are weights to load, so that none need to be initialised."""
-        return bool(self.snapshot or self.finder.steps or self._init_from or self._fork_from)
-
-    @property
     def saved(self) -> SavedState | None:
         """The state that will be loaded, if there is one."""
         return self.snapshot or self.finder.newest() or self._fork_from or self._init_from
@@ -96,17 +90,16 @@ class ResumePoint(NewestState):
         """Says why, if the state needs a pretrained model that has gone."""
         saved = self.saved
         if saved and BASE in saved.values:
-            with self.finder.world.sync_errors():
+            with self.world.sync_errors():
                 compatibility.require_base_files(saved, self.config.model)
 
     def check(self, components: Components) -> None:
         """Refuses data, a model or an optimizer that does not fit the state to be loaded."""
         info = components.data.info
-        if self.snapshot:
-            compatibility.check_samples(
-                self.snapshot.progress.step, self.snapshot.note.fingerprint, info
-            )
-            self.snapshot.match_base(components.model)
+        if snapshot := self.snapshot:
+            with self.world.sync_errors():  # So that all ranks can save before they give up.
+                compatibility.check_samples(snapshot.progress.step, snapshot.note.fingerprint, info)
+            snapshot.match_base(components.model)
         elif checkpoint := self.finder.newest():
             self.notes = compatibility.check_saved_samples(checkpoint.manifest, info)
             checkpoint.check_fits(components.model)
@@ -121,14 +114,14 @@ class ResumePoint(NewestState):
     def load(self, state: TrainState) -> None:
         """Loads what was found into `state`."""
         if stream := state.stream:
-            stream.cursor.beat = self._supervision.heartbeat.beat_in_callback
+            stream.cursor.beat = self.supervision.heartbeat.beat_in_callback
         if self._init_from:
             state.strategy.load(self._init_from.weights_only())
             state.progress.choices = _shape_only(self._init_from.progress).choices
         elif self._fork_from:
             fork.load(self._fork_from, state)
         else:
-            self.load_own(state.load)
+            self.load_own(state)
         if self.source == "start" and not self._fork_from:
             state.open_stream()
 
@@ -144,7 +137,7 @@ class ResumePoint(NewestState):
         if obstacle := stream.cursor.obstacle:
             reporter.say(f"a resume has to read the data set again, since {obstacle}")
         every_size = list(range(1, launch.nodes * world.local_size + 1))
-        self._supervision.tell("sizes", [world.size] if stream.fixed_by else every_size)
+        self.supervision.tell("sizes", [world.size] if stream.fixed_by else every_size)
         if stream.fixed_by and launch.fewest_nodes < launch.nodes:
             reporter.say(f"the run keeps its {world.size} rank(s), since {stream.fixed_by}")
 

@@ -15,11 +15,10 @@ from trainer.checkpoint.format import SECOND_COPY, Manifest, Progress
 from trainer.checkpoint.owner import Owner
 from trainer.checkpoint.saved import SavedState
 from trainer.checkpoint.saver import AsyncSaver
-from trainer.checkpoint.store import CheckpointStore, folder_name
+from trainer.checkpoint.store import folder_name
 from trainer.config.schema.placement import PlacementConfig
 from trainer.config.secrets import public_tree
 from trainer.distributed.world import World
-from trainer.run.directory import RunDir
 from trainer.training.course import RunState
 from trainer.training.recovery.newest import NewestState
 from trainer.training.setup.scratch import Scratch
@@ -40,14 +39,11 @@ _WORRYING_PATIENCE = 4
 class Salvage:
     """Saves from memory in a restart. All ranks use it together."""
 
-    def __init__(
-        self, run_dir: RunDir, store: CheckpointStore, supervision: Supervision, world: World
-    ) -> None:
-        self._run_dir = run_dir
-        self._store = store
-        self._supervision = supervision
-        self._world = world
-        self._scratch = Scratch(supervision.scratch)
+    def __init__(self, start: NewestState) -> None:
+        self._start = start
+        self._supervision = start.supervision
+        self._world = start.world
+        self._scratch = Scratch(start.supervision.scratch)
 
     def prepare(self, config: PlacementConfig, state: RunState) -> None:
         """Leaves for later rounds what a manifest says of the run, and a snapshot does not."""
@@ -55,30 +51,17 @@ class Salvage:
             manifest = Manifest(Progress(), public_tree(config), state.info, "", {}, state.aliases)
             self._scratch.write("manifest", manifest)
 
-    @contextlib.contextmanager
-    def noting_failures(self) -> Iterator[None]:
-        """Has the next round save first if the data or a callback fails, as they may do again."""
-        try:
-            yield
-        except Exception as error:
-            is_ours = getattr(error, "rank", None) in (None, self._world.rank)
-            if is_ours and isinstance(error, Stale):
-                self._scratch.mark("data_is_stale")
-            if is_ours and (isinstance(error, Unavailable) or was_raised_between_steps(error)):
-                want_save(self._supervision)
-            raise
-
-    def save_if_wanted(self, start: NewestState) -> None:
+    def save_if_wanted(self) -> None:
         """Saves if an earlier round has asked for that, or if the run keeps hanging."""
         wanted = self._scratch.has("wants_save")
         hangs = self._supervision.heartbeat.patience >= _WORRYING_PATIENCE
-        if start.snapshot and self._world.any_rank(wanted or hangs):
-            self._save(start)
+        if self._start.snapshot and self._world.any_rank(wanted or hangs):
+            self._save()
         if wanted and not self._world.local_rank:
             self._scratch.mark("wants_save", False)
 
     @contextlib.contextmanager
-    def saving_before_a_refusal(self, start: NewestState) -> Iterator[None]:
+    def saving_before_a_refusal(self) -> Iterator[None]:
         """Bad input in a restart ends the run, unless the node that has found it is a newcomer."""
         try:
             yield
@@ -87,12 +70,13 @@ class Salvage:
             if finder is None or not self._supervision.proven:
                 raise
             if self._world.all_gather_object(self._supervision.has_trained)[finder]:
-                self._save(start)
-                if step := start.saved_age.step:
+                self._save()
+                if step := self._start.saved_age.step:
                     error.args = (f"{error}; the run is saved at step {step}",)
             raise
 
-    def _save(self, start: NewestState) -> None:
+    def _save(self) -> None:
+        start = self._start
         world = self._world
         if start.snapshot:
             with self._supervision.heartbeat.unhurried():  # Only a verified one is worth saving.
@@ -107,46 +91,60 @@ class Salvage:
         manifest = replace(manifest, progress=snapshot.progress)
         step = snapshot.progress.step
         config = start.checkpoint_config
-        store = self._store
+        store = start.store
         heartbeat = self._supervision.heartbeat
         with contextlib.ExitStack() as stack:
             stack.enter_context(heartbeat.unhurried())
             stack.enter_context(contextlib.suppress(Diverged))  # Training will roll back.
             if world.rank == 0:
+                start.take_over_store(stack)
                 with using_storage(store.url):
-                    store.storage.take_over(self._supervision.fence)
-                    stack.callback(store.storage.leave)
-                    manifest = self._completed(manifest, config.best_metric)
-                    store.owner = Owner.of(self._run_dir) if config.dir else None
+                    owner = Owner.of(start.run_dir)
+                    manifest = _completed(manifest, owner, config.best_metric)
+                store.owner = owner if config.dir else None
             saver = AsyncSaver(store, config, world, on_progress=heartbeat.beat_if_starting)
             saver.save(_read_share(snapshot, world), manifest, pinnable=0)
             saver.wait()
             start.saved_age = snapshot.progress.age
             if world.rank == 0:
                 with contextlib.suppress(OSError):
-                    self._run_dir.event("checkpoint", step=step)
+                    start.run_dir.event("checkpoint", step=step)
                     print(f"saved step {step} in {store.url}/{folder_name(step)}", flush=True)
         if world.device.type == "cuda":
             torch.cuda.empty_cache()
         world.barrier()
 
-    def _completed(self, manifest: Manifest, best_metric: str) -> Manifest:
-        """Adds what the run directory knows. Without its scores, a step is evaluated again."""
-        owner = Owner.of(self._run_dir)
-        scores = {
-            name: value
-            for row, _ in self._run_dir.metrics.read()
-            if row["step"] == manifest.progress.step
-            for name, value in row.items()
-            if name.startswith("val_") or name == best_metric
-        }
-        return replace(
-            manifest,
-            run_id="".join(owner.ids[-1:]),
-            launch="".join(owner.launches[-1:]),
-            run_dir=str(self._run_dir.path.resolve()),
-            scores=scores,
-        )
+
+def _completed(manifest: Manifest, owner: Owner, best_metric: str) -> Manifest:
+    """Adds what the run directory knows. Without its scores, a step is evaluated again."""
+    scores = {
+        name: value
+        for row, _ in owner.run.metrics.read()
+        if row["step"] == manifest.progress.step
+        for name, value in row.items()
+        if name.startswith("val_") or name == best_metric
+    }
+    return replace(
+        manifest,
+        run_id="".join(owner.ids[-1:]),
+        launch="".join(owner.launches[-1:]),
+        run_dir=str(owner.run.path.resolve()),
+        scores=scores,
+    )
+
+
+@contextlib.contextmanager
+def noting_failures(supervision: Supervision, rank: int) -> Iterator[None]:
+    """Has the next round save first if the data or a callback fails, as they may do again."""
+    try:
+        yield
+    except Exception as error:
+        is_ours = getattr(error, "rank", None) in (None, rank)
+        if is_ours and isinstance(error, Stale):
+            Scratch(supervision.scratch).mark("data_is_stale")
+        if is_ours and (isinstance(error, Unavailable) or was_raised_between_steps(error)):
+            want_save(supervision)
+        raise
 
 
 def want_save(supervision: Supervision) -> None:
