@@ -12,8 +12,6 @@ import torch
 from trainer.config.schema.training import HealthConfig
 from trainer.data import waiting
 from trainer.distributed import devices
-from trainer.distributed.parallel_dims import ParallelDims
-from trainer.distributed.world import World
 from trainer.health import sensors, stragglers
 from trainer.health.heartbeat import Heartbeat
 from trainer.health.replicas import ReplicaChecker
@@ -21,7 +19,6 @@ from trainer.health.rules import Fault
 from trainer.strategies.base import Strategy
 from trainer.telemetry.reporter import Reporter
 from trainer.utils.errors import Corrupted
-from trainer.utils.step_timer import StepTimer
 
 
 class HealthMonitor:
@@ -33,19 +30,16 @@ class HealthMonitor:
     def __init__(
         self,
         config: HealthConfig,
-        world: World,
-        dims: ParallelDims,
         strategy: Strategy,
-        step_timer: StepTimer,
         reporter: Reporter,
         heartbeat: Heartbeat,
         hosts: list[str],
     ) -> None:
         self.config = config
-        self.world = world
-        self.dims = dims
         self.strategy = strategy
-        self.step_timer = step_timer
+        self.world = strategy.setup.world
+        self.dims = strategy.setup.dims
+        self.step_timer = strategy.setup.step_timer
         self.reporter = reporter
         self.heartbeat = heartbeat
         self.hosts = hosts

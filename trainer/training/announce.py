@@ -54,11 +54,7 @@ def describe_environment(
 
 
 def announce(
-    config: Config,
-    state: TrainState,
-    start: ResumePoint,
-    reporter: Reporter,
-    workers: list[dict[str, Any]],
+    config: Config, state: TrainState, reporter: Reporter, workers: list[dict[str, Any]]
 ) -> None:
     """Reports the workers, the model, the layout and how the weights are updated."""
     world = state.world

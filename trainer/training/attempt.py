@@ -11,7 +11,6 @@ from typing import Any
 from trainer.checkpoint.export import kept
 from trainer.checkpoint.store import folder_name
 from trainer.config.schema import Config
-from trainer.data import Data
 from trainer.health.monitor import HealthMonitor
 from trainer.run.directory import Attempt, RunDir
 from trainer.run.records import has_evaluation
@@ -44,7 +43,6 @@ class PreparedAttempt:
     config: Config
     start: ResumePoint
     state: TrainState
-    data: Data
     tracker_names: list[str]
     # The overrides that `strategy=auto` has chosen.
     planned: list[str]
@@ -111,26 +109,20 @@ class PreparedAttempt:
         stack.push(
             lambda _, error, __: reporter.close(patient=not error or isinstance(error, FatalError))
         )
-        announce.announce(config, state, self.start, reporter, workers)
+        announce.announce(config, state, reporter, workers)
         announce.announce_start(config, state, self.start, reporter, accounts.totals.step)
         announce.announce_transport(world, reporter)
         announce.announce_changes(previous_config, config, state.progress, reporter)
         announce.announce_code_changes(previous_code, self.code, state.progress.step, reporter)
-        announce.announce_data(self.data, self.start, config, reporter)
+        announce.announce_data(state.data, self.start, config, reporter)
         if self.planned:
             reporter.event("plan", overrides=self.planned)
             reporter.say(f"strategy=auto chose {' '.join(self.planned)}")
         for finding in supervision.findings:
             reporter.event("doctor", **finding)
+        hosts = [str(worker["host"]) for worker in workers]
         monitor = HealthMonitor(
-            config.health,
-            world,
-            state.dims,
-            state.strategy,
-            state.step_timer,
-            reporter,
-            supervision.heartbeat,
-            [str(worker["host"]) for worker in workers],
+            config.health, state.strategy, reporter, supervision.heartbeat, hosts
         )
         return Trainer(
             state, reporter, attempt, supervision, monitor, accounts, config.log.every, peak_flops
@@ -150,7 +142,7 @@ class PreparedAttempt:
             config, environment, launch, start.inherited, start.parent, self.hub_commits
         )
         if config:
-            kept.keep(start.run_dir, config.model, self.data.info)
+            kept.keep(start.run_dir, config.model, self.state.info)
         return attempt
 
     def _start_callbacks(

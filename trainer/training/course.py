@@ -22,25 +22,14 @@ from trainer.utils.errors import using_storage
 class RunState(Protocol):
     """All that a snapshot or a checkpoint holds, as one rank has it."""
 
-    @property
-    def world(self) -> World:
-        """The ranks that hold it between them."""
-
-    @property
-    def progress(self) -> Progress:
-        """How far the run has come."""
-
-    @property
-    def info(self) -> DataInfo:
-        """What the manifest says of the data."""
-
-    @property
-    def aliases(self) -> dict[str, str]:
-        """The other names of tied weights."""
-
-    @property
-    def stream_state(self) -> StreamState:
-        """The places in users' iterable data sets."""
+    world: World
+    progress: Progress
+    # What the manifest says of the data.
+    info: DataInfo
+    # The other names of tied weights.
+    aliases: dict[str, str]
+    # The places in users' iterable data sets.
+    stream_state: StreamState
 
     def collect(self) -> dict[str, Any]:
         """This rank's part, by key. All ranks call it together."""

@@ -57,7 +57,7 @@ class Trainer(Course):
         """Resets what is measured, as training starts from the present state or a rollback."""
         info = self.state.info
         length = info.shape[0] if info.vocab_size and info.shape else None
-        tokens = self.state.tokens_per_sample or length
+        tokens = self.state.data.tokens_per_sample or length
         self.speed = SpeedMeter(
             self.samples_trained, tokens, self._peak_samples_per_second, self.heartbeat.running
         )

@@ -147,7 +147,7 @@ def _attempt(start: ResumePoint, given: UserObjects, tracker_names: list[str]) -
     if _has_work_left(config.train.last_step, start):
         planned = fit.choice.overrides
         metrics = PreparedAttempt(
-            config, start, state, data, tracker_names, planned, text_generator, hub_commits, code
+            config, start, state, tracker_names, planned, text_generator, hub_commits, code
         ).train()
     elif world.rank == 0:
         print(f"{start.run_dir.path} is already at step {state.progress.step}; nothing to train")

@@ -103,11 +103,6 @@ def loader_class(
     return RowsLoader
 
 
-def has_varying_shapes(kind: type[Loader]) -> bool:
-    """Whether the micro-batches of this loader differ in their shapes."""
-    return kind is not Loader
-
-
 def pass_limits(
     config: Config, split: BatchSplit, world: World, weights: int, planned: bool
 ) -> PassLimits:

@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from trainer.checkpoint.format import Progress, aliases
 from trainer.checkpoint.saved import SavedState
 from trainer.config import deepspeed_json
 from trainer.config.schema import Config
-from trainer.config.schema.stages import Stages
-from trainer.config.schema.training import OptimizerConfig, TrainConfig
+from trainer.config.schema.training import OptimizerConfig
 from trainer.config.support import uses_muon
-from trainer.data import Data, DataInfo
+from trainer.data import Data
 from trainer.data.batching.loader import Loader
 from trainer.data.batching.unpadded import BalancedLoader
 from trainer.data.iterables import IterableLoader, require_one_stream
@@ -36,7 +34,6 @@ from trainer.planning.sizing import Sizing, size_run
 from trainer.strategies import StrategyInputs, float8
 from trainer.strategies.base import Strategy
 from trainer.strategies.muon_exchange import block_matrices
-from trainer.tasks.task import Task
 from trainer.training.setup import loaders, norm_batch, preflight
 from trainer.training.setup.callback_state import CallbackState
 from trainer.training.setup.components import Components
@@ -50,35 +47,38 @@ _MEASURED_SAMPLES = 32
 _TRAIN = "train"
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainState:
     """All that one rank needs to take a step."""
 
-    train: TrainConfig
-    stages: Stages
-    learning_rate: Callable[[int], float]
-    world: World
-    dims: ParallelDims
-    info: DataInfo
-    tokens_per_sample: float | None
-    epoch_size: int | None
-    model: nn.Module
-    task: Task
     strategy: Strategy
+    data: Data
+    learning_rate: Callable[[int], float]
     train_loader: Loader
     # By the name of the set, which is empty if there is just one.
     val_loaders: dict[str, Loader]
     callback_state: CallbackState
     stream_state: StreamState
-    progress: Progress
-    loss_scale: LossScale
-    step_timer: StepTimer
-    dtype: torch.dtype
     # The shape and dtype of each parameter of the plain model, by its name.
     weight_specs: dict[str, tuple[torch.Size, torch.dtype]]
     flops_per_sample: float | None
     aliases: dict[str, str]
-    notices: list[str]
+
+    def __post_init__(self) -> None:
+        setup = self.strategy.setup
+        self.train = setup.train
+        self.stages = setup.train.by_stage
+        self.world = setup.world
+        self.dims = setup.dims
+        self.model = setup.model
+        self.task = setup.task
+        self.loss_scale = setup.loss_scale
+        self.step_timer = setup.step_timer
+        self.dtype = setup.dtype
+        self.notices = setup.notices
+        self.info = self.data.info
+        self.epoch_size = self.data.epoch_size
+        self.progress = Progress()
 
     @property
     def stream(self) -> Stream | None:
@@ -154,8 +154,7 @@ def build_train_state(
     dtype = devices.compute_dtype(config.train, world.device)
     tied = aliases(model)
     weight_specs = {name: (p.shape, p.dtype) for name, p in model.named_parameters()}
-    stages = config.train.by_stage
-    if len(stages.batch_sizes) > 1:
+    if len(config.train.by_stage.batch_sizes) > 1:
         require_one_stream(data, "another global_batch in train.stages")
     learning_rate = build_schedule(config.schedule, config.optimizer.lr, config.train.steps)
     optimizer = with_groups(config.optimizer, config.param_groups, model)
@@ -192,9 +191,7 @@ def build_train_state(
 
     if config.train.float8:
         float8.convert(model, world.device)
-    loss_scale = LossScale(dtype, world.device)
-    step_timer = StepTimer(world.device)
-    varying_shapes = loaders.has_varying_shapes(loader_class)
+    varying_shapes = loader_class is not Loader
     fixed_inputs = None if varying_shapes else components.inputs
     setup = StrategyInputs(
         model=model,
@@ -206,8 +203,8 @@ def build_train_state(
         dtype=dtype,
         micro_batch=sizing.micro_batch,
         norm_groups=groups,
-        loss_scale=loss_scale,
-        step_timer=step_timer,
+        loss_scale=LossScale(dtype, world.device),
+        step_timer=StepTimer(world.device),
         pass_counter=PassCounter(world.device),
         attention=AttentionKernel(spec_of(model), world.device, dtype, fixed_inputs),
         example=inputs,
@@ -230,29 +227,16 @@ def build_train_state(
         config, world, components, loader_class, strategy.batch_split, limits
     )
     return TrainState(
-        train=train,
-        stages=stages,
-        learning_rate=learning_rate,
-        epoch_size=data.epoch_size,
-        world=world,
-        dims=dims,
-        info=data.info,
-        tokens_per_sample=data.tokens_per_sample,
-        model=model,
-        task=task,
         strategy=strategy,
+        data=data,
+        learning_rate=learning_rate,
         train_loader=train_loader,
         val_loaders=val_loaders,
-        callback_state=CallbackState(callbacks or {}, world, setup.notices),
+        callback_state=CallbackState(callbacks or {}, world, notices),
         stream_state=StreamState(world, config.checkpoint.check_samples),
-        progress=Progress(),
-        loss_scale=loss_scale,
-        step_timer=step_timer,
-        dtype=dtype,
         weight_specs=weight_specs,
         flops_per_sample=sizing.flops_per_sample,
         aliases=tied,
-        notices=setup.notices,
     )
 
 
