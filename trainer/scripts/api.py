@@ -224,7 +224,7 @@ class Run:
         """Ends the loop after this step, and saves that. All ranks call it, as they would break."""
         self._stopped = True
         if self._session:
-            self._session.progress.stopped_at = self._session.world.broadcast_object(time.time())
+            self._session.stop()
 
 
 def _require_count(name: str, value: Any, least: int) -> None:

@@ -6,7 +6,6 @@ epoch takes the Trainer's own way past the batches that it has trained on.
 
 import copy
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -233,8 +232,8 @@ class _Hooks:
             self.position.epoch += steps // steps_per_epoch
             self.position.steps = steps % steps_per_epoch
             self.replay.close(in_epoch=bool(self.position.steps))
-        if state.global_step < state.max_steps and not session.progress.stopped_at:
-            session.progress.stopped_at = session.world.broadcast_object(time.time())
+        if state.global_step < state.max_steps:
+            session.stop()
         session.finish(state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:

@@ -8,7 +8,6 @@ counters are set instead, and it goes on as if it had never stopped.
 import functools
 import importlib
 import math
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -273,8 +272,8 @@ class _Hooks:
             trained = self.position.skipped + loop.batch_progress.current.ready
             self.position.skipped = 0 if loop._num_ready_batches_reached() else trained
             self.replay.close(in_epoch=bool(self.position.skipped))
-        if trainer.should_stop and not session.progress.stopped_at:
-            session.progress.stopped_at = session.world.broadcast_object(time.time())
+        if trainer.should_stop:
+            session.stop()
         self._log_loss()
         session.finish(trainer.global_step)
         end()

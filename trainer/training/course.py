@@ -1,6 +1,7 @@
 """What recovery knows of a loop: its state, its step, and what it has logged."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -77,6 +78,11 @@ class Course:
         """Charges the time inside it to `account`, and leaves it out of the training speed."""
         with self.speed.paused(), self.accounts.charging(account):
             yield
+
+    def stop(self) -> None:
+        """Has the run end at this step, as the user's code has asked."""
+        if not self.progress.stopped_at:
+            self.progress.stopped_at = self.world.broadcast_object(time.time())
 
     def settle(self) -> None:
         """Records what has been put off so as not to wait for a GPU. The state is kept next."""

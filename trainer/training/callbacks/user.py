@@ -1,7 +1,6 @@
 """Builds the user's callbacks, and calls them so that all ranks stay in agreement."""
 
 import functools
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,7 +84,7 @@ class SyncedCallback:
                 trainer.log(values)
         trainer.save_requested = trainer.save_requested or bool(save)
         if stop and not trainer.progress.stopped_at:
-            trainer.progress.stopped_at = world.broadcast_object(time.time())
+            trainer.stop()
             trainer.reporter.say(f"the callback {self.name} stops the run at step {run.step}")
         requests.logged = {}
         requests.save = False
