@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from trainer.checkpoint.format import CALLBACKS, MODEL, OPTIMIZER, aliases
+from trainer.checkpoint.saved import SavedState
 from trainer.utils.errors import FatalError, InputError, brief
 from trainer.utils.nested import Flat, Unstorable, describe, rebuild
 
@@ -21,12 +22,21 @@ _TREE = "@tree"
 _ENGINES = {"FullyShardedDataParallel": "FSDP1", "DeepSpeedEngine": "DeepSpeed"}
 
 
-class Stored(Protocol):
-    """A saved state, as one rank sees it."""
+class RankView:
+    """A saved state, with a rank's own entries, those under `own`, in place of rank 0's."""
 
-    name: str
-    values: dict[str, Any]
-    tensors: dict[str, tuple[torch.Size, torch.dtype]]
+    def __init__(self, saved: SavedState, own: str) -> None:
+        self.name = saved.name
+        self.keys = {
+            key.removeprefix(own): key
+            for key in (*saved.tensors, *saved.values)
+            if key.startswith(own)
+        }
+        renamed = self.keys.items()
+        self.values = saved.values | {k: saved.values[v] for k, v in renamed if v in saved.values}
+        self.tensors = saved.tensors | {
+            k: saved.tensors[v] for k, v in renamed if v in saved.tensors
+        }
 
 
 class Attached:
@@ -104,7 +114,7 @@ class Attached:
             name: value for name, value in state.items() if not _is_weight(name, value)
         }
 
-    def prepare(self, stored: Stored, device: torch.device, mesh: Any, is_first: bool) -> Flat:
+    def prepare(self, stored: RankView, device: torch.device, mesh: Any, is_first: bool) -> Flat:
         """Returns the tensors to read `stored` into. Only rank 0, `is_first`, has every key."""
         self._module_state = self._state_dict() if self.is_module else {}
         weights, _ = self._split(self._module_state)

@@ -19,7 +19,7 @@ from trainer.distributed.world import World
 from trainer.health.replicas import sum_of_bits
 from trainer.scripts.generators import Generators
 from trainer.scripts.loaders import OwnLoaders
-from trainer.scripts.objects import Attached, is_sharded
+from trainer.scripts.objects import Attached, RankView, is_sharded
 from trainer.training.setup.stream_state import StreamState
 from trainer.utils.errors import InputError
 from trainer.utils.nested import Flat
@@ -27,24 +27,6 @@ from trainer.utils.seeds import derive_seed, seed_all
 
 _RECORD = f"{CALLBACKS}@attached"
 _GENERATORS = "@generators"
-
-
-class _RankView:
-    """A saved state, with one rank's own entries in place of rank 0's."""
-
-    def __init__(self, saved: SavedState, rank: int) -> None:
-        own = _own_prefix(rank)
-        self.name = saved.name
-        self.keys = {
-            key.removeprefix(own): key
-            for key in (*saved.tensors, *saved.values)
-            if key.startswith(own)
-        }
-        renamed = self.keys.items()
-        self.values = saved.values | {k: saved.values[v] for k, v in renamed if v in saved.values}
-        self.tensors = saved.tensors | {
-            k: saved.tensors[v] for k, v in renamed if v in saved.tensors
-        }
 
 
 class ScriptState:
@@ -116,7 +98,7 @@ class ScriptState:
     def load(self, saved: SavedState) -> None:
         """Restores all but the random generators, which wait for `restore_generators`."""
         world = self.world
-        stored = _RankView(saved, world.rank)
+        stored = RankView(saved, _own_prefix(world.rank))
         parameters = [parameter for one in self.attached for parameter in one.parameters]
         mesh = next((getattr(p, "device_mesh", None) for p in filter(is_sharded, parameters)), None)
         into: Flat = {}

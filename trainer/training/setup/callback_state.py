@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from trainer.checkpoint.format import CALLBACKS, checksum
 from trainer.checkpoint.saved import SavedState
+from trainer.data.iterables.digests import bytes_of
 from trainer.distributed.world import World
 from trainer.utils.errors import InputError, blaming
 from trainer.utils.nested import Flat, Unstorable, flatten_state, unflatten_state
@@ -82,14 +83,7 @@ class CallbackState:
         return flat | {key: flat[key].cpu() for key in on_device} | {_ON_DEVICE: on_device}
 
     def _read(self, saved: SavedState, prefix: str) -> dict[Any, Any]:
-        tensors = {
-            key: torch.empty(shape, dtype=dtype)
-            for key, (shape, dtype) in saved.tensors.items()
-            if key.startswith(prefix)
-        }
-        saved.read(tensors)
-        entries = (saved.values | tensors).items()
-        flat = {key.removeprefix(prefix): value for key, value in entries if key.startswith(prefix)}
+        flat = read_entries(saved, prefix)
         for key in flat.pop(_ON_DEVICE):
             flat[key] = flat[key].to(self.world.device)
         return unflatten_state(flat)
@@ -103,9 +97,21 @@ class CallbackState:
             )
 
 
+def read_entries(saved: SavedState, prefix: str) -> Flat:
+    """The values and whole CPU tensors under `prefix`, by the rest of their keys."""
+    tensors = {
+        key: torch.empty(shape, dtype=dtype, device="cpu")
+        for key, (shape, dtype) in saved.tensors.items()
+        if key.startswith(prefix)
+    }
+    if tensors:
+        saved.read(tensors)
+    entries = (saved.values | tensors).items()
+    return {key.removeprefix(prefix): value for key, value in entries if key.startswith(prefix)}
+
+
 def _digest(flat: Flat) -> str:
     def describe(tensor: Tensor) -> list[Any]:
-        raw = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
-        return [list(tensor.shape), checksum(raw)]
+        return [list(tensor.shape), checksum(bytes_of(tensor))]
 
     return checksum(json.dumps(flat, default=describe).encode())

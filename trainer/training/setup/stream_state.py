@@ -8,6 +8,7 @@ from trainer.checkpoint.format import ITERABLES
 from trainer.checkpoint.saved import SavedState
 from trainer.data.iterables.stream import Stream
 from trainer.distributed.world import World
+from trainer.training.setup.callback_state import read_entries
 
 # A longer record is stored as a tensor, since manifests are read often.
 _LONGEST_VALUE = 1 << 18
@@ -52,18 +53,9 @@ class StreamState:
 
     def read(self, saved: SavedState) -> None:
         """Takes in the records of `saved`, for `open`."""
-        tensors = {
-            key: torch.empty(shape, dtype=dtype, device="cpu")
-            for key, (shape, dtype) in saved.tensors.items()
-            if key.startswith(ITERABLES)
-        }
-        if tensors:
-            saved.read(tensors)
-        texts = saved.values | {key: one.numpy().tobytes().decode() for key, one in tensors.items()}
         self._records = {
-            key.removeprefix(ITERABLES): text
-            for key, text in texts.items()
-            if key.startswith(ITERABLES)
+            name: record if isinstance(record, str) else record.numpy().tobytes().decode()
+            for name, record in read_entries(saved, ITERABLES).items()
         }
         self._step = saved.progress.step
 
