@@ -29,11 +29,6 @@ class DivergenceDetector:
         self._pending: dict[int, Tensor] = {}
         self._diverged: Diverged | None = None
 
-    @property
-    def streak(self) -> int:
-        """How many steps in a row have been skipped, once `skipped_steps` has looked."""
-        return self._progress.streak
-
     def observe(self, step: int, grad_norm: Tensor) -> None:
         """Remembers a step's gradient norm, without waiting for the device."""
         self._pending[step] = grad_norm

@@ -11,12 +11,6 @@ from trainer.utils.output import printable
 log = logging.getLogger("trainer")
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        """Formats a record, without secrets or escape codes."""
-        return printable(scrub(super().format(record)))
-
-
 class _Handler(logging.Handler):
     """Appends each line to a file. While the disk fails, lines are lost and training goes on."""
 
@@ -26,8 +20,8 @@ class _Handler(logging.Handler):
         self._append("")
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Writes a record."""
-        self._append(f"{self.format(record)}\n")
+        """Writes a record, without secrets or escape codes."""
+        self._append(f"{printable(scrub(self.format(record)))}\n")
 
     def _append(self, text: str) -> None:
         with contextlib.suppress(OSError):
@@ -40,7 +34,7 @@ class _Handler(logging.Handler):
 def logging_to(path: Path) -> Iterator[None]:
     """Sends our log lines, and the traceback of a failure, to `path`."""
     handler = _Handler(path)
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False

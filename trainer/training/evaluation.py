@@ -13,7 +13,7 @@ from trainer.training.setup.train_state import TrainState
 
 
 def evaluate(
-    state: TrainState, most: int | None, should_continue: Callable[[], bool] = lambda: True
+    state: TrainState, most: int | None, should_continue: Callable[[], bool]
 ) -> dict[str, float]:
     """Scores each validation set, or `most` samples of each. All ranks call it together.
 

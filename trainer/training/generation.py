@@ -26,8 +26,7 @@ class Sampling:
 class TextGenerator:
     """Continues prompts with any model that has learnt the data described by `info`."""
 
-    def __init__(self, info: DataInfo, whose: str, length_multiple: int = 1) -> None:
-        """Inputs are padded to a multiple of `length_multiple`, as sequence parallelism needs."""
+    def __init__(self, info: DataInfo, whose: str) -> None:
         if info.pad_token is not None or info.labels:
             raise InputError(f"{whose} trains no causal language model, so it cannot continue text")
         if not info.tokenizer or not info.shape:
@@ -38,7 +37,6 @@ class TextGenerator:
         self.stop_tokens = stop_tokens(self.tokenizer)
         self.is_chat = info.has_chats
         self.context = info.shape[0]
-        self.length_multiple = length_multiple
 
     def encode(self, prompt: str) -> list[int]:
         """The tokens that a continuation of `prompt` starts from."""

@@ -164,7 +164,7 @@ def _checked_extras(
     preflight.require_room_for_batch(config.train.largest_batch, components.inputs, dims, world)
     with world.sync_errors():
         callbacks = _callbacks(config, given)
-        text_generator = _text_generator(config.eval, components.data.info, dims)
+        text_generator = _text_generator(config.eval, components.data.info)
         _check_best_set(config, components.data)
     return callbacks, text_generator
 
@@ -231,12 +231,12 @@ def _callbacks(config: Config, given: UserObjects) -> dict[str, Any]:
     return callbacks
 
 
-def _text_generator(config: EvalConfig, info: DataInfo, dims: ParallelDims) -> TextGenerator | None:
+def _text_generator(config: EvalConfig, info: DataInfo) -> TextGenerator | None:
     if not config.prompts:
         return None
     if not info.tokenizer:
         raise InputError("eval.prompts needs a language model's data, with a tokenizer")
-    generator = TextGenerator(info, "this run", dims.tp)
+    generator = TextGenerator(info, "this run")
     if not all(map(generator.encode, config.prompts)):
         raise InputError("eval.prompts has an empty text")
     return generator

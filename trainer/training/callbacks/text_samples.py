@@ -34,7 +34,7 @@ class TextSamples:
                 with strategy.averaged():
                     strategy.call(CustomCall(None, None, self._write_with_cache))
             else:
-                self._write(uncached(run.model, self.generator.length_multiple))
+                self._write(uncached(run.model, trainer.state.dims.tp))
 
     def _write_with_cache(self, model: nn.Module, *_: None) -> None:
         self._write(CachedDecoder(model, self.trainer.world.device))
