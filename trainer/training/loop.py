@@ -29,9 +29,8 @@ def train(trainer: Trainer, checkpointer: Checkpointer, stream_folder: Path) -> 
 
 
 def _save_before(error: Refused, trainer: Trainer, checkpointer: Checkpointer) -> None:
-    """Saves the last step, unless a callback has already begun the next."""
-    callbacks = trainer.state.callback_state.callbacks.values()
-    if trainer.progress.step and not any(hasattr(one, "before_step") for one in callbacks):
+    """Saves the last step. `Salvage` would need a supervisor, and has only the last snapshot."""
+    if trainer.progress.step:
         checkpointer.save_and_wait()
         trainer.world.barrier()
         error.args = (f"{error}; the run is saved at step {trainer.progress.step}",)
