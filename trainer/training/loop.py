@@ -21,11 +21,11 @@ def train(trainer: Trainer, checkpointer: Checkpointer, stream_folder: Path) -> 
         while not checkpointer.after_step():
             trainer.before_step()
             try:
-                trainer.result = next(results)
+                result = next(results)
             except Refused as error:
                 _save_before(error, trainer, checkpointer)
                 raise
-            trainer.fire("on_step")
+            trainer.after_step(result)
 
 
 def _save_before(error: Refused, trainer: Trainer, checkpointer: Checkpointer) -> None:

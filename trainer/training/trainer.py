@@ -79,12 +79,17 @@ class Trainer(Course):
                 method(self.run)
 
     def before_step(self) -> None:
-        """Forgets what belonged to the step before, and beats the heartbeat."""
-        self.scores = {}
+        """Beats the heartbeat. The last step keeps its scores, as it may yet have to be saved."""
         self.weights_written = False
         self.heartbeat.beat("step")
         self.fire("before_step")
         self.step_began = time.perf_counter()
+
+    def after_step(self, result: StepResult) -> None:
+        """Hands a finished step to the callbacks."""
+        self.result = result
+        self.scores = {}
+        self.fire("on_step")
 
     def due(self, every: int) -> bool:
         """Whether the present step is a multiple of `every` or the last one. 0 means never."""
