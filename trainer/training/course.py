@@ -1,10 +1,12 @@
 """What recovery knows of a loop: its state, its step, and what it has logged."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 from trainer.checkpoint.format import Progress
+from trainer.checkpoint.saved import SavedState
 from trainer.data import DataInfo
 from trainer.distributed.world import World
 from trainer.run.directory import Attempt, RunDir
@@ -21,31 +23,23 @@ from trainer.utils.errors import using_storage
 class RunState(Protocol):
     """All that a snapshot or a checkpoint holds, as one rank has it."""
 
-    @property
-    def world(self) -> World:
-        """The ranks that hold it between them."""
-
-    @property
-    def progress(self) -> Progress:
-        """How far the run has come."""
-
-    @property
-    def info(self) -> DataInfo:
-        """What the manifest says of the data."""
-
-    @property
-    def aliases(self) -> dict[str, str]:
-        """The other names of tied weights."""
-
-    @property
-    def stream_state(self) -> StreamState:
-        """The places in users' iterable data sets."""
+    world: World
+    progress: Progress
+    # What the manifest says of the data.
+    info: DataInfo
+    # The other names of tied weights.
+    aliases: dict[str, str]
+    # The places in users' iterable data sets.
+    stream_state: StreamState
 
     def collect(self) -> dict[str, Any]:
         """This rank's part, by key. All ranks call it together."""
 
     def saved_progress(self) -> Progress:
         """The progress as a checkpoint has it."""
+
+    def load(self, saved: SavedState) -> None:
+        """Restores it and the progress. All ranks call it together."""
 
 
 class Course:
@@ -84,6 +78,11 @@ class Course:
         """Charges the time inside it to `account`, and leaves it out of the training speed."""
         with self.speed.paused(), self.accounts.charging(account):
             yield
+
+    def stop(self) -> None:
+        """Has the run end at this step, as the user's code has asked."""
+        if not self.progress.stopped_at:
+            self.progress.stopped_at = self.world.broadcast_object(time.time())
 
     def settle(self) -> None:
         """Records what has been put off so as not to wait for a GPU. The state is kept next."""

@@ -57,7 +57,7 @@ class Trainer(Course):
         """Resets what is measured, as training starts from the present state or a rollback."""
         info = self.state.info
         length = info.shape[0] if info.vocab_size and info.shape else None
-        tokens = self.state.tokens_per_sample or length
+        tokens = self.state.data.tokens_per_sample or length
         self.speed = SpeedMeter(
             self.samples_trained, tokens, self._peak_samples_per_second, self.heartbeat.running
         )
@@ -79,12 +79,17 @@ class Trainer(Course):
                 method(self.run)
 
     def before_step(self) -> None:
-        """Forgets what belonged to the step before, and beats the heartbeat."""
-        self.scores = {}
+        """Beats the heartbeat. The last step keeps its scores, as it may yet have to be saved."""
         self.weights_written = False
         self.heartbeat.beat("step")
         self.fire("before_step")
         self.step_began = time.perf_counter()
+
+    def after_step(self, result: StepResult) -> None:
+        """Hands a finished step to the callbacks."""
+        self.result = result
+        self.scores = {}
+        self.fire("on_step")
 
     def due(self, every: int) -> bool:
         """Whether the present step is a multiple of `every` or the last one. 0 means never."""
