@@ -201,7 +201,9 @@ class _TeamStatistics(TorchFunctionMode):
         count = counted.sum().double().expand_as(pivot) * area
         total = first + count * pivot
         sums = torch.stack([count, total, second + pivot * (first + total)])
-        count, total, squares = sums if self.group is None else _Sum.apply(sums, self.group)
+        if self.group is not None:  # Its backward pass sums the ranks' gradients too.
+            sums = functional.wait_tensor(functional.all_reduce(sums, "sum", self.group))
+        count, total, squares = sums
         mean = total / count.clamp(min=1)
         variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
         if running_mean is not None:
@@ -213,18 +215,3 @@ class _TeamStatistics(TorchFunctionMode):
         shift = (pivot - mean) * scale + (0 if bias is None else bias)
         shift, scale = (one.to(dtype).view(by_channel) for one in (shift, scale))
         return torch.addcmul(shift, centred, scale).to(x.dtype)
-
-
-class _Sum(torch.autograd.Function):
-    """An all-reduce. Each rank's loss depends on the sum, so the gradients are summed too."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
-        """The sum of `x` over `group`."""
-        ctx.group = group
-        return functional.wait_tensor(functional.all_reduce(x, "sum", group))
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None]:
-        """The sum of the ranks' gradients."""
-        return _Sum.apply(grad_outputs[0].contiguous(), ctx.group), None
