@@ -11,16 +11,18 @@ from torch.utils._pytree import tree_map_only
 
 from trainer.checkpoint.format import AVERAGE
 from trainer.checkpoint.saved import SavedState
-from trainer.data.batching.loader import Batch, BatchSplit, MicroBatch
+from trainer.data.batching.loader import Batch, MicroBatch
 from trainer.distributed.shards import LocalShards
 from trainer.optim.average import WeightAverage
 from trainer.optim.checks import trainable_shapes
 from trainer.optim.optimizer import has_modes, set_mode
 from trainer.strategies import Replica, StepResult, StrategyInputs
-from trainer.strategies.buffers import BufferSync
+from trainer.strategies.buffers import BufferSync, BufferValues
 from trainer.strategies.expert_load import rebalance
 from trainer.strategies.passes.objective import NO_INPUT, Objective, global_count
+from trainer.strategies.split import batch_split
 from trainer.strategies.state import StateMapper
+from trainer.strategies.unused import Usage
 from trainer.utils.errors import InputError
 
 
@@ -31,7 +33,6 @@ class Strategy(abc.ABC):
     Every method but `replica` is called by all ranks together.
     """
 
-    batch_split: BatchSplit
     # The stages that this rank runs, in order. Without a pipeline there is one.
     objectives: list[Any]
     mapper: StateMapper
@@ -40,6 +41,9 @@ class Strategy(abc.ABC):
     def __init__(self, setup: StrategyInputs) -> None:
         self.setup = setup
         self.trainable_shapes = trainable_shapes(setup.model)
+        self.batch_split = batch_split(setup)
+        # It stays empty unless the engine has it watch the parameters.
+        self.usage = Usage(self.trainable_shapes, setup.world.device)
         self.average: WeightAverage | None = None
         self._training: bool | None = None
         # Whether the task gives several losses. The first step shows it.
@@ -67,6 +71,7 @@ class Strategy(abc.ABC):
         """Undoes its changes to the model's modules."""
         for objective in self.objectives:
             objective.batch_norms.close()
+        self.usage.close()
 
     def replica(self) -> Replica | None:
         """The complete state, if this rank is known to hold it without any other rank.
@@ -88,6 +93,7 @@ class Strategy(abc.ABC):
             self._prepare_whole_batch(batch)
         for objective in self.objectives:
             objective.batch_norms.begin_step()
+        self.usage.begin_step()
         result = self._step(batch, global_count(batch, self.setup), lr, logged)
         if self.average:
             self.average.update()
@@ -172,14 +178,19 @@ class Strategy(abc.ABC):
             if weight.name in self.average.shards
         }
 
-    def _update_buffers(self) -> dict[str, Tensor]:
-        """Merges the running statistics and rebalances the experts, whose load it returns.
+    def _finish_step(
+        self, before: BufferValues, grad_norm: Tensor, count: Tensor, logged: bool
+    ) -> StepResult:
+        """Merges the running statistics, rebalances the experts and adds up the losses.
 
-        Call it before the buffers are synchronised, which undoes it if the step is skipped.
+        If `grad_norm` is not finite, the buffers go back to what they were `before` the step.
         """
         for objective in self.objectives:
             objective.batch_norms.merge(self.buffers.group)
-        return rebalance([objective.expert_load for objective in self.objectives], self.setup)
+        load = rebalance([objective.expert_load for objective in self.objectives], self.setup)
+        self.buffers.sync_after_step(before, grad_norm)
+        loss, other_losses = self._mean_losses(count, logged)
+        return StepResult(loss, grad_norm, other_losses | load)
 
     def _mean_losses(self, count: Tensor, logged: bool) -> tuple[Tensor, dict[str, Tensor]]:
         """The step's `loss`, and if it is `logged` the task's other losses, over all ranks."""

@@ -26,9 +26,9 @@ from trainer.strategies.buffers import BufferSync, BufferValues
 from trainer.strategies.compiling import wants_compile
 from trainer.strategies.muon_exchange import share_muon
 from trainer.strategies.passes.objective import Objective
-from trainer.strategies.split import batch_split, hold_base_in_16_bits
+from trainer.strategies.split import hold_base_in_16_bits
 from trainer.strategies.state import StateMapper
-from trainer.strategies.unused import Usage, may_leave_unused
+from trainer.strategies.unused import may_leave_unused
 
 
 class _FinishedStep(NamedTuple):
@@ -46,7 +46,6 @@ class DDP(Strategy):
         super().__init__(setup)
         self.model = setup.model
         world = setup.world
-        self.batch_split = batch_split(setup)
         hold_base_in_16_bits(setup)
         if setup.resuming:
             initial.allocate(self.model, world.device)
@@ -62,7 +61,6 @@ class DDP(Strategy):
         self.updater = Updater(optimizer, self.named.values(), setup.train.clip, setup.loss_scale)
         self.mapper = StateMapper.of_whole(self.model, optimizer)
         self.buffers = BufferSync(self.model, None)
-        self.usage = Usage(self.trainable_shapes, world.device)
         for name, parameter in self.named.items():
             self.usage.watch(name, parameter)
         # Its gradient carries the ranks' usage in DDP's last bucket.
@@ -112,7 +110,6 @@ class DDP(Strategy):
         buffers = self._last_step.buffers if self._last_step else self.buffers.snapshot()
         # DDP averages gradients, and we want their sum.
         self.objective.weight = self.setup.loss_scale.value * self.batch_split.ranks / count
-        self.usage.begin_step()
         for micro in batch.micro_batches:
             self.objective.micro = micro
             last = micro is batch.micro_batches[-1]
@@ -126,14 +123,10 @@ class DDP(Strategy):
         # These collectives come first, so that a peer's death leaves this rank's state intact.
         if self._mixed_hardware:
             dist.broadcast(scaled_norm, 0)
-        loss, other_losses = self._mean_losses(count, logged)
-        load = self._update_buffers()
-        self.buffers.sync_after_step(buffers, scaled_norm)
+        result = self._finish_step(buffers, scaled_norm, count, logged)
         with self._update_lock:
             self._last_step = None
-            result = StepResult(
-                loss, self.updater.apply(gradients, scaled_norm, lr), other_losses | load
-            )
+            result = result._replace(grad_norm=self.updater.apply(gradients, scaled_norm, lr))
             self._last_step = _FinishedStep(batch.stop, result, self.buffers.snapshot())
         return result
 
@@ -168,11 +161,6 @@ class DDP(Strategy):
             self._last_step = None
         super().load(saved)
         self.updater.state_replaced()
-
-    def close(self) -> None:
-        """Also removes the gradient hooks."""
-        super().close()
-        self.usage.close()
 
     def replica(self) -> Replica | None:
         """The state after the last finished step, or None if it may not be intact.

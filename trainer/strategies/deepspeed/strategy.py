@@ -30,7 +30,7 @@ from trainer.strategies.deepspeed.idle import IdleWeights
 from trainer.strategies.deepspeed.pipeline import Pipeline
 from trainer.strategies.passes.objective import Objective
 from trainer.strategies.state import StateMapper
-from trainer.strategies.unused import Usage, may_leave_unused
+from trainer.strategies.unused import may_leave_unused
 from trainer.utils.errors import InputError
 
 
@@ -40,7 +40,6 @@ class DeepSpeed(Strategy):
     def __init__(self, config: DeepSpeedConfig, setup: StrategyInputs) -> None:
         super().__init__(setup)
         self.config = config
-        self.usage = Usage(self.trainable_shapes, setup.world.device)
         self.idle: IdleWeights | None = None
         self._check_supported()
         settings.start()
@@ -76,7 +75,6 @@ class DeepSpeed(Strategy):
         grid = PipelineParallelGrid(topology)
         if config.pp > 1:
             transfer_within_the_pipeline(grid, torch.zeros((), device=setup.world.device))
-        self.batch_split = split.batch_split(setup)
 
         stages = [[model]]
         if config.pp > 1:
@@ -204,7 +202,6 @@ class DeepSpeed(Strategy):
         if scale.dynamic:
             self.zero.loss_scaler.cur_scale = scale.value.item()
         set_lr(self.zero.optimizer, lr)
-        self.usage.begin_step()
         if self.pipeline:
             self.pipeline.run(self.engine, batch, training=True)
         else:
@@ -221,10 +218,7 @@ class DeepSpeed(Strategy):
         norm = torch.nan if self.zero.overflow else self.engine.get_global_grad_norm()
         norm = torch.as_tensor(norm, dtype=torch.float32, device=count.device)
         scale.update(~norm.isfinite())
-        load = self._update_buffers()
-        self.buffers.sync_after_step(buffers, norm)
-        loss, other_losses = self._mean_losses(count, logged)
-        return StepResult(loss, norm, other_losses | load)
+        return self._finish_step(buffers, norm, count, logged)
 
     def _require_same_inputs(self, micro: MicroBatch) -> None:
         """Comes before the pass, in which ranks with and without images would mix up gradients."""
@@ -266,8 +260,3 @@ class DeepSpeed(Strategy):
     def weights_changed(self) -> None:
         """Copies the fp32 masters into the weights that the model computes with."""
         zero.push_masters(self.zero)
-
-    def close(self) -> None:
-        """Also removes the gradient hooks."""
-        super().close()
-        self.usage.close()

@@ -31,7 +31,7 @@ from trainer.strategies.fsdp.units import Units, watch_gathered
 from trainer.strategies.muon_exchange import share_muon
 from trainer.strategies.passes.objective import NO_INPUT, Objective
 from trainer.strategies.state import StateMapper
-from trainer.strategies.unused import Usage, may_leave_unused
+from trainer.strategies.unused import may_leave_unused
 from trainer.utils.errors import InputError
 
 
@@ -54,7 +54,6 @@ class FSDP(Strategy):
         split.hold_base_in_16_bits(setup)
         mesh = Mesh(setup.dims, world.device.type)
         self.mesh = mesh
-        self.batch_split = split.batch_split(setup)
         if config.cp > 1:
             self.batch_split = replace(
                 self.batch_split, cut=ContextSplit(setup, mesh.context_group)
@@ -106,8 +105,8 @@ class FSDP(Strategy):
         self.shards = LocalParameters(
             named, mesh, data_group, world, partial, tied, expert_parallel_params
         )
-        self.usage = Usage(shapes, world.device) if may_leave_unused(setup) else None
-        if self.usage:
+        self._watches_usage = may_leave_unused(setup)
+        if self._watches_usage:
             watch_gathered(self.objectives, named, self.usage)
         optimizer = build_optimizer(setup.optimizer, self.shards.named)
         with world.sync_errors():
@@ -183,19 +182,14 @@ class FSDP(Strategy):
         # FSDP averages gradients, and we want their sum.
         ranks = self.batch_split.ranks * self.config.cp
         self.objectives[-1].weight = self.setup.loss_scale.value * ranks / count
-        if self.usage:
-            self.usage.begin_step()
         with loss_parallel() if self.loss_parallel else contextlib.nullcontext():
             self._run(batch, training=True)
         if self.units.agreement:
             self.units.agreement.count_step()
         self.shards.rebind()
         self.shards.take_gradients()
-        norm = self.updater.apply(*self.shards.used_gradients(self.usage), lr)
-        load = self._update_buffers()
-        self.buffers.sync_after_step(buffers, norm)
-        loss, other_losses = self._mean_losses(count, logged)
-        return StepResult(loss, norm, other_losses | load)
+        gradients, norm = self.shards.used_gradients(self.usage if self._watches_usage else None)
+        return self._finish_step(buffers, self.updater.apply(gradients, norm, lr), count, logged)
 
     def load(self, saved: SavedState) -> None:
         """Replaces the weights and the optimizer state with those of `saved`."""
@@ -203,10 +197,8 @@ class FSDP(Strategy):
         self.updater.state_replaced()
 
     def close(self) -> None:
-        """Also removes the gradient hooks."""
+        """Also removes the hook on the decoder's embedding."""
         super().close()
-        if self.usage:
-            self.usage.close()
         if self._input_hook:
             self._input_hook.remove()
 
