@@ -29,7 +29,7 @@ from trainer.utils.errors import InputError
 class Strategy(abc.ABC):
     """Trains a model under one kind of parallelism.
 
-    An engine's constructor sets the attributes below, and it implements `_step` and `_forward`.
+    An engine's constructor sets the attributes below, and it implements `_step`.
     Every method but `replica` is called by all ranks together.
     """
 
@@ -37,6 +37,8 @@ class Strategy(abc.ABC):
     objectives: list[Any]
     mapper: StateMapper
     buffers: BufferSync
+    # The engine's schedule over the stages, if there are several. It has `run(batch, training)`.
+    pipeline: Any = None
 
     def __init__(self, setup: StrategyInputs) -> None:
         self.setup = setup
@@ -52,10 +54,6 @@ class Strategy(abc.ABC):
     @abc.abstractmethod
     def _step(self, batch: Batch, count: Tensor, lr: float, logged: bool) -> StepResult:
         """Runs both passes on a batch of `count` targets over all ranks, and updates."""
-
-    @abc.abstractmethod
-    def _forward(self, batch: Batch) -> None:
-        """Runs the forward pass of each micro-batch through all stages."""
 
     def _forward_stage(self, objective: Objective, x: Any) -> Any:
         """Runs one stage by itself, outside any schedule."""
@@ -104,11 +102,10 @@ class Strategy(abc.ABC):
         """This rank's part of the task's sums on `batch`. Those of all ranks have to be added."""
         self.set_mode(training=False)
         last = self.objectives[-1]
-        with self._evaluating(), self._in_mode("collect" if last.whole_batch else "loss"):
+        with self._evaluating():
             self._forward(batch)
-            self._after_forward()
             if last.whole_batch:
-                last.score_whole_batch(batch.micro_batches)
+                last.keep_whole_batch(last.whole_batch.score(batch.micro_batches))
         return last.take_sums()
 
     def call(self, inputs: Any) -> Any:
@@ -118,14 +115,17 @@ class Strategy(abc.ABC):
         mine = {objective.stage: objective for objective in self.objectives}
         (x,) = NO_INPUT
         # New shapes would make compiled blocks compile again, and change their graphs for training.
-        with self._evaluating(), self._in_mode("call"), torch.compiler.set_stance("force_eager"):
+        with (
+            self._evaluating(),
+            torch.compiler.set_stance("force_eager"),
+            self._forward_only("call"),
+        ):
             for stage in range(len(mine) * dims.pp):
                 if stage in mine:
                     mine[stage].micro = MicroBatch(inputs, None, samples=1, count=0, seed=0)
                     x = self._forward_stage(mine[stage], x)
                 if dims.pp > 1:
                     x = self._from_stage(stage, x if stage in mine else None)
-            self._after_forward()
         return x
 
     @contextlib.contextmanager
@@ -214,16 +214,26 @@ class Strategy(abc.ABC):
 
     def _prepare_whole_batch(self, batch: Batch) -> None:
         """Finds the gradient of each output by an extra forward pass, unless one pass sees all."""
-        whole_batch = self.objectives[-1].whole_batch
-        whole_batch.in_one_pass = len(batch.micro_batches) == 1 and self.setup.dims.pp == 1
-        if whole_batch.in_one_pass:
+        last = self.objectives[-1]
+        last.whole_batch.in_one_pass = len(batch.micro_batches) == 1 and self.setup.dims.pp == 1
+        if last.whole_batch.in_one_pass:
             return
         buffers = self.buffers.snapshot()
-        with torch.no_grad(), self._in_mode("collect"):
+        with torch.no_grad():
             self._forward(batch)
-            self._after_forward()
         self.buffers.restore(buffers)
-        self.objectives[-1].differentiate_whole_batch(batch.micro_batches)
+        last.keep_whole_batch(last.whole_batch.differentiate(batch.micro_batches))
+
+    def _forward(self, batch: Batch) -> None:
+        """Runs only the forward pass of each micro-batch, through all stages."""
+        with self._forward_only("collect" if self.setup.task.whole_batch else "loss"):
+            if self.pipeline:
+                self.pipeline.run(batch, training=False)
+                return
+            (objective,) = self.objectives
+            for micro in batch.micro_batches:
+                objective.micro = micro
+                self._forward_stage(objective, *NO_INPUT)
 
     def _from_stage(self, stage: int, x: Any) -> Any:
         """Hands `x` from the rank that runs `stage` to the other ranks of its pipeline."""
@@ -235,17 +245,24 @@ class Strategy(abc.ABC):
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for objective in self.objectives:
-                stack.enter_context(objective.evaluating())
+        """Evaluation mode without gradients. On exit each module gets its own mode back."""
+        modes = [(module, module.training) for one in self.objectives for module in one.modules()]
+        for objective in self.objectives:
+            objective.training = False
+            objective.layers.eval()
+        with torch.no_grad():
             yield
+        for module, training in modes:
+            module.training = training
 
     @contextlib.contextmanager
-    def _in_mode(self, mode: str) -> Iterator[None]:
+    def _forward_only(self, mode: str) -> Iterator[None]:
+        """For passes that no backward pass follows, with the objectives in this `mode`."""
         for objective in self.objectives:
             objective.mode = mode
         try:
             yield
+            self._after_forward()
         finally:
             for objective in self.objectives:
                 objective.mode = "loss"

@@ -150,11 +150,6 @@ class DDP(Strategy):
             for name in usage.unused(missed, summed):
                 self.named[name].grad = None
 
-    def _forward(self, batch: Batch) -> None:
-        for micro in batch.micro_batches:
-            self.objective.micro = micro
-            self.objective()
-
     def load(self, saved: SavedState) -> None:
         """Replaces the weights and the optimizer state with those of `saved`."""
         with self._update_lock:

@@ -29,6 +29,9 @@ class _ParameterHolder(nn.Module):
 class Pipeline:
     """This rank's stage as a DeepSpeed `PipelineModule`, with placeholders for other stages."""
 
+    # Set once it has been built around `module`.
+    engine: Any
+
     def __init__(
         self, objective: Objective, tied: list[nn.Parameter], topology: Any, groups: dict[str, int]
     ) -> None:
@@ -59,14 +62,14 @@ class Pipeline:
         self._placeholder = torch.zeros(1, dtype=torch.long, device=objective.device)
         objective.register_forward_pre_hook(self._set_micro_batch)
 
-    def run(self, engine: Any, batch: Batch, training: bool) -> None:
+    def run(self, batch: Batch, training: bool) -> None:
         """Runs all micro-batches of `batch`. If `training`, the engine also steps the optimizer."""
         self._micro_batches = iter(batch.micro_batches)
         placeholders = iter([(self._placeholder, self._placeholder)] * len(batch.micro_batches))
         if training:
-            engine.train_batch(placeholders)
+            self.engine.train_batch(placeholders)
         else:
-            engine.eval_batch(placeholders, reduce_output=None, bcast_loss=False)
+            self.engine.eval_batch(placeholders, reduce_output=None, bcast_loss=False)
 
     def _set_micro_batch(self, objective: Any, args: tuple) -> None:
         """A forward pre-hook that sets the next micro-batch; the engine has placeholders."""

@@ -104,7 +104,6 @@ class DeepSpeed(Strategy):
         )
         matrices = {name for name, parameter in named.items() if parameter.ndim >= 2}
         self._allocate(named, torch.bfloat16 if bf16 else torch.float32, engine_config)
-        self.pipeline = None
         if config.pp > 1:
             self.pipeline = Pipeline(self.objective, tied, topology, self._one_of_each_group())
         dummies = self.pipeline.dummy_parameters if self.pipeline else {}
@@ -122,6 +121,8 @@ class DeepSpeed(Strategy):
             config=engine_config,
             mpu=grid if config.tp > 1 and not self.pipeline else None,
         )
+        if self.pipeline:
+            self.pipeline.engine = self.engine
         if config.tp > 1:
             tensor.sum_per_head_gradients(model, held, grid.get_slice_parallel_group())
         if config.zero == 3:
@@ -203,7 +204,7 @@ class DeepSpeed(Strategy):
             self.zero.loss_scaler.cur_scale = scale.value.item()
         set_lr(self.zero.optimizer, lr)
         if self.pipeline:
-            self.pipeline.run(self.engine, batch, training=True)
+            self.pipeline.run(batch, training=True)
         else:
             for micro in batch.micro_batches:
                 self.objective.micro = micro
@@ -235,14 +236,6 @@ class DeepSpeed(Strategy):
             split = self.batch_split
             self.engine.set_train_batch_size(passes * split.micro_batch * split.ranks)
             self.engine.micro_steps = 0
-
-    def _forward(self, batch: Batch) -> None:
-        if self.pipeline:
-            self.pipeline.run(self.engine, batch, training=False)
-            return
-        for micro in batch.micro_batches:
-            self.objective.micro = micro
-            self.engine()
 
     def _forward_stage(self, objective: Objective, x: Any) -> Any:
         return objective(x) if self.pipeline else self.engine()

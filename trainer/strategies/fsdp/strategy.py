@@ -123,10 +123,8 @@ class FSDP(Strategy):
             if name in values or (name in meta_names and not setup.resuming):
                 initial.fill(model, setup.train.seed, name, shards, values.pop(name, None))
         self.buffers = BufferSync(held, data_group)
-        passes = self.batch_split.passes
-        self.pipeline = (
-            Pipeline(config.schedule, self.objectives, mesh.pp, passes) if passes else None
-        )
+        if passes := self.batch_split.passes:
+            self.pipeline = Pipeline(config.schedule, self.objectives, mesh.pp, passes)
 
     @property
     def _wraps(self) -> bool:
@@ -183,7 +181,7 @@ class FSDP(Strategy):
         ranks = self.batch_split.ranks * self.config.cp
         self.objectives[-1].weight = self.setup.loss_scale.value * ranks / count
         with loss_parallel() if self.loss_parallel else contextlib.nullcontext():
-            self._run(batch, training=True)
+            self._run_passes(batch)
         if self.units.agreement:
             self.units.agreement.count_step()
         self.shards.rebind()
@@ -202,9 +200,6 @@ class FSDP(Strategy):
         if self._input_hook:
             self._input_hook.remove()
 
-    def _forward(self, batch: Batch) -> None:
-        self._run(batch, training=False)
-
     def _after_forward(self) -> None:
         # Only a backward pass would free the weights that the forward pass has gathered.
         for objective in self.objectives:
@@ -213,9 +208,9 @@ class FSDP(Strategy):
                     module.reshard()
         self.shards.rebind()
 
-    def _run(self, batch: Batch, training: bool) -> None:
+    def _run_passes(self, batch: Batch) -> None:
         if self.pipeline:
-            self.pipeline.run(batch, training)
+            self.pipeline.run(batch, training=True)
             return
         (objective,) = self.objectives
         for micro in batch.micro_batches:
@@ -225,9 +220,7 @@ class FSDP(Strategy):
                 objective.set_requires_all_reduce(last)
             for unit in self.units.kept_between_passes:
                 unit.set_reshard_after_backward(last, recurse=False)
-            loss = objective(*NO_INPUT)
-            if training:
-                loss.backward()
+            objective(*NO_INPUT).backward()
 
 
 def _with_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:

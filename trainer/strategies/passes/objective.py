@@ -1,7 +1,6 @@
 """The module that every engine runs: a model, or a stage of one, with its task."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -211,7 +210,7 @@ class Objective(nn.Module):
         if self.mode == "collect":
             return self._finish(None, {}, penalty)
         if self.whole_batch.in_one_pass:
-            self.differentiate_whole_batch([self.micro])
+            self.keep_whole_batch(self.whole_batch.differentiate([self.micro]))
         return self._finish(self.whole_batch.surrogate(self.micro, outputs), {}, penalty)
 
     def _finish(self, total: Tensor | None, sums: dict[str, Any], penalty: Tensor | None) -> Tensor:
@@ -236,15 +235,8 @@ class Objective(nn.Module):
         # A filler micro-batch counts for nothing, but its backward pass still has to run.
         return weighted(total if micro.samples else total * 0, self.weight)
 
-    def differentiate_whole_batch(self, micro_batches: list[MicroBatch]) -> None:
-        """Computes the loss on all collected outputs. All ranks call it together."""
-        self._keep_whole_batch(self.whole_batch.differentiate(micro_batches))
-
-    def score_whole_batch(self, micro_batches: list[MicroBatch]) -> None:
-        """Evaluates all collected outputs. All ranks call it together."""
-        self._keep_whole_batch(self.whole_batch.score(micro_batches))
-
-    def _keep_whole_batch(self, sums: dict[str, Any]) -> None:
+    def keep_whole_batch(self, sums: dict[str, Any]) -> None:
+        """Keeps the `sums` over the whole global batch for `take_sums`."""
         if self._reports_whole_batch:  # Every rank has computed the same.
             self._results[id(self.whole_batch)] = sums
 
@@ -260,17 +252,6 @@ class Objective(nn.Module):
         A submodule that its author left in evaluation mode has to stay there.
         """
         return self
-
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Evaluation mode without gradients. On exit each module gets its own mode back."""
-        modes = [(module, module.training) for module in self.modules()]
-        self.training = False
-        self.layers.eval()
-        with torch.no_grad():
-            yield
-        for module, training in modes:
-            module.training = training
 
 
 def _before_padding(tokens: Any, targets: Any) -> Tensor | None:
