@@ -4,9 +4,8 @@ The stage runs that forward pass, with its masks, rotary angles and scales. Stan
 of the other stages' modules meanwhile.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,21 +55,14 @@ class Stage(nn.Module):
         """Takes the model's inputs. The last stage returns its outputs, and others their states."""
         for caller in self._callers:
             caller.training = self.training
+        for parent, key, stand_in in self._swaps:
+            parent._modules[key] = stand_in
         try:
-            with self._standing_in():
-                return self.model(*args, **kwargs)
+            return self.model(*args, **kwargs)
         except _Left as left:
             return left.args[0].contiguous()
         finally:
             self.received = None
-
-    @contextlib.contextmanager
-    def _standing_in(self) -> Iterator[None]:
-        for parent, key, stand_in in self._swaps:
-            parent._modules[key] = stand_in
-        try:
-            yield
-        finally:
             for parent, key, stand_in in self._swaps:
                 parent._modules[key] = stand_in.original
 

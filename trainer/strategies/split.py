@@ -15,11 +15,12 @@ from trainer.strategies import StrategyInputs
 from trainer.utils.errors import InputError
 
 
-def stage_layers(setup: StrategyInputs, stages: int, key: str) -> list[list[nn.Module]]:
+def stage_layers(setup: StrategyInputs, stages: int) -> list[list[nn.Module]]:
     """Divides the model's layers into `stages` pipeline stages.
 
     Extra blocks go to the first stages, because the head makes the last one costly.
     """
+    key = f"strategy.pp={setup.dims.pp}"
     if setup.task.calls_the_model:
         split = key if setup.dims.pp > 1 else f"strategy=fsdp with strategy.tp={setup.dims.tp}"
         raise InputError(
@@ -36,7 +37,6 @@ def stage_layers(setup: StrategyInputs, stages: int, key: str) -> list[list[nn.M
             f"{key} runs this model stage by stage, on tokens alone; "
             "let the data set give (input_ids, labels) pairs, padded on the right"
         )
-    chain = plan.chain(setup.model)
     blocks = len(plan.block_list(setup.model))
     size, extra = divmod(blocks, stages)
     cuts = [stage * size + min(stage, extra) for stage in range(stages + 1)]
@@ -44,6 +44,7 @@ def stage_layers(setup: StrategyInputs, stages: int, key: str) -> list[list[nn.M
     if isinstance(plan, LibraryPlan):
         layers = [[Stage(setup.model, plan, range(*span))] for span in itertools.pairwise(cuts)]
     else:
+        chain = plan.chain(setup.model)
         cuts = [0, *(len(plan.before) + cut for cut in cuts[1:-1]), len(chain)]
         layers = [chain[start:stop] for start, stop in itertools.pairwise(cuts)]
     for number, stage in enumerate(layers):

@@ -76,9 +76,7 @@ class DeepSpeed(Strategy):
         if config.pp > 1:
             transfer_within_the_pipeline(grid, torch.zeros((), device=setup.world.device))
 
-        stages = [[model]]
-        if config.pp > 1:
-            stages = split.stage_layers(setup, config.pp, f"strategy.pp={config.pp}")
+        stages = split.stage_layers(setup, config.pp) if config.pp > 1 else [[model]]
         tied = split.tied_parameters(stages)
         self.objective = Objective(setup, stages[grid.stage_id], grid.stage_id, config.pp)
         self.objectives = [self.objective]

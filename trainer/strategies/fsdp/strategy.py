@@ -77,7 +77,7 @@ class FSDP(Strategy):
         partial = {first_names[p] for p in tensor.partial_gradients(model, plan)} if plan else set()
         stages = [[model]]
         if config.pp > 1 or sequence_parallel:
-            stages = split.stage_layers(setup, config.stages, f"strategy.pp={config.pp}")
+            stages = split.stage_layers(setup, config.stages)
         tied = {first_names[parameter] for parameter in split.tied_parameters(stages)}
         self.loss_parallel = bool(plan and plan.head) and setup.task.is_default
         if plan:
