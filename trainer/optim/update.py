@@ -45,7 +45,7 @@ class LossScale:
         return {"value": self.value.item(), "good_steps": self._good_steps.item()}
 
 
-def weighted(loss: Tensor, weight: Tensor) -> Tensor:
+def weighted(loss: Tensor, weight: Tensor | float) -> Tensor:
     """`loss * weight`, such that a loss that is not finite has a gradient that is not finite.
 
     An infinite loss can otherwise have a finite gradient. This way the gradient's reduction tells

@@ -116,7 +116,7 @@ class Task:
         if self.is_default:
             loss = self._loss(outputs, targets)
             return Losses(loss, {"loss": loss})
-        outputs = tree_map_only(Tensor, _upcast, outputs)
+        outputs = tree_map_only(Tensor, upcast, outputs)
         losses = self._summed(outputs, targets, count)
         if not self._checked:
             self._require_a_sum(losses.total, outputs, targets, count)
@@ -129,7 +129,7 @@ class Task:
         if correct is not None:
             sums["correct"] = correct
         if "metrics" in self._hooks:
-            outputs = tree_map_only(Tensor, _upcast, outputs)
+            outputs = tree_map_only(Tensor, upcast, outputs)
             metrics = self._run("metrics", outputs, targets)
             with self._blaming("metrics"):
                 for name, value in self._named(metrics, "metrics"):
@@ -271,5 +271,6 @@ def _with_zero_gradient(output: Tensor) -> Tensor:
     return output
 
 
-def _upcast(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
+    """`tensor` in fp32 if it is of 16-bit floats, and else as it is."""
     return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor

@@ -40,6 +40,7 @@ class Objective(nn.Module):
         self, setup: StrategyInputs, layers: list[nn.Module], stage: int = 0, stages: int = 1
     ) -> None:
         super().__init__()
+        self._setup = setup
         self.layers = nn.ModuleList(layers)
         self.stage = stage
         self.last = stage == stages - 1
@@ -62,13 +63,9 @@ class Objective(nn.Module):
         )
         self.expert_load = LoadCounter(setup, self.layers)
         self.batch_norms = BatchNorms(setup, self.layers)
-        self._reports_whole_batch = not setup.dims.dp_rank(setup.world.rank)
         self.whole_batch: Any = None
         if self.task.whole_batch:
             self.whole_batch = WholeBatch(self.task, setup.world, self._reports)
-        self._step_timer = setup.step_timer
-        self._pass_counter = setup.pass_counter
-        self._attention = setup.attention
         self._pipelined = stages > 1
         self._head = ChunkedHead.of(setup) if self.last else None
         spec = spec_of(setup.model)
@@ -82,10 +79,8 @@ class Objective(nn.Module):
         self._takes_mask = spec.has_penalty and not (
             spec.label_names or spec.users_code or self.task.calls_the_model
         )
-        self._varying_shapes = setup.varying_shapes
         # By micro-batch, because a pipeline runs one more than once to learn its shapes.
         self._results: dict[int, dict[str, Any]] = {}
-        self._notices = setup.notices
         self._awaits_graph = False
 
     def expect_a_graph(self, compiled: list[nn.Module]) -> None:
@@ -96,23 +91,24 @@ class Objective(nn.Module):
 
     def compile_loss(self) -> None:
         """Compiles the loss, if it is the default one."""
-        dynamic = self._varying_shapes or None
+        dynamic = self._setup.varying_shapes or None
         self.task.compile(dynamic)
         if self._head:
             self._head.gradient = torch.compile(self._head.gradient, dynamic=dynamic)
 
     def forward(self, x: Any = None) -> Any:
         """Runs this stage on `x`, the output of the stage before. The first stage ignores `x`."""
-        self._pass_counter.mark()
-        if self._attention.select(self.micro, self.training):
-            self._notices.append(f"the samples differ in shape, so {self._attention}")
+        setup = self._setup
+        setup.pass_counter.mark()
+        if setup.attention.select(self.micro, self.training):
+            setup.notices.append(f"the samples differ in shape, so {setup.attention}")
         if self.training:
-            self._step_timer.start()
+            setup.step_timer.start()
         with self.batch_norms.counting(None if self.mode == "call" else self.micro):
             result = self._run(x)
-        self._step_timer.stop()
+        setup.step_timer.stop()
         if self._pipelined and isinstance(result, Tensor) and result.requires_grad:
-            result.register_hook(self._pass_counter.mark)  # Many backward passes may come in a row.
+            result.register_hook(setup.pass_counter.mark)  # Many backward passes may come in a row.
         return result
 
     def _run(self, x: Any) -> Any:
@@ -155,7 +151,7 @@ class Objective(nn.Module):
         if self._awaits_graph and self.training and torch.is_grad_enabled():
             self._awaits_graph = False
             if not compiling.came_from_a_graph(x):
-                self._notices.append(compiling.NO_GRAPH)
+                self._setup.notices.append(compiling.NO_GRAPH)
         return x
 
     def _call_first(self, layer: nn.Module, options: dict[str, Any]) -> Any:
@@ -237,7 +233,7 @@ class Objective(nn.Module):
 
     def keep_whole_batch(self, sums: dict[str, Any]) -> None:
         """Keeps the `sums` over the whole global batch for `take_sums`."""
-        if self._reports_whole_batch:  # Every rank has computed the same.
+        if not self._setup.dims.dp_rank(self._setup.world.rank):  # All have computed the same.
             self._results[id(self.whole_batch)] = sums
 
     def take_sums(self) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 from trainer.data.batching.loader import MicroBatch
 from trainer.distributed.world import World
-from trainer.tasks.task import Task
+from trainer.optim.update import weighted
+from trainer.tasks.task import Task, upcast
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import derive_seed, seed_all
 
@@ -57,7 +58,7 @@ class WholeBatch:
     def add(self, micro: MicroBatch, outputs: Any, targets: Any) -> None:
         """Keeps the outputs of a micro-batch until the others are there too."""
         leaves, self._structure = tree_flatten((outputs, targets))
-        self._leaves[id(micro)] = [_detached(leaf) for leaf in leaves]
+        self._leaves[id(micro)] = tree_map_only(Tensor, lambda leaf: upcast(leaf.detach()), leaves)
 
     def differentiate(self, micro_batches: list[MicroBatch]) -> dict[str, Tensor]:
         """Computes the gradient of each output, and returns the summed losses of the batch."""
@@ -79,8 +80,7 @@ class WholeBatch:
             count = self.task.count(targets)
             losses = self.task.losses(outputs, targets, count)
             scale = whole.targets / (count or 1)
-            # If the loss is not finite, neither are the gradients, so that the step is skipped.
-            total = losses.total * (scale + 0 * losses.total.detach())
+            total = weighted(losses.total, scale)
             found = torch.autograd.grad(total, list(inputs.values()), materialize_grads=True)
         gradients = dict(zip(inputs, found, strict=True))
         self._gradients = {
@@ -149,13 +149,6 @@ class WholeBatch:
             self.world.all_reduce_sum(whole)
             leaves[index] = (whole if by_sample[index] else whole / samples).to(dtype)
         return _Gathered(leaves, by_sample, first_rows, samples, sum(p.targets for p in pieces))
-
-
-def _detached(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    narrow = leaf.dtype in (torch.bfloat16, torch.float16)
-    return leaf.detach().float() if narrow else leaf.detach()
 
 
 def _describe(leaf: Any) -> tuple[tuple[int, ...], torch.dtype] | None:
