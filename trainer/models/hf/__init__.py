@@ -111,9 +111,9 @@ def _model(config: HFModelConfig, settings: Any, auto: Any, spec: ModelSpec) -> 
     if not is_causal and weights.ties_differ(folder, model):  # As `from_pretrained` does.
         head = model.get_output_embeddings()
         head.weight = nn.Parameter(torch.empty_like(head.weight))
-    if weights.has_safetensors(folder):
-        spec.stored_rows = reader = weights.PretrainedWeights.of(folder, model)
-        spec.new_weights = reader.lacking(model)
+    if weights.safetensors_in(folder):
+        spec.stored_rows = reader = weights.PretrainedWeights(folder, model)
+        spec.new_weights = reader.lacking
         _require_weights(config, set(spec.new_weights) - may_be_new)
         return model
     # Pickled files cannot be read by rows, so the library loads the model whole.

@@ -25,14 +25,7 @@ _PICKLED = "pytorch_model*"
 class PretrainedWeights:
     """Reads rows of pretrained weights from safetensors files. It is a model's `stored_rows`."""
 
-    def __init__(self, tensors: dict[str, LazyTensor]) -> None:
-        self._tensors = tensors
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "PretrainedWeights":
-        return self  # A copy of a model reads the same files.
-
-    @classmethod
-    def of(cls, folder: Path, model: Any) -> "PretrainedWeights":
+    def __init__(self, folder: Path, model: Any) -> None:
         """Builds the reader for `model`, and loads the model's buffers."""
         state = model.state_dict(keep_vars=True)
         found: dict[Tensor, LazyTensor] = {}
@@ -42,11 +35,12 @@ class PretrainedWeights:
                 found.setdefault(tensor, stored[name])
         for buffer in filter(found.__contains__, model.buffers()):
             buffer.copy_(found[buffer].whole())
-        return cls({name: found[p] for name, p in model.named_parameters() if p in found})
+        self._tensors = {name: found[p] for name, p in model.named_parameters() if p in found}
+        # The parameters that the files have no values for, in the model's shape.
+        self.lacking = [name for name, p in model.named_parameters() if p not in found]
 
-    def lacking(self, model: Any) -> list[str]:
-        """The names of the parameters that the files have no values for, in the model's shape."""
-        return [name for name, _ in model.named_parameters() if name not in self._tensors]
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PretrainedWeights":
+        return self  # A copy of a model reads the same files.
 
     def __call__(self, name: str, first: int, last: int) -> Tensor | None:
         tensor = self._tensors.get(plain_name(name))
@@ -80,7 +74,7 @@ def weights_folder(config: HFModelConfig) -> Path:
 def weight_files(config: HFModelConfig) -> list[Path]:
     """The files that hold the model's tensors."""
     folder = weights_folder(config)
-    return _files(folder) or sorted(folder.glob(f"{_PICKLED}.bin"))
+    return safetensors_in(folder) or sorted(folder.glob(f"{_PICKLED}.bin"))
 
 
 def digest(config: HFModelConfig) -> str:
@@ -136,18 +130,14 @@ def ties_differ(folder: Path, model: Any) -> bool:
     return False
 
 
-def has_safetensors(folder: Path) -> bool:
-    """Whether the weights in `folder` can be read by rows."""
-    return bool(_files(folder))
-
-
 def _stored(folder: Path, model: Any) -> dict[str, LazyTensor]:
     """The tensors of the files, as the model has them."""
-    tensors = {key: tensor for file in _files(folder) for key, tensor in in_file(file).items()}
+    tensors = {key: one for file in safetensors_in(folder) for key, one in in_file(file).items()}
     return as_in_memory(model, dequantised(tensors, quantisation_of(model.config)))
 
 
-def _files(folder: Path) -> list[Path]:
+def safetensors_in(folder: Path) -> list[Path]:
+    """The model's files in `folder` that can be read by rows."""
     single = folder / "model.safetensors"
     index = folder / "model.safetensors.index.json"
     if single.exists() or not index.exists():
