@@ -66,7 +66,8 @@ class StateMapper:
         if model not in local_modules and (plan := spec_of(model).plan):
             # A module that belongs to no pipeline stage is held by every rank.
             local_modules |= set(model.modules()) - set(nn.ModuleList(plan.chain(model)).modules())
-        self._optimizer_state = OptimizerState(optimizer) if optimizer else None
+        if optimizer:  # Without one, it can only restore weights.
+            self._optimizer_state = OptimizerState(optimizer)
         self._buffer_shapes = {name: buffer.shape for name, buffer in model.named_buffers()}
         # Under ZeRO, weights share a master and with it one count of steps. These are the counts
         # that were loaded, 0 for a weight without state, and the weights that no step uses.
@@ -85,11 +86,10 @@ class StateMapper:
 
     def weights(self) -> dict[str, LocalShards]:
         """This rank's shards of each parameter, by name, as views of the live memory."""
-        return _shards_by_name(self.master_weights)
+        return {weight.name: weight.select(weight.master) for weight in self.master_weights}
 
     def per_weight_state(self, weight: MasterWeight) -> dict[str, Tensor]:
         """The optimizer's tensors that have a value for each element of this weight's master."""
-        assert self._optimizer_state
         state = self._optimizer_state.of(weight.master)
         return {key: value for key, value in state.items() if _has_shape_of(weight, key, value)}
 
@@ -119,18 +119,12 @@ class StateMapper:
     def collect(self) -> dict[str, Any]:
         """This rank's state by checkpoint key. Its tensors are the live ones, not copies."""
         master_weights = [weight.stored() for weight in self._saved_weights]
-        state = {
-            MODEL + name: value
-            for name, value in (
-                _shards_by_name(master_weights) | self._buffers_and_extra_state()
-            ).items()
-        }
+        state = _model_state(master_weights, self._buffers_and_extra_state())
         for name, buffer in self.model.named_buffers():
             if MODEL + name in state and buffer.shape != self._buffer_shapes.get(name):
                 state[RESIZED + name] = True
         if base := spec_of(self.model).base:
             state[BASE] = base.record()
-        assert self._optimizer_state
         for weight, live in zip(master_weights, self._saved_weights, strict=True):
             own = self._optimizer_state.of(weight.master)
             if live.name in self._idle:
@@ -152,16 +146,11 @@ class StateMapper:
         self._resize_buffers(saved)
         master_weights = [weight.stored(saved) for weight in self._saved_weights]
         others = self._buffers_and_extra_state()
-        destinations = {
-            MODEL + name: value
-            for name, value in (_shards_by_name(master_weights) | others).items()
-        }
-        if self._optimizer_state:
-            destinations |= self._allocate_optimizer_state(
-                self._optimizer_state, master_weights, saved
-            )
+        destinations = _model_state(master_weights, others)
+        if self.optimizer:
+            destinations |= self._allocate_optimizer_state(master_weights, saved)
         saved.read(destinations)
-        if self._optimizer_state:
+        if self._shares_masters:
             self._keep_counts(master_weights, saved, saved.values | destinations)
         # For what `state_dict` returns as a copy, such as a module's extra state.
         others = {name: saved.values.get(MODEL + name, value) for name, value in others.items()}
@@ -170,11 +159,8 @@ class StateMapper:
 
     def _keep_counts(self, weights: list[MasterWeight], saved: SavedState, state: Flat) -> None:
         """Notes each weight's own count of steps, and gives a shared master the greatest."""
-        assert self._optimizer_state
         self.awaits_usage = True
         counts = self._loaded_counts = {}
-        if not self._shares_masters:
-            return
         for weight, live in zip(weights, self._saved_weights, strict=True):
             count = state.get(optimizer_key(weight.name, "step"))
             count = count.to("cpu", copy=True) if isinstance(count, Tensor) else count
@@ -198,16 +184,15 @@ class StateMapper:
                 resized = torch.empty(shape, dtype=dtype, device=device)
                 self.model.get_submodule(owner).register_buffer(leaf, resized)
 
-    def _allocate_optimizer_state(
-        self, optimizer_state: OptimizerState, master_weights: list[MasterWeight], saved: SavedState
-    ) -> Flat:
+    def _allocate_optimizer_state(self, weights: list[MasterWeight], saved: SavedState) -> Flat:
         """Gives the optimizer the state that `saved` has, and returns the tensors to fill.
 
         The checkpoint says which state exists, so no optimizer needs a step to create it.
         """
+        optimizer_state = self._optimizer_state
         destinations: Flat = {}
         states: dict[Tensor, Flat] = {}
-        for weight in master_weights:
+        for weight in weights:
             for key in saved.optimizer_keys(weight.name):
                 state = states.setdefault(weight.master, {})
                 if key == "step" and key in state:  # Read apart, to be compared with the first.
@@ -220,7 +205,7 @@ class StateMapper:
                 per_weight = _is_per_weight(weight, key, saved)
                 destination = weight.select(state[key]) if per_weight else state[key]
                 destinations[optimizer_key(weight.name, key)] = destination
-        for weight in master_weights:
+        for weight in weights:
             if weight.master not in states:  # After a rollback, it may have been used since.
                 optimizer_state.forget(weight.master)
         for master, state in states.items():
@@ -230,7 +215,7 @@ class StateMapper:
             if full_key in saved.tensors:
                 shape, dtype = saved.tensors[full_key]
                 destinations[full_key] = torch.empty(
-                    shape, dtype=dtype, device=master_weights[0].master.device
+                    shape, dtype=dtype, device=weights[0].master.device
                 )
             return saved.values.get(full_key, destinations.get(full_key))
 
@@ -304,5 +289,7 @@ def _is_per_weight(weight: MasterWeight, key: str, saved: SavedState) -> bool:
     )
 
 
-def _shards_by_name(master_weights: list[MasterWeight]) -> dict[str, LocalShards]:
-    return {weight.name: weight.select(weight.master) for weight in master_weights}
+def _model_state(weights: list[MasterWeight], others: dict[str, Any]) -> dict[str, Any]:
+    """The shards of `weights`, and the model's `others`, by checkpoint key."""
+    shards = {weight.name: weight.select(weight.master) for weight in weights}
+    return {MODEL + name: value for name, value in (shards | others).items()}
