@@ -101,7 +101,7 @@ def _instantiate(
     except _CONSTRUCTOR_ERRORS as error:
         reason = error if is_stock(config) else describe_user_error(error)
         raise InputError(f"{section}._target_={config.target} refuses: {reason}") from None
-    _require_supported_step(config, optimizer)
+    _require_supported_step(f"{section}._target_={config.target}", optimizer)
     if (scaled or decayed) and not takes_groups:
         raise InputError(
             f"{section}._target_={config.target} takes no parameter groups, so the lr_scale and "
@@ -129,16 +129,15 @@ def _arguments(section: str, config: OptimizerConfig, factory: Any) -> dict[str,
     return arguments
 
 
-def _require_supported_step(config: OptimizerConfig, optimizer: Any) -> None:
+def _require_supported_step(key: str, optimizer: Any) -> None:
     if not isinstance(optimizer, Optimizer):
-        raise InputError(f"optimizer._target_={config.target} does not make a torch optimizer")
+        raise InputError(f"{key} does not make a torch optimizer")
     closure = parameters(optimizer.step).get("closure")
     if isinstance(optimizer, torch.optim.SparseAdam) or (
         closure and closure.default is closure.empty
     ):
         raise InputError(
-            f"optimizer._target_={config.target} needs a closure or sparse gradients; "
-            "a step here gives it one dense gradient"
+            f"{key} needs a closure or sparse gradients; a step here gives it one dense gradient"
         )
 
 
