@@ -17,6 +17,7 @@ from trainer.data.batching.loader import Batch
 from trainer.distributed import devices
 from trainer.distributed.shards import Sharding
 from trainer.models import initial
+from trainer.models.spec import spec_of
 from trainer.optim.optimizer import build_optimizer
 from trainer.optim.update import Updater, squared_norm
 from trainer.strategies import Replica, StepResult, StrategyInputs
@@ -83,7 +84,9 @@ class DDP(Strategy):
         compiled = wants_compile(self.setup)
         blocks = find_blocks(self.model)
         repeated = len(blocks) > 1 and len({type(block) for block in blocks}) == 1
-        repeated = repeated or bool(self.objective.expert_load.routers)
+        # The experts' kernel compiles only in bf16, and a graph of the whole model would hold it.
+        skips_experts = spec_of(self.model).experts and self.setup.dtype != torch.bfloat16
+        repeated = repeated or bool(skips_experts or self.objective.expert_load.routers)
         recompute_and_compile(blocks, self.setup, compiled and repeated)
         if compiled:
             self.objective.compile_loss()
