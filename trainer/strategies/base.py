@@ -11,35 +11,41 @@ from torch.utils._pytree import tree_map_only
 
 from trainer.checkpoint.format import AVERAGE
 from trainer.checkpoint.saved import SavedState
-from trainer.data.batching.loader import Batch, BatchSplit, MicroBatch
+from trainer.data.batching.loader import Batch, MicroBatch
 from trainer.distributed.shards import LocalShards
 from trainer.optim.average import WeightAverage
 from trainer.optim.checks import trainable_shapes
 from trainer.optim.optimizer import has_modes, set_mode
 from trainer.strategies import Replica, StepResult, StrategyInputs
-from trainer.strategies.buffers import BufferSync
+from trainer.strategies.buffers import BufferSync, BufferValues
 from trainer.strategies.expert_load import rebalance
 from trainer.strategies.passes.objective import NO_INPUT, Objective, global_count
+from trainer.strategies.split import batch_split
 from trainer.strategies.state import StateMapper
+from trainer.strategies.unused import Usage
 from trainer.utils.errors import InputError
 
 
 class Strategy(abc.ABC):
     """Trains a model under one kind of parallelism.
 
-    An engine's constructor sets the attributes below, and it implements `_step` and `_forward`.
+    An engine's constructor sets the attributes below, and it implements `_step`.
     Every method but `replica` is called by all ranks together.
     """
 
-    batch_split: BatchSplit
     # The stages that this rank runs, in order. Without a pipeline there is one.
     objectives: list[Any]
     mapper: StateMapper
     buffers: BufferSync
+    # The engine's schedule over the stages, if there are several. It has `run(batch, training)`.
+    pipeline: Any = None
 
     def __init__(self, setup: StrategyInputs) -> None:
         self.setup = setup
         self.trainable_shapes = trainable_shapes(setup.model)
+        self.batch_split = batch_split(setup)
+        # It stays empty unless the engine has it watch the parameters.
+        self.usage = Usage(self.trainable_shapes, setup.world.device)
         self.average: WeightAverage | None = None
         self._training: bool | None = None
         # Whether the task gives several losses. The first step shows it.
@@ -48,10 +54,6 @@ class Strategy(abc.ABC):
     @abc.abstractmethod
     def _step(self, batch: Batch, count: Tensor, lr: float, logged: bool) -> StepResult:
         """Runs both passes on a batch of `count` targets over all ranks, and updates."""
-
-    @abc.abstractmethod
-    def _forward(self, batch: Batch) -> None:
-        """Runs the forward pass of each micro-batch through all stages."""
 
     def _forward_stage(self, objective: Objective, x: Any) -> Any:
         """Runs one stage by itself, outside any schedule."""
@@ -67,6 +69,7 @@ class Strategy(abc.ABC):
         """Undoes its changes to the model's modules."""
         for objective in self.objectives:
             objective.batch_norms.close()
+        self.usage.close()
 
     def replica(self) -> Replica | None:
         """The complete state, if this rank is known to hold it without any other rank.
@@ -88,6 +91,7 @@ class Strategy(abc.ABC):
             self._prepare_whole_batch(batch)
         for objective in self.objectives:
             objective.batch_norms.begin_step()
+        self.usage.begin_step()
         result = self._step(batch, global_count(batch, self.setup), lr, logged)
         if self.average:
             self.average.update()
@@ -98,11 +102,10 @@ class Strategy(abc.ABC):
         """This rank's part of the task's sums on `batch`. Those of all ranks have to be added."""
         self.set_mode(training=False)
         last = self.objectives[-1]
-        with self._evaluating(), self._in_mode("collect" if last.whole_batch else "loss"):
+        with self._evaluating():
             self._forward(batch)
-            self._after_forward()
             if last.whole_batch:
-                last.score_whole_batch(batch.micro_batches)
+                last.keep_whole_batch(last.whole_batch.score(batch.micro_batches))
         return last.take_sums()
 
     def call(self, inputs: Any) -> Any:
@@ -112,14 +115,17 @@ class Strategy(abc.ABC):
         mine = {objective.stage: objective for objective in self.objectives}
         (x,) = NO_INPUT
         # New shapes would make compiled blocks compile again, and change their graphs for training.
-        with self._evaluating(), self._in_mode("call"), torch.compiler.set_stance("force_eager"):
+        with (
+            self._evaluating(),
+            torch.compiler.set_stance("force_eager"),
+            self._forward_only("call"),
+        ):
             for stage in range(len(mine) * dims.pp):
                 if stage in mine:
                     mine[stage].micro = MicroBatch(inputs, None, samples=1, count=0, seed=0)
                     x = self._forward_stage(mine[stage], x)
                 if dims.pp > 1:
                     x = self._from_stage(stage, x if stage in mine else None)
-            self._after_forward()
         return x
 
     @contextlib.contextmanager
@@ -172,14 +178,19 @@ class Strategy(abc.ABC):
             if weight.name in self.average.shards
         }
 
-    def _update_buffers(self) -> dict[str, Tensor]:
-        """Merges the running statistics and rebalances the experts, whose load it returns.
+    def _finish_step(
+        self, before: BufferValues, grad_norm: Tensor, count: Tensor, logged: bool
+    ) -> StepResult:
+        """Merges the running statistics, rebalances the experts and adds up the losses.
 
-        Call it before the buffers are synchronised, which undoes it if the step is skipped.
+        If `grad_norm` is not finite, the buffers go back to what they were `before` the step.
         """
         for objective in self.objectives:
             objective.batch_norms.merge(self.buffers.group)
-        return rebalance([objective.expert_load for objective in self.objectives], self.setup)
+        load = rebalance([objective.expert_load for objective in self.objectives], self.setup)
+        self.buffers.sync_after_step(before, grad_norm)
+        loss, other_losses = self._mean_losses(count, logged)
+        return StepResult(loss, grad_norm, other_losses | load)
 
     def _mean_losses(self, count: Tensor, logged: bool) -> tuple[Tensor, dict[str, Tensor]]:
         """The step's `loss`, and if it is `logged` the task's other losses, over all ranks."""
@@ -203,16 +214,26 @@ class Strategy(abc.ABC):
 
     def _prepare_whole_batch(self, batch: Batch) -> None:
         """Finds the gradient of each output by an extra forward pass, unless one pass sees all."""
-        whole_batch = self.objectives[-1].whole_batch
-        whole_batch.in_one_pass = len(batch.micro_batches) == 1 and self.setup.dims.pp == 1
-        if whole_batch.in_one_pass:
+        last = self.objectives[-1]
+        last.whole_batch.in_one_pass = len(batch.micro_batches) == 1 and self.setup.dims.pp == 1
+        if last.whole_batch.in_one_pass:
             return
         buffers = self.buffers.snapshot()
-        with torch.no_grad(), self._in_mode("collect"):
+        with torch.no_grad():
             self._forward(batch)
-            self._after_forward()
         self.buffers.restore(buffers)
-        self.objectives[-1].differentiate_whole_batch(batch.micro_batches)
+        last.keep_whole_batch(last.whole_batch.differentiate(batch.micro_batches))
+
+    def _forward(self, batch: Batch) -> None:
+        """Runs only the forward pass of each micro-batch, through all stages."""
+        with self._forward_only("collect" if self.setup.task.whole_batch else "loss"):
+            if self.pipeline:
+                self.pipeline.run(batch, training=False)
+                return
+            (objective,) = self.objectives
+            for micro in batch.micro_batches:
+                objective.micro = micro
+                self._forward_stage(objective, *NO_INPUT)
 
     def _from_stage(self, stage: int, x: Any) -> Any:
         """Hands `x` from the rank that runs `stage` to the other ranks of its pipeline."""
@@ -224,17 +245,24 @@ class Strategy(abc.ABC):
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for objective in self.objectives:
-                stack.enter_context(objective.evaluating())
+        """Evaluation mode without gradients. On exit each module gets its own mode back."""
+        modes = [(module, module.training) for one in self.objectives for module in one.modules()]
+        for objective in self.objectives:
+            objective.training = False
+            objective.layers.eval()
+        with torch.no_grad():
             yield
+        for module, training in modes:
+            module.training = training
 
     @contextlib.contextmanager
-    def _in_mode(self, mode: str) -> Iterator[None]:
+    def _forward_only(self, mode: str) -> Iterator[None]:
+        """For passes that no backward pass follows, with the objectives in this `mode`."""
         for objective in self.objectives:
             objective.mode = mode
         try:
             yield
+            self._after_forward()
         finally:
             for objective in self.objectives:
                 objective.mode = "loss"

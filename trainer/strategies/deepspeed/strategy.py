@@ -30,7 +30,7 @@ from trainer.strategies.deepspeed.idle import IdleWeights
 from trainer.strategies.deepspeed.pipeline import Pipeline
 from trainer.strategies.passes.objective import Objective
 from trainer.strategies.state import StateMapper
-from trainer.strategies.unused import Usage, may_leave_unused
+from trainer.strategies.unused import may_leave_unused
 from trainer.utils.errors import InputError
 
 
@@ -40,7 +40,6 @@ class DeepSpeed(Strategy):
     def __init__(self, config: DeepSpeedConfig, setup: StrategyInputs) -> None:
         super().__init__(setup)
         self.config = config
-        self.usage = Usage(self.trainable_shapes, setup.world.device)
         self.idle: IdleWeights | None = None
         self._check_supported()
         settings.start()
@@ -76,11 +75,8 @@ class DeepSpeed(Strategy):
         grid = PipelineParallelGrid(topology)
         if config.pp > 1:
             transfer_within_the_pipeline(grid, torch.zeros((), device=setup.world.device))
-        self.batch_split = split.batch_split(setup)
 
-        stages = [[model]]
-        if config.pp > 1:
-            stages = split.stage_layers(setup, config.pp, f"strategy.pp={config.pp}")
+        stages = split.stage_layers(setup, config.pp) if config.pp > 1 else [[model]]
         tied = split.tied_parameters(stages)
         self.objective = Objective(setup, stages[grid.stage_id], grid.stage_id, config.pp)
         self.objectives = [self.objective]
@@ -106,7 +102,6 @@ class DeepSpeed(Strategy):
         )
         matrices = {name for name, parameter in named.items() if parameter.ndim >= 2}
         self._allocate(named, torch.bfloat16 if bf16 else torch.float32, engine_config)
-        self.pipeline = None
         if config.pp > 1:
             self.pipeline = Pipeline(self.objective, tied, topology, self._one_of_each_group())
         dummies = self.pipeline.dummy_parameters if self.pipeline else {}
@@ -124,6 +119,8 @@ class DeepSpeed(Strategy):
             config=engine_config,
             mpu=grid if config.tp > 1 and not self.pipeline else None,
         )
+        if self.pipeline:
+            self.pipeline.engine = self.engine
         if config.tp > 1:
             tensor.sum_per_head_gradients(model, held, grid.get_slice_parallel_group())
         if config.zero == 3:
@@ -204,9 +201,8 @@ class DeepSpeed(Strategy):
         if scale.dynamic:
             self.zero.loss_scaler.cur_scale = scale.value.item()
         set_lr(self.zero.optimizer, lr)
-        self.usage.begin_step()
         if self.pipeline:
-            self.pipeline.run(self.engine, batch, training=True)
+            self.pipeline.run(batch, training=True)
         else:
             for micro in batch.micro_batches:
                 self.objective.micro = micro
@@ -221,10 +217,7 @@ class DeepSpeed(Strategy):
         norm = torch.nan if self.zero.overflow else self.engine.get_global_grad_norm()
         norm = torch.as_tensor(norm, dtype=torch.float32, device=count.device)
         scale.update(~norm.isfinite())
-        load = self._update_buffers()
-        self.buffers.sync_after_step(buffers, norm)
-        loss, other_losses = self._mean_losses(count, logged)
-        return StepResult(loss, norm, other_losses | load)
+        return self._finish_step(buffers, norm, count, logged)
 
     def _require_same_inputs(self, micro: MicroBatch) -> None:
         """Comes before the pass, in which ranks with and without images would mix up gradients."""
@@ -242,14 +235,6 @@ class DeepSpeed(Strategy):
             self.engine.set_train_batch_size(passes * split.micro_batch * split.ranks)
             self.engine.micro_steps = 0
 
-    def _forward(self, batch: Batch) -> None:
-        if self.pipeline:
-            self.pipeline.run(self.engine, batch, training=False)
-            return
-        for micro in batch.micro_batches:
-            self.objective.micro = micro
-            self.engine()
-
     def _forward_stage(self, objective: Objective, x: Any) -> Any:
         return objective(x) if self.pipeline else self.engine()
 
@@ -266,8 +251,3 @@ class DeepSpeed(Strategy):
     def weights_changed(self) -> None:
         """Copies the fp32 masters into the weights that the model computes with."""
         zero.push_masters(self.zero)
-
-    def close(self) -> None:
-        """Also removes the gradient hooks."""
-        super().close()
-        self.usage.close()

@@ -31,7 +31,7 @@ from trainer.strategies.fsdp.units import Units, watch_gathered
 from trainer.strategies.muon_exchange import share_muon
 from trainer.strategies.passes.objective import NO_INPUT, Objective
 from trainer.strategies.state import StateMapper
-from trainer.strategies.unused import Usage, may_leave_unused
+from trainer.strategies.unused import may_leave_unused
 from trainer.utils.errors import InputError
 
 
@@ -54,7 +54,6 @@ class FSDP(Strategy):
         split.hold_base_in_16_bits(setup)
         mesh = Mesh(setup.dims, world.device.type)
         self.mesh = mesh
-        self.batch_split = split.batch_split(setup)
         if config.cp > 1:
             self.batch_split = replace(
                 self.batch_split, cut=ContextSplit(setup, mesh.context_group)
@@ -78,7 +77,7 @@ class FSDP(Strategy):
         partial = {first_names[p] for p in tensor.partial_gradients(model, plan)} if plan else set()
         stages = [[model]]
         if config.pp > 1 or sequence_parallel:
-            stages = split.stage_layers(setup, config.stages, f"strategy.pp={config.pp}")
+            stages = split.stage_layers(setup, config.stages)
         tied = {first_names[parameter] for parameter in split.tied_parameters(stages)}
         self.loss_parallel = bool(plan and plan.head) and setup.task.is_default
         if plan:
@@ -106,8 +105,8 @@ class FSDP(Strategy):
         self.shards = LocalParameters(
             named, mesh, data_group, world, partial, tied, expert_parallel_params
         )
-        self.usage = Usage(shapes, world.device) if may_leave_unused(setup) else None
-        if self.usage:
+        self._watches_usage = may_leave_unused(setup)
+        if self._watches_usage:
             watch_gathered(self.objectives, named, self.usage)
         optimizer = build_optimizer(setup.optimizer, self.shards.named)
         with world.sync_errors():
@@ -124,10 +123,8 @@ class FSDP(Strategy):
             if name in values or (name in meta_names and not setup.resuming):
                 initial.fill(model, setup.train.seed, name, shards, values.pop(name, None))
         self.buffers = BufferSync(held, data_group)
-        passes = self.batch_split.passes
-        self.pipeline = (
-            Pipeline(config.schedule, self.objectives, mesh.pp, passes) if passes else None
-        )
+        if passes := self.batch_split.passes:
+            self.pipeline = Pipeline(config.schedule, self.objectives, mesh.pp, passes)
 
     @property
     def _wraps(self) -> bool:
@@ -183,19 +180,14 @@ class FSDP(Strategy):
         # FSDP averages gradients, and we want their sum.
         ranks = self.batch_split.ranks * self.config.cp
         self.objectives[-1].weight = self.setup.loss_scale.value * ranks / count
-        if self.usage:
-            self.usage.begin_step()
         with loss_parallel() if self.loss_parallel else contextlib.nullcontext():
-            self._run(batch, training=True)
+            self._run_passes(batch)
         if self.units.agreement:
             self.units.agreement.count_step()
         self.shards.rebind()
         self.shards.take_gradients()
-        norm = self.updater.apply(*self.shards.used_gradients(self.usage), lr)
-        load = self._update_buffers()
-        self.buffers.sync_after_step(buffers, norm)
-        loss, other_losses = self._mean_losses(count, logged)
-        return StepResult(loss, norm, other_losses | load)
+        gradients, norm = self.shards.used_gradients(self.usage if self._watches_usage else None)
+        return self._finish_step(buffers, self.updater.apply(gradients, norm, lr), count, logged)
 
     def load(self, saved: SavedState) -> None:
         """Replaces the weights and the optimizer state with those of `saved`."""
@@ -203,15 +195,10 @@ class FSDP(Strategy):
         self.updater.state_replaced()
 
     def close(self) -> None:
-        """Also removes the gradient hooks."""
+        """Also removes the hook on the decoder's embedding."""
         super().close()
-        if self.usage:
-            self.usage.close()
         if self._input_hook:
             self._input_hook.remove()
-
-    def _forward(self, batch: Batch) -> None:
-        self._run(batch, training=False)
 
     def _after_forward(self) -> None:
         # Only a backward pass would free the weights that the forward pass has gathered.
@@ -221,9 +208,9 @@ class FSDP(Strategy):
                     module.reshard()
         self.shards.rebind()
 
-    def _run(self, batch: Batch, training: bool) -> None:
+    def _run_passes(self, batch: Batch) -> None:
         if self.pipeline:
-            self.pipeline.run(batch, training)
+            self.pipeline.run(batch, training=True)
             return
         (objective,) = self.objectives
         for micro in batch.micro_batches:
@@ -233,9 +220,7 @@ class FSDP(Strategy):
                 objective.set_requires_all_reduce(last)
             for unit in self.units.kept_between_passes:
                 unit.set_reshard_after_backward(last, recurse=False)
-            loss = objective(*NO_INPUT)
-            if training:
-                loss.backward()
+            objective(*NO_INPUT).backward()
 
 
 def _with_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:
