@@ -65,7 +65,7 @@ class PlanRequest:
             return machines.describe(cluster), cluster.gpus_per_node
         import torch
 
-        from trainer.distributed import devices
+        from trainer.distributed import devices, host_memory
         from trainer.distributed.world import World, choose_device
         from trainer.planning.auto import local_machine
 
@@ -73,7 +73,7 @@ class PlanRequest:
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
         ranks = config.launch.nproc or gpus or min(cluster.gpus or 1, cluster.gpus_per_node)
         memory = devices.total_memory(World(0, ranks, 0, ranks, device))
-        host_gib = cluster.host_memory_gib or devices.host_memory() / 2**30
+        host_gib = cluster.host_memory_gib or host_memory.total() / 2**30
         return replace(local_machine(cluster, device, memory), host_memory_gib=host_gib), ranks
 
     def job(self) -> Job:

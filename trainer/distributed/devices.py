@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 
 from trainer.config.schema.training import TrainConfig
-from trainer.distributed import cpu
-from trainer.distributed import host_memory as host
+from trainer.distributed import cpu, host_memory
 from trainer.distributed.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -85,19 +84,14 @@ def total_memory(world: World) -> int:
     """Returns the bytes that one rank can count on: its GPU's, or its part of the host's."""
     if world.device.type == "cuda":
         return torch.cuda.get_device_properties(world.device).total_memory
-    return host_memory() // world.local_size
-
-
-def host_memory() -> int:
-    """Returns this node's bytes of memory, within a container's or a job's limit."""
-    return host.total()
+    return host_memory.total() // world.local_size
 
 
 def peak_memory(device: torch.device) -> int:
     """Returns this process's peak in bytes: of allocated GPU memory, or of resident host memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return host.peak_resident()
+    return host_memory.peak_resident()
 
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that matches counts.

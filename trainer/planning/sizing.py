@@ -9,7 +9,7 @@ from torch import nn
 
 from trainer.config.schema import Config
 from trainer.config.schema.model import DecoderConfig, ModelConfig
-from trainer.distributed import devices
+from trainer.distributed import devices, host_memory
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
 from trainer.planning import memory, quick_profile
@@ -41,7 +41,7 @@ def size_run(
     `filled` is the share of a padded sample that is computed, on average. `attended` is the share
     that a token's document takes, if documents are kept apart.
     """
-    local = (devices.total_memory(world), devices.host_memory() // world.local_size)
+    local = (devices.total_memory(world), host_memory.total() // world.local_size)
     gathered = world.all_gather_object(local)
     device_bytes = min(device for device, _ in gathered)
     host_bytes = min(host for _, host in gathered)

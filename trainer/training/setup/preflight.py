@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from trainer.config.schema import Config
 from trainer.data.batching.collate import PROBE_BATCH_SIZE, input_names
-from trainer.distributed import devices
+from trainer.distributed import host_memory
 from trainer.distributed.parallel_dims import ParallelDims
 from trainer.distributed.world import World
 from trainer.models import weight_use
@@ -33,7 +33,7 @@ def require_room_for_batch(samples: int, example: Any, dims: ParallelDims, world
     """Refuses a global batch whose inputs no host can hold. All ranks call it together."""
     inputs = [leaf for leaf in tree_leaves(example) if isinstance(leaf, Tensor)]
     needed = sum(leaf.nbytes for leaf in inputs) / PROBE_BATCH_SIZE * samples / dims.dp
-    available = devices.host_memory() // world.local_size
+    available = host_memory.total() // world.local_size
     with world.sync_errors():
         if needed > available:
             raise InputError(
