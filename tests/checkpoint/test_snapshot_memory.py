@@ -57,7 +57,8 @@ def take_with_room_for(nodes, rooms):
     for step, room in enumerate(rooms, start=1):
         host_memory.free = lambda room=room: (room if world.rank else 99) * SHARD - held()
         if snapshots.prepare(flat):
-            snapshots.take(flat, SnapshotInfo(Progress(step), 0, "", 0, ranks=2))
+            snapshots.fill(flat, SnapshotInfo(Progress(step), 0, "", 0, ranks=2))
+            snapshots.publish()
             snapshots.wait()
         world.barrier()
         copies.append(round(held() / SHARD))

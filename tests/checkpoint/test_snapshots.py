@@ -15,13 +15,13 @@ from launch.supervisor.memory_server import MemoryServer
 from launch.supervisor.ranks import run_ranks
 from trainer.checkpoint.format import Age, Progress
 from trainer.checkpoint.snapshots.finding import SnapshotFinder
+from trainer.checkpoint.snapshots.links import Links
 from trainer.checkpoint.snapshots.memory import MemoryClient, NodeMemory
 from trainer.checkpoint.snapshots.slots import SnapshotInfo
 from trainer.checkpoint.snapshots.taking import Snapshots
 from trainer.checkpoint.staging import FlatState
 from trainer.distributed.shards import TensorShard
 from trainer.distributed.world import init_world
-from trainer.utils.channel import Channel
 
 SECRET = "not-a-real-secret"
 # Three chunks for each of three ranks.
@@ -73,7 +73,7 @@ def as_a_node(device):
 
 def take_three(memories, options):
     world = as_a_node(options.get("device", "cpu"))
-    snapshots = Snapshots(memories[world.rank], world, options.get("budget", 2**30), None)
+    snapshots = Snapshots(memories[world.rank], world, options.get("gib", 1), None)
     shard = WHOLE if options.get("replicated") else WHOLE.chunk(0, world.rank, world.size)
     for step in (1, 2, 3):
         held = shard.holding(weights_at(step, shard).to(world.device))
@@ -85,7 +85,8 @@ def take_three(memories, options):
             os.kill(os.getpid(), signal.SIGKILL)
         if fault == "lost while it sends":
             send_half(then=lambda: os.kill(os.getpid(), signal.SIGKILL))
-        snapshots.take(flat, SnapshotInfo(Progress(step), 0, "", 0))
+        snapshots.fill(flat, SnapshotInfo(Progress(step), 0, "", 0))
+        snapshots.publish()
         snapshots.wait()
         assert not snapshots.copy_error
         assert not snapshots.pinning_failed
@@ -167,7 +168,7 @@ def test_a_lone_member_sends_its_copy_to_a_spare_and_replicas_send_none(nodes):
 
 
 def test_copies_stay_inside_the_budget(nodes):
-    a, b = nodes.after_three_snapshots(2, budget=3.9 * 18 * MIB)
+    a, b = nodes.after_three_snapshots(2, gib=3.9 * 18 / 1024)
     assert nodes.outcome == [True, True]
     assert held_mib(a) == held_mib(b) == 2 * 18
 
@@ -176,7 +177,7 @@ def test_a_rank_of_an_earlier_round_cannot_overwrite_a_copy(nodes):
     node = nodes.add()
     os.pwrite(node.descriptors[3], b"kept", 0)
     node.admit("the next round")
-    channel = Channel.connect("127.0.0.1", node.port, SECRET, 10)
-    with contextlib.closing(channel), pytest.raises(ConnectionError):
-        MemoryClient(channel, "round").empty(3)
+    client = MemoryClient(Links(("127.0.0.1", node.port), SECRET, 10), "round")
+    with contextlib.closing(client.channel), pytest.raises(ConnectionError):
+        client.empty(3)
     assert os.pread(node.descriptors[3], 9, 0) == b"kept"

@@ -48,10 +48,8 @@ class NodeMemory:
         if node >= len(servers := self.servers):
             raise ConnectionError("the spare has left")
         host, port = servers[node]
-        links = self._links.setdefault(
-            (host, port), Links((host, port), world.secret, self.timeout)
-        )
-        client = MemoryClient(links.connect(links.advertised), self.round, links)
+        links = Links((host, port), world.secret, self.timeout)
+        client = MemoryClient(self._links.setdefault(links.advertised, links), self.round)
         try:
             yield client
         finally:
@@ -81,16 +79,15 @@ def slot_count(local_size: int) -> int:
 class MemoryClient:
     """Reads and writes one node's memory. Each method raises `OSError` if that fails.
 
-    Given the node's `links`, it moves to the fastest for a large transfer, and repeats a request
-    on another if one fails.
+    It moves to the fastest link for a large transfer, and repeats a failed request on another.
     """
 
-    def __init__(self, channel: Channel, round: str, links: Links | None = None) -> None:
-        self.channel = channel
+    def __init__(self, links: Links, round: str) -> None:
+        self.channel = links.connect(links.advertised)
         self.round = round
         self._links = links
         # The link that `channel` is on.
-        self._link = links.advertised if links else None
+        self._link: Link | None = links.advertised
 
     def read_at(self, slot: int, view: memoryview, offset: int) -> int:
         """Fills `view` from `offset` on, and returns how many bytes the slot had for it."""
@@ -136,8 +133,7 @@ class MemoryClient:
         return self.channel.receive_bytes(_LONGEST_VALUE)
 
     def _call(self, request: Callable[[Channel], T], large: bool) -> T:
-        if not (links := self._links):
-            return request(self.channel)
+        links = self._links
         failed: list[Link | None] = []
         link = self._link
         while True:

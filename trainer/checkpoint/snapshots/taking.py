@@ -49,12 +49,12 @@ class Snapshots:
     """Takes this rank's snapshots."""
 
     def __init__(
-        self, memory: NodeMemory, world: World, limit: float | None, kept: Name | None
+        self, memory: NodeMemory, world: World, gib: float | None, kept: Name | None
     ) -> None:
-        """`limit` is a node's budget in bytes, or None to measure it. `kept` was resumed from."""
+        """`gib` is a node's budget, or None to measure it. `kept` was resumed from."""
         self.memory = memory
         self.world = world
-        self._gib = None if limit is None else limit / 2**30
+        self._gib = gib
         self._mine = [LocalSlot(memory.descriptors[slot]) for slot in own_slots(world.local_rank)]
         self._replica_slot = LocalSlot(memory.descriptors[replica_slot(world.local_size)])
         self._local_slots = self._mine if world.local_rank else [*self._mine, self._replica_slot]
@@ -167,11 +167,6 @@ class Snapshots:
         private = self._process.with_children() if allocated < math.inf else 0
         below_peak = self._process.below_peak()
         return budget.Usage(host_memory.free(), allocated, held, private, below_peak)
-
-    def take(self, flat: FlatState, info: SnapshotInfo) -> None:
-        """Fills the slot that `prepare` has made ready, and publishes it."""
-        self.fill(flat, info)
-        self.publish()
 
     def fill(self, flat: FlatState, info: SnapshotInfo) -> Buffer:
         """Copies this rank's shards into the slot. They stay there until the next `prepare`."""

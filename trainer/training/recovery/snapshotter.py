@@ -46,8 +46,7 @@ class Snapshotter:
         self.clock = supervision.heartbeat.running
         self.snapshots = None
         if supervision.memory.descriptors:
-            limit = gib and gib * 2**30
-            self.snapshots = Snapshots(supervision.memory, course.world, limit, resumed)
+            self.snapshots = Snapshots(supervision.memory, course.world, gib, resumed)
         # No later state may be kept meanwhile, or a restart would resume past that step.
         self.owed: OwedSave | None = None
         # Returns the training time since the last checkpoint.
