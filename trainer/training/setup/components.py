@@ -21,11 +21,11 @@ from trainer.config.schema.model import DecoderConfig, HFModelConfig, ModelConfi
 from trainer.config.targets import describe_user_error, instantiate, locate
 from trainer.data import Data, DataInfo, History, Source, files, iterables
 from trainer.data.batching.collate import PROBE_BATCH_SIZE
+from trainer.data.broken import first_few
 from trainer.data.formats import registry
 from trainer.distributed import devices
 from trainer.distributed.rank_counts import check_ranks
 from trainer.distributed.world import World
-from trainer.models.hf import notes as hf_notes
 from trainer.models.hf.settings import problem_type
 from trainer.models.initial import empty_parameters
 from trainer.models.spec import declare, spec_of
@@ -107,8 +107,9 @@ def build_components(
         if is_split:
             _require_layout(config, model)
         _check_length(config.model, data.info)
-        if isinstance(config.model, HFModelConfig):
-            data = replace(data, notes=data.notes + hf_notes.about(model, config.model))
+        if isinstance(config.model, HFModelConfig) and (new := spec_of(model).new_weights):
+            note = f"{config.model.path} has no weights for {first_few(new)}; they are new"
+            data = replace(data, notes=[*data.notes, note])
         task = default_loss.fit(task, model, data, config.train.global_batch)
         inputs, targets = data.train.batch(
             np.zeros(PROBE_BATCH_SIZE, dtype=np.int64), config.train.seed, 0
