@@ -250,6 +250,38 @@ def test_a_broken_record_ends_the_run_with_every_step_saved(new_run, tmp_path, c
     assert "left out 1 broken record(s) so far" in run.log()
 
 
+class Counting:
+    """Counts the evaluations. Its `before_step` is no hook, and so is never called."""
+
+    evaluations = 0
+
+    def before_step(self):
+        raise AssertionError
+
+    def on_evaluation(self, run):
+        self.evaluations += 1
+        run.log(evaluations=self.evaluations)
+
+    def state_dict(self):
+        return {"evaluations": self.evaluations}
+
+    def load_state_dict(self, state):
+        self.evaluations = state["evaluations"]
+
+
+def test_a_callback_sees_the_evaluation_before_a_broken_record_once(new_run, tmp_path, capsys):
+    records = [{"text": text} for text in texts(9000)]
+    records[-1] = {"txet": "box"}
+    stream = ("data=jsonl", f"data.path={jsonl(tmp_path / 'a.jsonl', records)}", *SMALL_POOLS)
+    recipe = (*TINY, *stream, "data.shuffle_kib=16", "train.global_batch=500", "train.steps=18")
+    recipe += ("eval.every=1", "eval.samples=4", "checkpoint.every=0")
+    recipe += (f"callbacks.counting._target_={__name__}.Counting",)
+    run = new_run().train(*recipe, code=2)
+    assert "the run is saved at step" in capsys.readouterr().err
+    run.train(*recipe, "data.skip_broken=true")
+    assert run.column("evaluations") == list(range(1, 19))
+
+
 def test_a_fork_that_adds_a_source_refuses_a_stream_that_has_changed(new_run, tmp_path, capsys):
     folder = write_shards(tmp_path / "data", DOCUMENTS)
     (folder / "1.jsonl").unlink()
