@@ -1,7 +1,5 @@
 """The quick check that the ranks run before a node first trains with others."""
 
-import sys
-
 import torch
 
 from launch.doctor import host, probes
@@ -14,7 +12,7 @@ from trainer.run.directory import RunDir
 from trainer.run.lease import Superseded
 from trainer.training.supervision import Supervision
 from trainer.utils.errors import InputError, SaveError, using_storage
-from trainer.utils.output import printable
+from trainer.utils.output import print_notice
 
 
 def check(config: Config, supervision: Supervision) -> None:
@@ -55,7 +53,7 @@ def check(config: Config, supervision: Supervision) -> None:
         raise error
     hosts = [node["host"] for node in nodes]
     for finding in findings:
-        print(printable(f"pitstop: {finding}"), file=sys.stderr, flush=True)
+        print_notice(str(finding))
         supervision.findings.append(finding._asdict())
         if finding in failed and hosts.count(finding.host) == 1:
             supervision.heartbeat.unfit[str(hosts.index(finding.host) * size)] = finding.message

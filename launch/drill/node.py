@@ -5,7 +5,6 @@ import functools
 import io
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ from trainer.run.directory import RunDir, new_name
 from trainer.run.lease import looks_alive
 from trainer.run.records import Row
 from trainer.utils.errors import FatalError
+from trainer.utils.output import print_notice
 from trainer.utils.signals import StopFlag
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ def meet(config: PlacementConfig) -> Party:
     name = Path(new_name()).name
     if launch.single_node:
         return Party(DrillFolder(drills.path / name), socket.gethostname(), 1, True)
-    _say(f"waiting for {launch.all_nodes} nodes in {drills.path}")
+    print_notice(f"waiting for {launch.all_nodes} nodes in {drills.path}")
     cards = FileRendezvous(RunDir(drills.path / ".meeting"), {"folder": name})
     cards.join(launch.all_nodes, launch.join_timeout)
     if len(cards.members) < launch.nodes:
@@ -126,7 +126,7 @@ class NodeDrill:
 
     def _calm_run(self) -> None:
         run = self.folder.calm
-        _say(f"the calm run begins in {run.path}")
+        print_notice(f"the calm run begins in {run.path}")
         self._start(run)
         self._finish(run, self.seconds)
         if self.party.is_leader:
@@ -144,7 +144,7 @@ class NodeDrill:
         plan = {steps[len(steps) * n // parts - 1]: cause for n, cause in numbered}
         self._rank = functools.partial(_PACED_RANK, self.folder, plan, len(steps) // parts)
         seconds = _training_seconds(self.folder.calm)
-        _say(f"the run with faults begins in {run.path}")
+        print_notice(f"the run with faults begins in {run.path}")
         self._start(run)
         for cause in self.causes:
             # Each restart repeats some of a command's time, so these end well before the command.
@@ -220,7 +220,8 @@ class NodeDrill:
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.send_signal(signal.SIGKILL if cause == "crash" else signal.SIGSTOP)
         self.folder.record(fault)
-        _say(f"{FAULTS[cause]} on {fault.host}" + (f" after step {fault.step}" if steps else ""))
+        when = f" after step {fault.step}" if steps else ""
+        print_notice(f"{FAULTS[cause]} on {fault.host}{when}")
         limit = _NOTICE_SECONDS + 4 * self.config.launch.node_timeout
         if not self._follow(lambda: records.events(run, "failure", offset), limit):
             raise FatalError(f"{fault} was not noticed")
@@ -327,8 +328,3 @@ def _training_seconds(run: RunDir) -> float:
 
 def _size(file: Path) -> int:
     return len(file.read_bytes()) if file.exists() else 0
-
-
-def _say(line: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"pitstop: {line}", file=sys.stderr, flush=True)

@@ -1,7 +1,6 @@
 """Works out how much of each node's memory a job asks its scheduler for."""
 
 import math
-import sys
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -14,6 +13,7 @@ from trainer.config.schema.strategy import AutoConfig
 from trainer.planning import host, machines, ranking
 from trainer.planning.layouts import KEYS, Layout
 from trainer.utils.errors import InputError
+from trainer.utils.output import print_notice
 
 # A run measures what its ranks really take, and that must not cost it the copies.
 _HEADROOM = 1.15
@@ -42,7 +42,9 @@ def with_memory(name: str, submission: Submission) -> Submission:
     try:
         layout = _layout(config, scheduler.gpus(config))
     except InputError as error:
-        _say(f"the job asks for no memory, since its need is unknown ({error}); set {name}.memory")
+        print_notice(
+            f"the job asks for no memory, since its need is unknown ({error}); set {name}.memory"
+        )
         return submission
     node = host.HostMemory.of(layout)
     if node.copies_wanted * node.shards < node.ranks and not layout.offload:
@@ -51,7 +53,7 @@ def with_memory(name: str, submission: Submission) -> Submission:
     copies = node.copies_kept(usable, config.launch.snapshot_gib)
     if copies < node.copies_wanted and config.launch.snapshot_gib is None:
         lost = "the loss of a node" if copies else "each failure"
-        _say(
+        print_notice(
             f"{lost} will go back to a checkpoint: the job and its snapshots need "
             f"{node.gib_for(node.copies_wanted):,.0f} GiB of each node, and "
             f"cluster.host_memory_gib leaves {usable:,.0f}"
@@ -90,7 +92,3 @@ def _layout(config: Config, gpus: int) -> Layout:
     if not (layouts := ranking.ranked(job)):
         raise ranking.nothing_fits(job, ranking.ranks_needed(job, job.per_node))
     return layouts[0]
-
-
-def _say(line: str) -> None:
-    print(f"pitstop: {line}", file=sys.stderr)

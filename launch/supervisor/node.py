@@ -34,7 +34,7 @@ from trainer.run.secret import run_secret
 from trainer.utils.channel import SECRET_VARIABLE, allow_many_sockets
 from trainer.utils.clock import AwakeClock
 from trainer.utils.errors import EXIT_INTERRUPTED, FatalError, InputError, lost_steps
-from trainer.utils.output import is_blocked, printable
+from trainer.utils.output import print_notice, printable
 from trainer.utils.signals import StopFlag
 
 # How many node timeouts to wait for missing nodes in an allocation that cannot grow.
@@ -175,12 +175,12 @@ class _Node:
             if not plan.round and self._gives_up(plan, clock() - complete_at, clock() - working_at):
                 return EXIT_INTERRUPTED
             if not (plan.round or self.launch.single_node) and self._had_finished():
-                _print_notice(f"{self.run_dir.path} has finished; nothing to train")
+                print_notice(f"{self.run_dir.path} has finished; nothing to train")
                 return 0
         if plan.message and not plan.exit_code:
-            _print_notice(plan.message)
+            print_notice(plan.message)
         if plan.exit_code == EXIT_INTERRUPTED:
-            _print_notice(f"{plan.message}; starting again")
+            print_notice(f"{plan.message}; starting again")
             return EXIT_INTERRUPTED
         if plan.exit_code:
             sys.stderr.write(printable(plan.traceback))
@@ -193,7 +193,7 @@ class _Node:
         if outage > max(limit, self.launch.join_timeout):
             self._fail(plan.message, f"giving up after checkpoint.retry_seconds={limit:g}")
         if self._stranded(plan, idle):
-            _print_notice(f"{plan.message}, and no more can come; starting again")
+            print_notice(f"{plan.message}, and no more can come; starting again")
             return True
         if idle > self.launch.join_timeout:
             why = plan.message or "the other nodes cannot be reached"
@@ -221,7 +221,7 @@ class _Node:
         if unsaved:
             raise FatalError("; ".join(filter(None, [unsaved, lost])))
         if lost:
-            _print_notice(f"the signal came before the ranks could save; {lost}")
+            print_notice(f"the signal came before the ranks could save; {lost}")
         return EXIT_INTERRUPTED
 
     def _warm_up(self) -> None:
@@ -266,7 +266,7 @@ class _Node:
         """Returns the latest plan, after passing on a stop signal and printing any news."""
         if self.stop.raised and not self.participant.report.leaving:
             self.participant.update(leaving=True)
-            _print_notice("saving at the next step boundary; Ctrl-C again stops without saving")
+            print_notice("saving at the next step boundary; Ctrl-C again stops without saving")
         plan = self.participant.plan(wait)
         self.memory.admit(plan.round)
         if plan.round:
@@ -278,7 +278,7 @@ class _Node:
     def _print_once(self, key: str, line: str) -> None:
         if key not in self._printed:
             self._printed.append(key)
-            _print_notice(line)
+            print_notice(line)
 
     def _join_round(self, plan: Plan) -> None:
         """Runs this node's ranks for the plan's round, and reports how they ended."""
@@ -387,9 +387,3 @@ class _Node:
         self.participant.update(
             readings=[], failures=[asdict(failure) for failure in ranks.failures]
         )
-
-
-def _print_notice(line: str) -> None:
-    with contextlib.suppress(OSError):  # The terminal may have gone.
-        if not is_blocked(sys.stderr):
-            print(f"pitstop: {printable(line)}", file=sys.stderr, flush=True)

@@ -96,7 +96,7 @@ class Simulator(contextlib.ExitStack):
             f"{supervisor}.os": SimpleNamespace(environ={}),
             f"{supervisor}.run_secret": nothing,
             f"{supervisor}.allow_many_sockets": nothing,
-            f"{supervisor}._print_notice": lambda line: self.world.log(line),
+            f"{supervisor}.print_notice": lambda line: self.world.log(line),
             f"{transport.__name__}.Channel": accept,
             f"{transport.__name__}.wait": lambda sockets, time: sockets[0].readable.wait(time),
             f"{address}.listen": lambda *where: self.world.network.listen(*where),
