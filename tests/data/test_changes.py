@@ -1,9 +1,12 @@
 """Data that is damaged or changes is never given out, and a cache is made again."""
 
+import errno
+import io
 import os
 import tarfile
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from PIL import Image
@@ -12,9 +15,9 @@ from testbed.vandals import flip
 
 from trainer.config.compose import compose
 from trainer.data import cache, files
-from trainer.data.formats import registry
+from trainer.data.formats import parquet, registry
 from trainer.data.text.stream import FileArray
-from trainer.utils.errors import Stale
+from trainer.utils.errors import Stale, Unavailable
 
 
 @pytest.fixture
@@ -140,3 +143,18 @@ def test_text_that_changes_while_it_is_read_is_not_cached(tmp_path):
     os.utime(file, (0, 0))
     with pytest.raises(Stale, match="has changed while it was read"), files.open_text(file):
         file.write_text("lap")
+
+
+def test_a_disk_that_fails_under_a_parquet_file_is_an_outage_and_no_damage(tmp_path):
+    class Failing(io.BufferedReader):
+        def read(self, *_):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    class OnAFailingDisk(type(tmp_path)):
+        def open(self, *_):
+            return Failing(io.FileIO(self))
+
+    file = OnAFailingDisk(tmp_path, "a.parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["box"]}), str(file))
+    with pytest.raises(Unavailable, match="Input/output error"):
+        list(parquet._rows(file, None, lambda _: None))

@@ -13,7 +13,7 @@ from PIL import Image
 from testbed.helpers import TINY, the_error
 
 from trainer.config.schema.data import TextConfig, TorchvisionDataConfig
-from trainer.data import LoadContext
+from trainer.data import LoadContext, files
 from trainer.data.batching.loader import BatchSplit
 from trainer.data.batching.order import SampleOrder
 from trainer.data.formats import text as text_format
@@ -169,3 +169,19 @@ def test_torchvision_data_sets_of_mixed_images(tmp_path):
 def test_a_missing_torchvision_data_set_is_named(tmp_path, dataset, message):
     with pytest.raises(InputError, match=message):
         load_images(tmp_path, dataset=dataset)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "chosen"),
+    [
+        ("**/*.txt", "B.txt a.TXT sub/c.txt z.txt"),
+        ("[a-m]*.txt", "a.TXT"),
+        ("SUB/*.txt", "sub/c.txt"),
+    ],
+)
+def test_a_pattern_ignores_letter_case_outside_brackets(pattern, chosen, tmp_path):
+    (tmp_path / "sub").mkdir()
+    for name in ("a.TXT", "B.txt", "z.txt", "sub/c.txt", "d.md"):
+        (tmp_path / name).touch()
+    found = files.find("data.path", str(tmp_path), (pattern,), LoadContext())
+    assert found == [tmp_path / name for name in chosen.split()]

@@ -108,7 +108,14 @@ def _numbered(key: str, place: str) -> list[str]:
 
 
 def _matching(names: list[str], patterns: Sequence[str]) -> set[str]:
-    return {name for pattern in patterns for name in listing.matching(names, pattern, re.I)}
+    """Letters match in either case, unless they stand in brackets."""
+    any_case = (
+        re.sub(
+            r"\[[^]]*]|([a-zA-Z])", lambda m: f"[{m[1]}{m[1].swapcase()}]" if m[1] else m[0], one
+        )
+        for one in patterns
+    )
+    return {name for pattern in any_case for name in listing.matching(names, pattern)}
 
 
 def _find_remote(

@@ -56,9 +56,9 @@ def below(
     return {name: file for name, file in zip(names, found, strict=True) if file}
 
 
-def matching(names: Iterable[str], pattern: str, flags: int = 0) -> list[str]:
+def matching(names: Iterable[str], pattern: str) -> list[str]:
     """The names that match a glob."""
-    return list(filter(re.compile(glob_translate(pattern), flags).match, names))
+    return list(filter(re.compile(glob_translate(pattern)).match, names))
 
 
 def glob(place: RemoteFile) -> list[RemoteFile] | None:
