@@ -37,6 +37,10 @@ def group(name, match, *settings):
             [*group("x", "*.weight", "optimizer._target_=torch.optim.Adafactor"), "strategy=fsdp"],
             "param_groups.x.optimizer._target_=torch.optim.Adafactor looks at whole matrices",
         ),
+        (
+            group("x", "*.bias", "optimizer._target_=torch.optim.SparseAdam"),
+            "param_groups.x.optimizer._target_=torch.optim.SparseAdam needs",
+        ),
         (["train.blocks=Linaer"], "did you mean Linear?"),
         (["train.ema=0.9", "optimizer._target_=schedulefree.AdamWScheduleFree"], "by itself"),
     ],

@@ -8,6 +8,7 @@ import sys
 
 import published
 import pytest
+import torch
 import yaml
 from planner import STATES, state_error
 from testbed.helpers import Run, assert_same_curve, command, on_ranks, the_error
@@ -226,3 +227,12 @@ def test_a_job_asks_for_the_memory_with_which_it_survives_a_lost_node(capsys, mo
     assert asked("model=gpt2_124m", "slurm.gpus=8") == []
     monkeypatch.setenv("SBATCH_MEM_PER_NODE", "9G")
     assert asked(*named) == []
+
+
+def weight_normed():
+    return torch.nn.utils.weight_norm(torch.nn.Linear(4, 1))
+
+
+def test_a_users_loss_and_a_model_with_weight_norm_are_planned_and_rehearsed():
+    own = (*REGRESSION, f"model._target_=planning.{__name__}.weight_normed")
+    assert rehearse(*own, "cluster=h100 cluster.gpus=2 strategy=ddp")["peak_gib"] > 0

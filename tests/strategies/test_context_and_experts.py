@@ -204,6 +204,19 @@ def test_mixtral_trains_compiled_and_evaluates_with_no_kernels_from_the_hub(new_
     assert_same_curve(run, new_run().train(*overrides), 5e-2)
 
 
+@pytest.mark.gpu
+@pytest.mark.newest_torch
+def test_a_mixture_of_one_block_is_not_compiled_whole_outside_bf16(new_run, tmp_path):
+    pytest.importorskip("transformers")
+    from testbed.hf_models import make_tiny
+
+    folder = make_tiny(tmp_path / "model", "mixtral", vocab_size=256, num_hidden_layers=1)
+    model = ("model=hf", f"model.path={folder}", "train.steps=2", "train.precision=fp32")
+    overrides, _ = documents.recipe(tmp_path, "concat", *model)
+    run = new_run().train(*overrides, "train.device=cuda", "train.compile=true")
+    assert_same_curve(run, new_run().train(*overrides), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("ranks", "settings", "complaint"),
     [
