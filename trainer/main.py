@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import os
 import signal
 import sys
@@ -67,8 +68,11 @@ def _train(argv: list[str], prog: str) -> int:
         return 0
     config = with_one_time(compose, _launch_time)
     require_launcher(config.launch)
+    gc.disable()  # Collections would take a third of the imports' time.
     from trainer.training import worker
 
+    gc.freeze()
+    gc.enable()
     return 0 if worker.run(config, launched_at=launched_at) else EXIT_INTERRUPTED
 
 

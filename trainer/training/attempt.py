@@ -236,15 +236,12 @@ def _train_with_rollbacks(trainer: Trainer, checkpointer: Checkpointer, run_dir:
     rollbacks = Rollbacks(trainer, checkpointer)
     # Otherwise each full collection walks all of torch's modules, in mid-step.
     gc.freeze()
-    try:
-        while True:
-            try:
-                return loop.train(trainer, checkpointer, run_dir.stream)
-            except Diverged as error:
-                with trainer.outside_training("recovery"):
-                    rollbacks.roll_back_diverged(error)
-            except Corrupted as error:
-                with trainer.outside_training("recovery"):
-                    rollbacks.roll_back_corrupted(error)
-    finally:
-        gc.unfreeze()
+    while True:
+        try:
+            return loop.train(trainer, checkpointer, run_dir.stream)
+        except Diverged as error:
+            with trainer.outside_training("recovery"):
+                rollbacks.roll_back_diverged(error)
+        except Corrupted as error:
+            with trainer.outside_training("recovery"):
+                rollbacks.roll_back_corrupted(error)

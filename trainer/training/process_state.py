@@ -1,6 +1,7 @@
 """Leaves the process of a script that calls `trainer.train` as it was."""
 
 import contextlib
+import gc
 import os
 import random
 import sys
@@ -35,6 +36,7 @@ def process_restored() -> Iterator[None]:
         undo.callback(_restore_environ, dict(os.environ))
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         undo.callback(cpu.release_freed_memory)
+        undo.callback(gc.unfreeze)
         yield
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import to_pil_image
 
 from trainer.data import files
 from trainer.data.broken import BrokenRecord
@@ -97,6 +96,8 @@ def decode(kind: str, item: Item, rate: int) -> Any:
     """An upright RGB image on white, or the samples of one channel at `rate`."""
     with _opened(kind, item) as stream:
         if kind == IMAGE:
+            from torchvision.transforms.v2.functional import to_pil_image  # A slow import.
+
             image = decoding.decode(stream.read(), None)
             return to_pil_image(image) if isinstance(image, Tensor) else image
         with _sound(stream) as sound:
