@@ -26,6 +26,7 @@ _MODULES = {
         "transformers.models.auto.modeling_auto",
         "transformers.models.llama.modeling_llama",
         "peft",
+        "torchvision.transforms.v2",
     ],
     # The engine imports the second as it starts, and with it all of torch's compiler.
     "deepspeed": [

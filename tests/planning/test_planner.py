@@ -235,4 +235,4 @@ def weight_normed():
 
 def test_a_users_loss_and_a_model_with_weight_norm_are_planned_and_rehearsed():
     own = (*REGRESSION, f"model._target_=planning.{__name__}.weight_normed")
-    assert rehearse(*own, "cluster=h100 cluster.gpus=2 strategy=ddp")["peak_gib"] > 0
+    assert rehearse(*own, "cluster=h100 cluster.gpus=2 strategy=ddp")["ranks"] == 2

@@ -108,14 +108,14 @@ def _numbered(key: str, place: str) -> list[str]:
 
 
 def _matching(names: list[str], patterns: Sequence[str]) -> set[str]:
-    """Letters match in either case, unless they stand in brackets."""
-    any_case = (
-        re.sub(
-            r"\[[^]]*]|([a-zA-Z])", lambda m: f"[{m[1]}{m[1].swapcase()}]" if m[1] else m[0], one
-        )
-        for one in patterns
+    return {name for pattern in patterns for name in listing.matching(names, _any_case(pattern))}
+
+
+def _any_case(pattern: str) -> str:
+    """Letters in brackets keep their case, so that a range means what it does in a shell."""
+    return re.sub(
+        r"\[[^]]*]|([a-zA-Z])", lambda m: f"[{m[1]}{m[1].swapcase()}]" if m[1] else m[0], pattern
     )
-    return {name for pattern in any_case for name in listing.matching(names, pattern)}
 
 
 def _find_remote(
