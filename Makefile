@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-PYTEST := $(BIN)/python -m pytest --numprocesses=2
+# Many tests wait for a timeout or a daemon, so two cores serve three workers.
+PYTEST := $(BIN)/python -m pytest --numprocesses=3
 
 # The oldest torch that pyproject.toml allows. The main environment gets the newest.
 OLDEST_TORCH := 2.11
@@ -32,12 +33,12 @@ test: $(VENV)/installed-test
 test-slow: $(VENV)/installed-test
 	$(PYTEST) -m 'slow and not soak'
 
-# As root, with the packages that .ci/run lists. These mostly wait, so two cores serve three workers.
+# As root, with the packages that .ci/run lists.
 test-cluster: $(VENV)/installed-test $(VENV)/seaweedfs $(VENV)/minio $(VENV)/kubernetes
-	$(PYTEST) --numprocesses=3 -m 'cluster and not soak'
+	$(PYTEST) -m 'cluster and not soak'
 
 # Takes a Python, and the mark of further tests to leave out.
-emulated = $(1) -m tests.testbed.emulated_gpu $(1) -m pytest --numprocesses=2 \
+emulated = $(1) -m tests.testbed.emulated_gpu $(1) -m pytest --numprocesses=3 \
   -m '(gpu or emulated) and not (real_gpu or soak$(2:%= or %))' $(GPU_TESTS)
 
 test-emulated: $(VENV)/installed-test $(VENV)/oldest/installed
@@ -49,7 +50,7 @@ test-counts: $(VENV)/installed-test $(VENV)/oldest/installed
 	$(VENV)/oldest/bin/python -m pytest -m 'emulated and not newest_torch' $(COUNT_TESTS)
 
 test-soak: $(VENV)/installed-test
-	$(PYTEST) -m soak
+	$(PYTEST) --numprocesses=2 -m soak
 
 # Also needs buildah and debootstrap.
 test-image: $(VENV)/installed-test $(VENV)/kubernetes

@@ -1,5 +1,6 @@
 """Fixtures for all tests: tiny data, new runs and one fork server."""
 
+import fcntl
 import gzip
 import itertools
 import os
@@ -36,6 +37,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("pitstop")
 _LONGEST = (
     "test_recipes",
+    "test_heartbeat",
+    "test_drill",
+    "test_slurm",
+    "test_two_gpus",
     "test_examples",
     "test_broken_nodes",
     "test_lost_shards",
@@ -48,12 +53,22 @@ _LONGEST = (
 def shared_fork_server(tmp_path_factory):
     """One server starts every rank of all tests, so it imports every engine."""
     os.environ["PITSTOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    fork_server.start("fsdp", "deepspeed", "hf", "images", "compile")
+    fork_server.start(
+        "fsdp", "deepspeed", "hf", "images", "compile", *["gpu"] * emulated_gpu.is_active()
+    )
 
 
 def pytest_collection_modifyitems(items):
     """The longest first, so that all workers end together."""
-    items.sort(key=lambda item: item.path.stem not in _LONGEST)
+    items.sort(key=lambda item: ("alone" in item.keywords, item.path.stem not in _LONGEST))
+
+
+@pytest.fixture(autouse=True)
+def cores(request, tmp_path_factory):
+    """A test that is marked `alone` waits until the other workers run none."""
+    with (tmp_path_factory.getbasetemp().parent / "cores").open("a+") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX if "alone" in request.keywords else fcntl.LOCK_SH)
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -45,6 +45,7 @@ def test_a_rank_slowed_by_half_is_named_within_30_steps(text, new_run, tmp_path,
 
 
 @pytest.mark.slow
+@pytest.mark.alone  # Beside other work, one of its ranks may really be slower.
 def test_a_healthy_run_of_1000_steps_raises_no_alarm(text, new_run):
     run = new_run().train(*text, "train.steps=1000", "log.every=100", ranks=3)
     assert {event["event"] for event in run.lines("events.jsonl")} == {
