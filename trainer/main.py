@@ -18,6 +18,7 @@ from trainer.config.secrets import public_yaml, scrub
 from trainer.run.launch_time import with_one_time
 from trainer.run.stored_config import compose_or_reuse
 from trainer.utils.errors import EXIT_INTERRUPTED, Corrupted, FatalError, InputError, SaveError
+from trainer.utils.garbage import uncollected
 from trainer.utils.output import printable
 from trainer.utils.textfile import print_in_utf8
 
@@ -68,11 +69,10 @@ def _train(argv: list[str], prog: str) -> int:
         return 0
     config = with_one_time(compose, _launch_time)
     require_launcher(config.launch)
-    gc.disable()  # Collections would take a third of the imports' time.
-    from trainer.training import worker
+    with uncollected():  # Collections would take a third of the imports' time.
+        from trainer.training import worker
 
-    gc.freeze()
-    gc.enable()
+        gc.freeze()
     return 0 if worker.run(config, launched_at=launched_at) else EXIT_INTERRUPTED
 
 

@@ -1,5 +1,6 @@
 """A loader's worker processes."""
 
+import gc
 import os
 import time
 
@@ -18,3 +19,28 @@ def test_a_worker_that_deadlocks_inside_fork_is_forked_again(monkeypatch):
     loader = DataLoader(range(6), None, num_workers=2, multiprocessing_context=workers.Forks())
     assert list(loader) == list(range(6))
     assert not stuck
+
+
+class EndsAnyOtherProcess:
+    """Garbage that only its own process can free, as a CUDA tensor or event is."""
+
+    def __init__(self):
+        self.pid = os.getpid()
+        self.cycle = self
+
+    def __del__(self):
+        if os.getpid() != self.pid:
+            os._exit(1)
+
+
+def test_a_worker_never_collects_its_parents_garbage():
+    def collect():
+        assert gc.isenabled()
+        gc.collect()
+
+    EndsAnyOtherProcess()
+    worker = workers.Forks().Process(target=collect)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
+    assert gc.isenabled()

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import gc
 import os
 import sys
 import threading
@@ -21,6 +20,7 @@ from trainer.distributed import flight_recorder
 from trainer.health.rank_status import START_TIMEOUT, RankStatus
 from trainer.run.directory import flight_record_beside
 from trainer.utils.clock import AwakeClock, RunningClock
+from trainer.utils.garbage import uncollected
 from trainer.utils.output import is_blocked
 from trainer.utils.pass_counter import PassCounter
 
@@ -284,16 +284,11 @@ def _stacks() -> dict[int, list[tuple[str, int]]]:
     """The files and lines of each thread's frames, the innermost first."""
     # In Python 3.11 a collection can start within `f_back`, and let the other thread return from
     # the frame that is being read. The process then dies of SIGSEGV.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with uncollected():
         return {
             thread: [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(frame)]
             for thread, frame in sys._current_frames().items()
         }
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _locate(status: RankStatus, frames: list[tuple[str, int]]) -> None:

@@ -1,9 +1,12 @@
 """How a loader starts its worker processes."""
 
+import gc
 import multiprocessing.context
 import os
 from multiprocessing.connection import Pipe
 from typing import Any
+
+from trainer.utils.garbage import uncollected
 
 # How long a fork may take to reach its first line.
 _START_SECONDS = 5.0
@@ -22,7 +25,8 @@ class _Worker(multiprocessing.context.ForkProcess):
         while True:
             ours, theirs = process._pipe = Pipe()
             with ours, theirs:
-                child = multiprocessing.context.ForkProcess._Popen(process)
+                with uncollected():
+                    child = multiprocessing.context.ForkProcess._Popen(process)
                 if ours.poll(seconds):
                     ours.send_bytes(b"")
                     return child
@@ -32,6 +36,9 @@ class _Worker(multiprocessing.context.ForkProcess):
 
     def run(self) -> None:
         """Reports to the parent, waits for its answer, and then works."""
+        # The parent's garbage may hold CUDA objects, and freeing one would abort a fork.
+        gc.freeze()
+        gc.enable()
         parents, pipe = vars(self).pop("_pipe")
         parents.close()  # Or a parent that has died would be waited for.
         with pipe:
