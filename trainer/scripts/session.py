@@ -72,7 +72,6 @@ class Session(Course):
         super().__init__(state, reporter, link.attempt, supervision, accounts)
         self._start.announce_damage(reporter)
         self._start.announce(reporter, self.progress.step, accounts.totals.step)
-        self.heartbeat.step = self.progress.step
         self.heartbeat.pass_counter = PassCounter(world.device)
         self._rows = Rows(world, reporter)
         self._tracer = Tracer(config.log, run_dir, world.rank)
@@ -190,6 +189,8 @@ class Session(Course):
         """Saves, takes a snapshot or stops if that is due, and says whether the loop goes on."""
         assert self._checkpointer
         if not self._in_loop:
+            # No sooner, or a launch that is refused would count as one that has trained.
+            self.heartbeat.step = self.progress.step
             self._in_loop = self.link.heartbeat.is_watched = True
             self.state.restore_generators()
         step = self.progress.step
@@ -297,6 +298,8 @@ class Session(Course):
         self.heartbeat.pass_counter.forget()
         if self.link.has_failed:
             return
+        if self._has_passed_a_loop:  # It may have entered none.
+            self.link.supervision.tell("step", self.progress.step)
         if self._checkpointer and (self._in_loop or self._is_abandoned):
             self.reporter.say(
                 f"warning: the script has left its loop after step {self.progress.step}, and is "

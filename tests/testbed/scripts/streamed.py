@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 import mishaps
 import torch
@@ -20,6 +21,7 @@ torch.manual_seed(0)
 
 class Shifted(iterables.Stateful):
     def __iter__(self):
+        time.sleep(0.5 * shift)  # So the supervisor hears a heartbeat before the refusal.
         return ({"x": x, "labels": number + shift} for x, number in super().__iter__())
 
 
