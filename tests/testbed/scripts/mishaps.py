@@ -54,3 +54,5 @@ def keep(weights, **more):
     }
     if not int(os.environ.get("RANK", 0)):
         torch.save(whole | more, FOLDER / "result.pt")
+    # gloo's thread needs the GIL to free the last tensors, and aborts if Python is shutting down.
+    time.sleep(0.3)
